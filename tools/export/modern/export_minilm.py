@@ -34,6 +34,19 @@ def encode(vocab: dict[str, int], texts: list[str]) -> list[np.ndarray]:
     return [ids, (ids != 0).astype("int64"), np.zeros_like(ids)]
 
 
+def fetch_vocabulary() -> dict[str, int]:
+    """Also leaves tokenizer.json in the output folder."""
+    tokenizer = Path(hf_hub_download(REPO, "tokenizer.json")).read_text(encoding="utf-8")
+    (OUT / "tokenizer.json").write_text(tokenizer, encoding="utf-8")
+    return json.loads(tokenizer)["model"]["vocab"]
+
+
+def run_reference(session: onnxruntime.InferenceSession, inputs: list[np.ndarray]) -> np.ndarray:
+    names = [i.name for i in session.get_inputs()]
+    [hidden] = session.run(None, dict(zip(names, inputs, strict=True)))
+    return hidden
+
+
 def main() -> None:
     model = hf_hub_download(REPO, "onnx/model.onnx")
     start = time.perf_counter()
@@ -41,17 +54,14 @@ def main() -> None:
     cpu_schedule.build(mod, cpu_target()).export_library(str(OUT / "minilm.so"))
     print(f"compiled in {time.perf_counter() - start:.1f} s")
 
-    tokenizer = Path(hf_hub_download(REPO, "tokenizer.json")).read_text(encoding="utf-8")
-    (OUT / "tokenizer.json").write_text(tokenizer, encoding="utf-8")
-    vocab = json.loads(tokenizer)["model"]["vocab"]
+    vocab = fetch_vocabulary()
     vm, reference = load_vm("minilm"), onnxruntime.InferenceSession(model)
     for case, texts in TEXTS.items():
         inputs = encode(vocab, texts)
         start = time.perf_counter()
         [hidden] = run_vm(vm, "minilm", case, "main", *inputs)
         elapsed = time.perf_counter() - start
-        feed = {i.name: x for i, x in zip(reference.get_inputs(), inputs, strict=True)}
-        [want] = reference.run(None, feed)
+        want = run_reference(reference, inputs)
         np.testing.assert_allclose(hidden, want, atol=1e-4)
         print(f"{case} {hidden.shape}: {elapsed:.3f} s, off by {abs(hidden - want).max():.1e}")
 
