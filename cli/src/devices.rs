@@ -1,0 +1,42 @@
+//! `packrt devices`.
+
+use std::io::Write;
+
+use packrt::{Device, Result, device};
+
+use crate::mebibytes;
+
+pub fn run(out: &mut impl Write) -> Result<()> {
+    for kind in device::kinds() {
+        match device::list(kind) {
+            Ok(devices) => devices.into_iter().try_for_each(|device| describe(device, out))?,
+            Err(absence) => writeln!(out, "{kind}: none ({})", absence.message())?,
+        }
+    }
+    Ok(())
+}
+
+fn describe(device: Device, out: &mut impl Write) -> Result<()> {
+    let info = device.info()?;
+    writeln!(out, "{device}  {} ({:?})", info.name, info.class)?;
+    let text = |text: &str| (!text.trim().is_empty()).then(|| text.trim().to_owned());
+    let limit = |limit: usize| (limit != usize::MAX).then(|| limit.to_string());
+    let rows = [
+        ("platform", text(&format!("{} {}", info.platform, info.platform_version))),
+        ("driver", text(&info.driver_version)),
+        ("architecture", text(&info.architecture)),
+        ("memory", info.total_memory.map(|bytes| format!("{:.0} MiB", mebibytes(bytes)))),
+        ("memory kinds", Some(format!("{:?}", info.memory_kinds))),
+        ("threads", device.is_host().then(|| packrt::parallel::thread_count().to_string())),
+        ("multiprocessors", info.multiprocessors.map(|count| count.to_string())),
+        ("threads per block", limit(info.max_threads_per_block)),
+        ("shared memory", limit(info.max_shared_memory)),
+        ("warp size", info.warp_size.map(|size| size.to_string())),
+    ];
+    for (label, value) in rows {
+        if let Some(value) = value {
+            writeln!(out, "  {label:18} {value}")?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,84 @@
+//! The `packrt` command.
+
+mod argument;
+mod bench;
+mod call;
+mod devices;
+mod inspect;
+mod npy;
+mod profile;
+mod run;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use packrt::{Error, ErrorKind, Result};
+
+/// Runs, times and inspects what Apache TVM compiles.
+///
+/// A library is native code: give these commands only libraries that you trust.
+#[derive(Parser)]
+#[command(name = "packrt", version)]
+enum Command {
+    /// Call a function of a library once, and print or save its results
+    Run(run::Options),
+    /// Time a library's loading and repeated calls of a function
+    Bench(bench::Options),
+    /// Show a library's modules, functions and needs
+    Inspect(inspect::Options),
+    /// List the devices of each back end, or say why it has none
+    Devices,
+}
+
+fn main() -> ExitCode {
+    let command = match Command::try_parse_from(std::env::args_os().map(shield_negative_number)) {
+        Ok(command) => command,
+        Err(usage) => {
+            let _ = usage.print();
+            return if usage.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
+        }
+    };
+    let out = &mut io::stdout();
+    let outcome = match command {
+        Command::Run(options) => run::run(&options, out),
+        Command::Bench(options) => bench::run(&options, out),
+        Command::Inspect(options) => inspect::run(&options, out),
+        Command::Devices => devices::run(out),
+    };
+    match outcome {
+        Err(error) if !is_broken_pipe(&error) => {
+            let _ = writeln!(io::stderr(), "packrt: {error}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+/// The parser would take `-1e-3` or `-inf` for flags, so put a space in front.
+fn shield_negative_number(argument: OsString) -> OsString {
+    match argument.to_str().filter(|text| text.starts_with('-') && text.parse::<f64>().is_ok()) {
+        Some(number) => format!(" {number}").into(),
+        None => argument,
+    }
+}
+
+fn is_broken_pipe(error: &Error) -> bool {
+    let cause =
+        std::error::Error::source(error).and_then(|source| source.downcast_ref::<io::Error>());
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}
+
+fn invalid<T>(message: impl Into<String>) -> Result<T> {
+    Err(Error::new(ErrorKind::VALUE, message))
+}
+
+/// Puts `subject` before an error's message.
+fn about(subject: impl std::fmt::Display) -> impl FnOnce(Error) -> Error {
+    move |error| Error::new(error.kind().clone(), format!("{subject}: {}", error.message()))
+}
+
+fn mebibytes(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}

@@ -1,0 +1,63 @@
+//! `packrt run`.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use packrt::{Result, Shape, Tensor, Value, ValueKind};
+
+use crate::{about, call, npy};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    call: call::Options,
+    /// Write the out: tensors and then the result's leaves to DIR/0.npy, DIR/1.npy, ...
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
+    let call = options.call.bind(options.call.load()?)?;
+    let result = call.invoke()?;
+    options.call.device.synchronize()?;
+    let (mut tensors, mut others) = (call.outputs, Vec::new());
+    collect_leaves(&result, &mut tensors, &mut others)?;
+    if let Some(folder) = &options.out {
+        std::fs::create_dir_all(folder).map_err(Into::into).map_err(about(folder.display()))?;
+        for (index, tensor) in tensors.iter().enumerate() {
+            let path = folder.join(format!("{index}.npy"));
+            npy::write(&path, tensor).map_err(about(path.display()))?;
+        }
+    }
+    for (index, tensor) in tensors.iter().enumerate() {
+        writeln!(out, "{index}: {}{:?} {tensor}", tensor.dtype(), tensor.shape())?;
+    }
+    for other in &others {
+        writeln!(out, "not a tensor: {other:?}")?;
+    }
+    if tensors.is_empty() && others.is_empty() {
+        writeln!(out, "no result")?;
+    }
+    Ok(())
+}
+
+fn collect_leaves(value: &Value, tensors: &mut Vec<Tensor>, others: &mut Vec<Value>) -> Result<()> {
+    match value.kind() {
+        ValueKind::None => {}
+        ValueKind::Tensor => tensors.push(value.get()?),
+        ValueKind::Int => tensors.push(Tensor::from_slice(&[value.get::<i64>()?], [])?),
+        ValueKind::Float => tensors.push(Tensor::from_slice(&[value.get::<f64>()?], [])?),
+        ValueKind::Bool => tensors.push(Tensor::from_slice(&[value.get::<bool>()?], [])?),
+        ValueKind::Shape => {
+            let extents: Vec<_> =
+                value.get::<Shape>()?.iter().map(|extent| *extent as i64).collect();
+            tensors.push(Tensor::from_slice(&extents, [extents.len()])?);
+        }
+        ValueKind::Array => value
+            .get::<&[Value]>()?
+            .iter()
+            .try_for_each(|item| collect_leaves(item, tensors, others))?,
+        _ => others.push(value.clone()),
+    }
+    Ok(())
+}

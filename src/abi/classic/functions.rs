@@ -1,0 +1,223 @@
+//! Calls in both directions, and the registry.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char, c_void};
+use std::{ptr, slice};
+
+use super::errors::take_error;
+use super::object::{ClassicHandle, ClassicObject};
+use super::values;
+pub use super::values::Returned;
+use crate::abi::ffi::{Finalizer, Resource};
+use crate::abi::pointers::{Out, Text, entry, need, produce};
+use crate::base::{Context, Result, ensure};
+use crate::device::workspace;
+use crate::function::adapt::{self, Policy};
+use crate::function::{Callable, Function, raised, registry};
+use crate::object::{ByteArray, Value, ValueRef};
+
+/// `TVMBackendPackedCFunc`.
+pub(crate) type ClassicKernel =
+    unsafe extern "C" fn(*mut u64, *mut i32, i32, *mut u64, *mut i32, *mut c_void) -> i32;
+/// `TVMPackedCFunc`.
+pub type ClassicCallback =
+    unsafe extern "C" fn(*mut u64, *mut i32, i32, *mut Returned, *mut c_void) -> i32;
+
+/// # Safety
+/// `kernel` may be called with these arguments.
+pub(crate) unsafe fn call_kernel(kernel: ClassicKernel, args: &[ValueRef<'_>]) -> Result<Value> {
+    // SAFETY: the caller's contract; a successful call hands over its result.
+    values::with_classic(args, true, |values, codes| unsafe {
+        let (count, mut value, mut code) = (values.len() as i32, 0, values::NULL);
+        match workspace::reclaiming(|| {
+            kernel(
+                values.as_mut_ptr(),
+                codes.as_mut_ptr(),
+                count,
+                &mut value,
+                &mut code,
+                ptr::null_mut(),
+            )
+        }) {
+            0 => Returned::adopt((value, code))?.into_native(),
+            status => Err(take_error(status)),
+        }
+    })
+}
+
+struct Callback {
+    entry: ClassicCallback,
+    resource: Resource,
+}
+
+impl Callback {
+    /// # Safety
+    /// Both arrays hold `count` valid items.
+    #[inline]
+    unsafe fn invoke(&self, values: *mut u64, codes: *mut i32, count: i32) -> Result<Returned> {
+        let mut returned = Returned::NONE;
+        // SAFETY: the caller's contract, and that of the C code that made the function.
+        match unsafe { (self.entry)(values, codes, count, &mut returned, self.resource.pointer) } {
+            0 => Ok(returned),
+            status => Err(take_error(status)),
+        }
+    }
+}
+
+impl Callable for Callback {
+    fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        adapt::call(args, Policy::UNCHANGED, |args| {
+            // SAFETY: the arrays were just built from valid values.
+            values::with_classic(args, false, |values, codes| unsafe {
+                self.invoke(values.as_mut_ptr(), codes.as_mut_ptr(), values.len() as i32)?
+                    .into_native()
+            })
+        })
+    }
+}
+
+/// # Safety
+/// `values` and `codes` hold `count` items, and each value is valid for its code.
+#[inline]
+pub unsafe extern "C" fn TVMFuncCall(
+    function: ClassicHandle,
+    values: *mut u64,
+    codes: *mut i32,
+    count: i32,
+    result: *mut u64,
+    result_code: *mut i32,
+) -> i32 {
+    let check = || {
+        let has_arguments = count == 0 || count > 0 && !values.is_null() && !codes.is_null();
+        ensure!(
+            has_arguments,
+            VALUE,
+            "expected arrays of values and codes, got {count} at {values:?} and {codes:?}"
+        );
+        ensure!(
+            !result.is_null() && !result_code.is_null(),
+            VALUE,
+            "expected places for the result and its code, got null"
+        );
+        let value = need(function.object().and_then(ClassicObject::native), "a function")?;
+        Function::borrow(value.view())
+    };
+    // SAFETY: the caller's contract. The result may overlap the arguments, so it is written last.
+    raised::status(|| unsafe {
+        let function = check().context(|| "TVMFuncCall")?;
+        let returned = match function.downcast::<Callback>() {
+            // From one classic client to another, nothing needs converting.
+            Some(callback) => callback.invoke(values, codes, count)?,
+            None if count == 0 => Returned::from_native(function.call_packed(&[])?)?,
+            None => {
+                let (values, codes) = (
+                    slice::from_raw_parts(values, count as usize),
+                    slice::from_raw_parts(codes, count as usize),
+                );
+                Returned::from_native(values::with_native(values, codes, |args| {
+                    function.call_packed(args)
+                })?)?
+            }
+        };
+        (*result, *result_code) = returned.into_coded();
+        Ok(())
+    })
+}
+
+/// # Safety
+/// The value is valid for its code.
+#[inline]
+pub unsafe extern "C" fn TVMCFuncSetReturn(
+    slot: Option<&mut Returned>,
+    value: Option<&u64>,
+    code: Option<&i32>,
+    count: i32,
+) -> i32 {
+    entry("TVMCFuncSetReturn", || {
+        ensure!(count == 1, VALUE, "expected 1 result, got {count}");
+        let (slot, coded) = (
+            need(slot, "a return handle")?,
+            (*need(value, "a value")?, *need(code, "a type code")?),
+        );
+        // SAFETY: the caller's contract.
+        *slot = unsafe { Returned::copy_of(coded) }?;
+        Ok(())
+    })
+}
+
+/// # Safety
+/// The value is valid for its code.
+pub unsafe extern "C" fn TVMCbArgToReturn(value: Option<&mut u64>, code: Option<&mut i32>) -> i32 {
+    // SAFETY: the caller's contract.
+    entry("TVMCbArgToReturn", || unsafe { values::own_argument(value, code) })
+}
+
+pub extern "C" fn TVMFuncCreateFromCFunc(
+    call: Option<ClassicCallback>,
+    pointer: *mut c_void,
+    finalizer: Finalizer,
+    out: Out<'_, ClassicObject>,
+) -> i32 {
+    produce("TVMFuncCreateFromCFunc", out, || {
+        let entry = need(call, "a C function")?;
+        ClassicObject::from_value(
+            Function::from_callable(Callback { entry, resource: Resource { pointer, finalizer } })
+                .into(),
+        )
+    })
+}
+
+#[inline]
+pub extern "C" fn TVMFuncFree(function: Option<ClassicObject>) -> i32 {
+    drop(function);
+    0
+}
+
+pub extern "C" fn TVMFuncRegisterGlobal(
+    name: Text,
+    function: ClassicHandle,
+    may_replace: i32,
+) -> i32 {
+    entry("TVMFuncRegisterGlobal", || {
+        registry::insert(
+            name.need("a name")?.as_bytes(),
+            function.need("a function")?,
+            may_replace != 0,
+        )
+    })
+}
+
+#[inline]
+pub extern "C" fn TVMFuncGetGlobal(name: Text, out: Out<'_, Option<ClassicObject>>) -> i32 {
+    produce("TVMFuncGetGlobal", out, || {
+        registry::lookup(need(name.bytes(), "a name")?)
+            .map(|function| ClassicObject::from_value(function.into()))
+            .transpose()
+    })
+}
+
+pub extern "C" fn TVMFuncListGlobalNames(
+    count: Out<'_, i32>,
+    out: Out<'_, *const *const c_char>,
+) -> i32 {
+    thread_local!(static LISTED: RefCell<(Vec<CString>, Vec<*const c_char>)> = RefCell::default());
+    produce("TVMFuncListGlobalNames", out, || {
+        let names: Vec<_> =
+            registry::names().into_iter().filter_map(|name| CString::new(name).ok()).collect();
+        let pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
+        need(count, "a place for the count")?.write(pointers.len() as i32);
+        let first = pointers.as_ptr();
+        let kept = LISTED.try_with(|listed| listed.replace((names, pointers)));
+        ensure!(kept.is_ok(), RUNTIME, "this thread is exiting");
+        Ok(first)
+    })
+}
+
+pub extern "C" fn TVMFuncRemoveGlobal(name: Text) -> i32 {
+    entry("TVMFuncRemoveGlobal", || name.need("a name").map(|name| _ = registry::remove(name)))
+}
+
+/// Returned bytes belong to their thread, so there is nothing to free.
+pub extern "C" fn TVMByteArrayFree(_bytes: *mut ByteArray) -> i32 {
+    0
+}

@@ -1,0 +1,277 @@
+//! Objects with the classic header. Ours are small boxes around a native value.
+
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use crate::abi::pointers::need;
+use crate::base::Result;
+use crate::base::dlpack::DLTensor;
+use crate::object::{Body, ByteArray, FromValue, Ref, Value, ValueKind, slab, type_index as ty};
+use crate::tensor::{Keeper, OwnedClaim, Tensor, TensorRef, Use};
+
+/// Classic type keys, by index.
+pub(super) const KEYS: [&str; 8] = [
+    "runtime.Object",
+    "runtime.Module",
+    "runtime.NDArray",
+    "runtime.String",
+    "Array",
+    "Map",
+    "runtime.ShapeTuple",
+    "runtime.PackedFunc",
+];
+pub(super) const MODULE: u32 = 1;
+pub(super) const ND_ARRAY: u32 = 2;
+const STRING: u32 = 3;
+const ARRAY: u32 = 4;
+const MAP: u32 = 5;
+const SHAPE: u32 = 6;
+pub(super) const FUNCTION: u32 = 7;
+
+type Deleter = unsafe extern "C" fn(*mut ClassicHeader);
+
+#[derive(Debug)]
+#[repr(C)]
+pub struct ClassicHeader {
+    type_index: u32,
+    count: AtomicI32,
+    deleter: Option<Deleter>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct ArrayFields {
+    description: DLTensor,
+    manager: *mut c_void,
+}
+
+/// The fields that clients read after the header.
+#[repr(C)]
+union Visible {
+    array: ArrayFields,
+    /// A string's bytes or a shape's extents.
+    sequence: ByteArray,
+}
+
+#[repr(C)]
+struct Boxed {
+    header: ClassicHeader,
+    visible: Visible,
+    value: Value,
+    /// C code may use an array's memory at any time.
+    _claim: Option<OwnedClaim>,
+}
+
+/// One address for the deleter, by which our boxes are told from clients' own objects.
+static DELETE_BOX: Deleter = {
+    /// # Safety
+    /// `header` starts a `Boxed` that has no reference left.
+    unsafe extern "C" fn delete(header: *mut ClassicHeader) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            header.cast::<Boxed>().drop_in_place();
+            slab::free(NonNull::new_unchecked(header.cast::<Boxed>()));
+        }
+    }
+    delete
+};
+
+/// A strong reference to an object with the classic header, made here or by a client.
+#[derive(Debug)]
+#[repr(transparent)]
+pub struct ClassicObject(NonNull<ClassicHeader>);
+
+// SAFETY: the count is atomic, and TVM lets any thread use and release an object.
+unsafe impl Send for ClassicObject {}
+// SAFETY: as above.
+unsafe impl Sync for ClassicObject {}
+
+// SAFETY: the index is private to this type.
+unsafe impl Body for ClassicObject {
+    const TYPE_INDEX: i32 = ty::CLASSIC_OBJECT;
+}
+
+/// How classic code describes a tensor: its own type codes, and no strides unless it needs them.
+#[inline]
+pub(super) fn describe(tensor: TensorRef<'_>) -> DLTensor {
+    let raw = *tensor.raw();
+    let strides = if tensor.is_contiguous() { ptr::null() } else { raw.strides };
+    DLTensor { dtype: raw.dtype.into_classic(), strides, ..raw }
+}
+
+impl ClassicObject {
+    /// Boxes an object or a string, or unwraps a classic object that was travelling as a value.
+    #[inline]
+    pub(crate) fn from_value(value: Value) -> Result<Self> {
+        if let Some(wrapped) = value.view().object().and_then(|object| object.downcast::<Self>()) {
+            return Ok(Self::clone(wrapped));
+        }
+        let index = match value.kind() {
+            ValueKind::Tensor => return Self::from_tensor(value.get()?),
+            ValueKind::Module => MODULE,
+            ValueKind::String => STRING,
+            ValueKind::Array => ARRAY,
+            ValueKind::Map => MAP,
+            ValueKind::Shape => SHAPE,
+            ValueKind::Function => FUNCTION,
+            _ => 0,
+        };
+        let object = Self::boxed(index, Visible { sequence: ByteArray::EMPTY }, value, None);
+        if matches!(index, STRING | SHAPE) {
+            // SAFETY: nothing else refers to the new box. A small string lives inside it.
+            let Boxed { visible, value, .. } = unsafe { object.0.cast::<Boxed>().as_mut() };
+            let extents = value
+                .view()
+                .extents()
+                .map(|extents| ByteArray { data: extents.as_ptr().cast(), len: extents.len() });
+            visible.sequence =
+                extents.unwrap_or(ByteArray::new(value.view().text_bytes().unwrap_or_default()));
+        }
+        Ok(object)
+    }
+
+    #[inline]
+    pub(super) fn from_tensor(tensor: Tensor) -> Result<Self> {
+        let claim = OwnedClaim::new(tensor.storage(), Use::Native)?;
+        let visible = Visible {
+            array: ArrayFields { description: describe(tensor.as_ref()), manager: ptr::null_mut() },
+        };
+        Ok(Self::boxed(ND_ARRAY, visible, tensor.into(), Some(claim)))
+    }
+
+    #[inline]
+    fn boxed(type_index: u32, visible: Visible, value: Value, claim: Option<OwnedClaim>) -> Self {
+        let header =
+            ClassicHeader { type_index, count: AtomicI32::new(1), deleter: Some(DELETE_BOX) };
+        Self(slab::allocate(Boxed { header, visible, value, _claim: claim }).cast())
+    }
+
+    /// A value that classic clients receive as a `runtime.String` object, and not as plain text.
+    pub(crate) fn string_object(text: Value) -> Result<Value> {
+        Ok(Self::from_value(text)?.wrap())
+    }
+
+    /// This object as an opaque native value.
+    pub(super) fn wrap(self) -> Value {
+        Value::from_object(Ref::new(self).into_object())
+    }
+
+    /// The native value, if this is one of our boxes.
+    #[inline]
+    pub(super) fn native(&self) -> Option<&Value> {
+        let is_box =
+            self.header().deleter.is_some_and(|deleter| ptr::fn_addr_eq(deleter, DELETE_BOX));
+        // SAFETY: only boxes have that deleter.
+        is_box.then(|| unsafe { &(*self.as_ptr().cast::<Boxed>()).value })
+    }
+
+    /// The native counterpart. Of a client's own objects, only the visible fields are read.
+    pub(in crate::abi) fn to_value(&self) -> Result<Value> {
+        let visible = self.as_ptr().wrapping_add(1);
+        // SAFETY: the type index says which fields follow the header, and the object keeps their memory.
+        unsafe {
+            Ok(match (self.native(), self.type_index()) {
+                (Some(value), index) if index != ND_ARRAY || self.is_unedited(value) => {
+                    value.clone()
+                }
+                (_, ND_ARRAY) => {
+                    let raw = visible.cast::<DLTensor>().read();
+                    let raw = DLTensor { dtype: raw.dtype.out_of_classic(), ..raw };
+                    TensorRef::from_raw(&raw)?
+                        .wrap(Keeper::Boxed(Box::new(self.clone())), false)
+                        .into()
+                }
+                (_, STRING) => {
+                    Value::from_text_bytes(visible.cast::<ByteArray>().read().as_slice())
+                }
+                (_, SHAPE) => match visible.cast::<ByteArray>().read() {
+                    ByteArray { len: 0, .. } => Value::shape(&[]),
+                    ByteArray { data, len } => {
+                        Value::shape(std::slice::from_raw_parts(data.cast(), len))
+                    }
+                },
+                _ => self.clone().wrap(),
+            })
+        }
+    }
+
+    /// Clients may point one of our arrays at other memory by writing to its description.
+    #[inline]
+    fn is_unedited(&self, tensor: &Value) -> bool {
+        // SAFETY: an array's description follows its header.
+        let seen = unsafe { self.array_handle().read() };
+        let key = |raw: DLTensor| {
+            (raw.data, raw.device, raw.ndim, raw.dtype, raw.shape, raw.strides, raw.byte_offset)
+        };
+        tensor.get().is_ok_and(|tensor| key(describe(tensor)) == key(seen))
+    }
+
+    /// # Safety
+    /// `header` starts a live object, which outlives the result.
+    #[inline]
+    pub(in crate::abi) unsafe fn borrow_raw(header: NonNull<ClassicHeader>) -> ManuallyDrop<Self> {
+        ManuallyDrop::new(Self(header))
+    }
+
+    #[inline]
+    fn header(&self) -> &ClassicHeader {
+        // SAFETY: this reference keeps the object alive.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline]
+    pub(super) fn type_index(&self) -> u32 {
+        self.header().type_index
+    }
+
+    #[inline]
+    pub(in crate::abi) fn as_ptr(&self) -> *mut ClassicHeader {
+        self.0.as_ptr()
+    }
+
+    /// An array is known by the address of its description, which follows the header.
+    #[inline]
+    pub(super) fn array_handle(&self) -> *mut DLTensor {
+        self.as_ptr().wrapping_add(1).cast()
+    }
+}
+
+impl Clone for ClassicObject {
+    #[inline]
+    fn clone(&self) -> Self {
+        self.header().count.fetch_add(1, Ordering::Relaxed);
+        Self(self.0)
+    }
+}
+
+impl Drop for ClassicObject {
+    #[inline]
+    fn drop(&mut self) {
+        let ClassicHeader { count, deleter, .. } = self.header();
+        if count.fetch_sub(1, Ordering::AcqRel) == 1
+            && let Some(delete) = *deleter
+        {
+            // SAFETY: that was the last reference.
+            unsafe { delete(self.as_ptr()) }
+        }
+    }
+}
+
+/// Null or a borrowed classic object.
+#[derive(Debug)]
+#[repr(transparent)]
+pub struct ClassicHandle(*mut ClassicHeader);
+
+impl ClassicHandle {
+    #[inline]
+    pub(super) fn object(&self) -> Option<&ClassicObject> {
+        // SAFETY: the type's meaning; `Option<ClassicObject>` is laid out as this pointer.
+        unsafe { (*(&raw const self.0).cast::<Option<ClassicObject>>()).as_ref() }
+    }
+
+    pub(super) fn need<T: for<'a> FromValue<'a>>(&self, what: &str) -> Result<T> {
+        need(self.object(), what)?.to_value()?.get()
+    }
+}

@@ -1,0 +1,103 @@
+//! Creating, calling and registering functions.
+
+use std::ffi::c_void;
+
+use super::{Finalizer, MethodInfo, Resource};
+use crate::abi::pointers::{Bytes, Handle, Out, entry, need, produce};
+use crate::base::Result;
+use crate::function::adapt::{self, Policy};
+use crate::function::{Callable, Function, SafeCall, call_safe, registry};
+use crate::object::{Object, RawValue, Value, ValueRef, type_index as ty};
+
+struct Callback {
+    entry: SafeCall,
+    resource: Resource,
+}
+
+/// # Safety
+/// `object` is a function made from a `Callback`, and the rest follows [`SafeCall`].
+unsafe extern "C" fn forward(
+    object: *mut c_void,
+    args: *const RawValue,
+    count: i32,
+    result: *mut RawValue,
+) -> i32 {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let Callback { entry, resource } = Function::body_at(object);
+        entry(resource.pointer, args, count, result)
+    }
+}
+
+impl Callable for Callback {
+    const FROM_C: Option<SafeCall> = Some(forward);
+
+    fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        // SAFETY: the C code that made the function vouched for it.
+        adapt::call(args, Policy::UNCHANGED, |args| unsafe {
+            call_safe(self.entry, self.resource.pointer, args)
+        })
+    }
+}
+
+pub extern "C" fn TVMFFIFunctionCreate(
+    pointer: *mut c_void,
+    call: Option<SafeCall>,
+    finalizer: Finalizer,
+    out: Out<'_, Object>,
+) -> i32 {
+    produce("TVMFFIFunctionCreate", out, || {
+        let entry = need(call, "a C function")?;
+        Ok(Function::from_callable(Callback { entry, resource: Resource { pointer, finalizer } })
+            .into_object())
+    })
+}
+
+/// # Safety
+/// `args` holds `count` values, and `result` has room for one.
+#[inline]
+pub unsafe extern "C" fn TVMFFIFunctionCall(
+    function: Handle,
+    args: *const RawValue,
+    count: i32,
+    result: *mut RawValue,
+) -> i32 {
+    #[cold]
+    #[inline(never)]
+    extern "C" fn refuse(function: Handle) -> i32 {
+        entry("TVMFFIFunctionCall", || {
+            function.value().get::<Function>()?;
+            need(None, "a place for the result")
+        })
+    }
+    match function.object() {
+        // SAFETY: a function object starts with its entry; the rest is the caller's contract.
+        Some(object) if object.type_index() == ty::FUNCTION && !result.is_null() => unsafe {
+            object.cell::<SafeCall>().read()(object.as_ptr().cast(), args, count, result)
+        },
+        _ => refuse(function),
+    }
+}
+
+#[inline]
+pub extern "C" fn TVMFFIFunctionGetGlobal(name: Bytes, out: Out<'_, Option<Object>>) -> i32 {
+    produce("TVMFFIFunctionGetGlobal", out, || {
+        Ok(registry::lookup(name.need("a name")?).map(Function::into_object))
+    })
+}
+
+pub extern "C" fn TVMFFIFunctionSetGlobal(name: Bytes, function: Handle, may_replace: i32) -> i32 {
+    entry("TVMFFIFunctionSetGlobal", || {
+        registry::insert(name.need("a name")?, function.value().get()?, may_replace != 0)
+    })
+}
+
+pub extern "C" fn TVMFFIFunctionSetGlobalFromMethodInfo(
+    info: Option<&MethodInfo>,
+    may_replace: i32,
+) -> i32 {
+    entry("TVMFFIFunctionSetGlobalFromMethodInfo", || {
+        let info = need(info, "a method")?;
+        registry::insert(info.name(), info.function().get()?, may_replace != 0)
+    })
+}

@@ -1,0 +1,62 @@
+use std::any::Any;
+use std::time::{Duration, Instant};
+
+use crate::base::{Result, error};
+use crate::device::{Address, EventApi, StreamApi};
+
+/// Does each operation before returning.
+pub(super) struct HostStream;
+
+impl StreamApi for HostStream {
+    unsafe fn upload(&self, from: *const u8, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { from.copy_to_nonoverlapping(to.pointer(), bytes) };
+        Ok(())
+    }
+
+    unsafe fn download(&self, from: Address, to: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { from.pointer().copy_to_nonoverlapping(to, bytes) };
+        Ok(())
+    }
+
+    unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.upload(from.pointer(), to, bytes) }
+    }
+
+    unsafe fn zero(&self, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { to.pointer().write_bytes(0, bytes) };
+        Ok(())
+    }
+
+    fn record(&self) -> Result<Box<dyn EventApi>> {
+        Ok(Box::new(HostEvent(Instant::now())))
+    }
+
+    fn wait(&self, _: &dyn EventApi) -> Result<()> {
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct HostEvent(Instant);
+
+impl EventApi for HostEvent {
+    fn is_complete(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn elapsed_since(&self, start: &dyn EventApi) -> Result<Duration> {
+        let start = (start as &dyn Any).downcast_ref::<Self>();
+        Ok(self.0 - start.ok_or_else(|| error!(VALUE, "expected an event of the CPU"))?.0)
+    }
+}

@@ -1,0 +1,1 @@
+//! Sharing opencl objects with the application.

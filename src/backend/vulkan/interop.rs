@@ -1,0 +1,1 @@
+//! Sharing vulkan objects with the application.

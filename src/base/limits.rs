@@ -1,0 +1,20 @@
+//! Bounds on input, all far above real use. `docs/reliability.md` lists them.
+
+/// Axes of a tensor; NumPy has the same limit.
+pub(crate) const RANK: usize = 64;
+/// Depth of nested tuples in a call, and of a module's import tree.
+pub(crate) const NESTING: usize = 128;
+/// Bytes in a name read from a file.
+pub(crate) const NAME_BYTES: usize = 1 << 16;
+/// Bytes in a JSON document.
+pub(crate) const JSON_BYTES: u64 = 256 << 20;
+/// Registers of one model function.
+pub(crate) const REGISTERS: usize = 1 << 22;
+/// Registers of all the unfinished functions of one model call.
+pub(crate) const STACK_REGISTERS: usize = 1 << 24;
+/// Unfinished bytecode functions in one model call.
+pub(crate) const CALL_DEPTH: usize = 100_000;
+/// Threads of the parallel pool.
+pub(crate) const THREADS: usize = 1024;
+/// Tasks in one parallel launch.
+pub(crate) const TASKS: usize = 1 << 20;

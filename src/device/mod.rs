@@ -1,0 +1,28 @@
+//! Device discovery, and the traits that a back end implements.
+//!
+//! Programs that only run models need nothing from here. To add a device of your own, implement
+//! [`DeviceApi`] and pass it to [`register`]; `examples/custom_device.rs` is a complete back end.
+
+mod address;
+mod api;
+mod info;
+pub(crate) mod pool;
+mod program;
+mod queue;
+mod runtime;
+mod size_class;
+pub(crate) mod stream;
+pub(crate) mod workspace;
+
+pub use address::Address;
+pub(crate) use address::Descriptor;
+pub use api::{DeviceApi, EventApi, KernelApi, ProgramApi, StreamApi};
+pub use info::{DeviceClass, DeviceInfo, MemoryKind};
+pub use program::{KernelArgument, KernelSignature, Launch, Program};
+pub(crate) use runtime::{Backend, Runtime, trim_all};
+pub use runtime::{kinds, list, register};
+
+/// The alignment of every allocation. TVM 0.8 and 0.9 assume this much.
+pub(crate) const ALLOCATION_ALIGNMENT: usize = 128;
+/// The alignment that compiled kernels rely on without checking.
+pub(crate) const KERNEL_ALIGNMENT: usize = 64;

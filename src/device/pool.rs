@@ -1,0 +1,399 @@
+//! The caching allocator behind tensors, model storage and workspaces, on every device.
+//!
+//! Idle blocks sit in shards, and each thread has a shard of its own to try first. A shard holds
+//! credit from the cache's limit in advance, so the common path writes to nothing shared.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use super::queue::{Clock, Fence};
+use super::size_class::{self, STEPS_PER_DOUBLING};
+use super::stream::Stream;
+use super::{ALLOCATION_ALIGNMENT, Address, Descriptor, MemoryKind, Runtime};
+use crate::base::{Device, ErrorKind, Lock, Result, ensure};
+
+const SHARDS: usize = 16;
+const DEFAULT_LIMIT: usize = 512 << 20;
+
+/// How a block will be used, which decides what may be recycled for it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// By any stream, so it must be idle.
+    General,
+    /// First by the current stream, which may still be running the block's last user.
+    InStreamOrder,
+    /// For weights: sized exactly, and given back to the system as soon as it is dropped.
+    Lasting,
+}
+
+/// Memory on loan from a pool. Host memory is initialised, though not to any particular value.
+pub(crate) struct Block {
+    raw: RawBlock,
+    arena: Arena,
+}
+
+impl Block {
+    /// What a tensor's `data` is set to.
+    #[inline]
+    pub(crate) fn data(&self) -> *mut c_void {
+        self.raw.data.as_ptr()
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> Device {
+        self.arena.runtime.device
+    }
+}
+
+impl Drop for Block {
+    #[inline]
+    fn drop(&mut self) {
+        self.arena.give_back(self.raw);
+    }
+}
+
+#[derive(Clone, Copy)]
+struct RawBlock {
+    data: NonNull<c_void>,
+    capacity: usize,
+    /// `None` if the block is not to be cached.
+    class: Option<u8>,
+}
+
+// SAFETY: device handles and host memory are not tied to a thread.
+unsafe impl Send for RawBlock {}
+// SAFETY: a shared block only gives out its address.
+unsafe impl Sync for RawBlock {}
+
+struct Idle {
+    block: RawBlock,
+    fence: Fence,
+}
+
+#[derive(Default)]
+struct Bin {
+    blocks: Vec<Idle>,
+    /// The pool's count of fresh allocations when a block last came back.
+    last_use: u64,
+}
+
+#[repr(align(128))]
+struct Shard {
+    bins: Vec<Bin>,
+    cached: usize,
+    /// This shard's part of the limit; never less than `cached`.
+    credit: usize,
+}
+
+impl Shard {
+    #[inline]
+    fn take(&mut self, class: usize, viewer: Option<&Arc<Clock>>) -> Option<RawBlock> {
+        let blocks = &mut self.bins.get_mut(class)?.blocks;
+        let position = blocks.iter().rposition(|idle| idle.fence.has_passed(viewer))?;
+        let block = blocks.swap_remove(position).block;
+        self.cached -= block.capacity;
+        Some(block)
+    }
+
+    #[inline]
+    fn put(&mut self, class: usize, idle: Idle, now: u64) {
+        if self.bins.len() <= class {
+            self.bins.resize_with(class + 1, Bin::default);
+        }
+        self.cached += idle.block.capacity;
+        let bin = &mut self.bins[class];
+        bin.last_use = now;
+        bin.blocks.push(idle);
+    }
+}
+
+pub(crate) struct Pool {
+    kind: MemoryKind,
+    shards: [Lock<Shard>; SHARDS],
+    limit: AtomicUsize,
+    /// The sum of the shards' credit.
+    credit: AtomicUsize,
+    /// Bytes that the device has given out, cached or not.
+    held: AtomicUsize,
+    peak: AtomicUsize,
+    allocations: AtomicU64,
+}
+
+impl Pool {
+    pub(super) fn new(kind: MemoryKind, device_memory: Option<u64>) -> Self {
+        let limit =
+            device_memory.map_or(DEFAULT_LIMIT, |total| DEFAULT_LIMIT.max(total as usize / 4));
+        Self {
+            kind,
+            shards: [const { Lock::new(Shard { bins: Vec::new(), cached: 0, credit: 0 }) }; SHARDS],
+            limit: limit.into(),
+            credit: 0.into(),
+            held: 0.into(),
+            peak: 0.into(),
+            allocations: 0.into(),
+        }
+    }
+}
+
+#[inline]
+fn own_shard() -> usize {
+    thread_local!(static SHARD: Cell<usize> = const { Cell::new(usize::MAX) });
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    SHARD.with(|shard| {
+        if shard.get() == usize::MAX {
+            shard.set(THREADS.fetch_add(1, Relaxed) % SHARDS);
+        }
+        shard.get() % SHARDS
+    })
+}
+
+/// One of a device's pools, together with the device.
+#[derive(Clone, Copy)]
+pub(crate) struct Arena {
+    runtime: &'static Runtime,
+    pool: &'static Pool,
+}
+
+impl Arena {
+    #[inline]
+    pub(crate) fn of(runtime: &'static Runtime) -> Self {
+        Self { runtime, pool: &runtime.memory }
+    }
+
+    pub(crate) fn pinned(runtime: &'static Runtime) -> Self {
+        Self { runtime, pool: &runtime.pinned }
+    }
+
+    /// A block of at least `bytes`; a real one even if that is zero.
+    #[inline]
+    pub(crate) fn allocate(self, bytes: usize, purpose: Purpose) -> Result<Block> {
+        if self.runtime.device.is_host()
+            && purpose != Purpose::Lasting
+            && bytes <= isize::MAX as usize
+        {
+            let cached =
+                self.pool.shards[own_shard()].lock().take(size_class::class_of(bytes), None);
+            if let Some(raw) = cached {
+                return Ok(Block { raw, arena: self });
+            }
+        }
+        self.search_or_allocate(bytes, purpose).map(|raw| Block { raw, arena: self })
+    }
+
+    #[inline(never)]
+    fn search_or_allocate(self, bytes: usize, purpose: Purpose) -> Result<RawBlock> {
+        let device = self.runtime.device;
+        ensure!(
+            bytes <= isize::MAX as usize / 2,
+            OUT_OF_MEMORY,
+            "cannot allocate {bytes} bytes on {device}"
+        );
+        let exact = bytes.max(1).next_multiple_of(ALLOCATION_ALIGNMENT);
+        let class = size_class::class_of(bytes);
+        let rounded = size_class::size_of(class);
+        let cacheable = purpose != Purpose::Lasting && rounded <= self.pool.limit.load(Relaxed);
+        if cacheable && let Some(block) = self.search(class, purpose)? {
+            return Ok(block);
+        }
+        let attempt = || match cacheable {
+            true => self.allocate_fresh(rounded, u8::try_from(class).ok()),
+            false => self.allocate_fresh(exact, None),
+        };
+        let exhausted = |outcome: &Result<RawBlock>| {
+            outcome.as_ref().is_err_and(|error| *error.kind() == ErrorKind::OUT_OF_MEMORY)
+        };
+        let mut outcome = attempt();
+        if exhausted(&outcome) {
+            self.runtime.quiesce();
+            self.shrink_to(0);
+            outcome = attempt();
+        }
+        if exhausted(&outcome) && cacheable && exact < rounded {
+            outcome = self.allocate_fresh(exact, None);
+        }
+        outcome.map_err(|error| {
+            error.context(format_args!("cannot allocate {bytes} bytes on {device}"))
+        })
+    }
+
+    /// Looks in every shard for a block of `class`, or of up to twice that size.
+    fn search(self, class: usize, purpose: Purpose) -> Result<Option<RawBlock>> {
+        let on_host = self.runtime.device.is_host();
+        let stream = (purpose == Purpose::InStreamOrder && !on_host)
+            .then(|| Stream::current_on(self.runtime))
+            .transpose()?;
+        let viewer = stream.as_ref().map(Stream::clock);
+        let scan = || {
+            (own_shard()..).take(SHARDS).find_map(|shard| {
+                let mut shard = self.pool.shards[shard % SHARDS].lock();
+                (class..=class + STEPS_PER_DOUBLING).find_map(|class| shard.take(class, viewer))
+            })
+        };
+        Ok(scan().or_else(|| {
+            (!on_host).then(|| self.runtime.queues().iter().for_each(|queue| queue.poll()))?;
+            scan()
+        }))
+    }
+
+    fn uses_descriptors(self) -> bool {
+        self.pool.kind == MemoryKind::Device && self.runtime.device.uses_descriptors()
+    }
+
+    fn allocate_fresh(self, capacity: usize, class: Option<u8>) -> Result<RawBlock> {
+        let mut data = self.runtime.api.allocate(capacity, self.pool.kind)?;
+        if self.uses_descriptors() {
+            let descriptor = Descriptor(Address { handle: data.as_ptr(), offset: 0 });
+            data = NonNull::from(Box::leak(Box::new(descriptor))).cast();
+        }
+        self.pool.allocations.fetch_add(1, Relaxed);
+        self.pool.peak.fetch_max(self.pool.held.fetch_add(capacity, Relaxed) + capacity, Relaxed);
+        Ok(RawBlock { data, capacity, class })
+    }
+
+    #[inline]
+    fn give_back(self, block: RawBlock) {
+        let idle = Idle { block, fence: self.runtime.fence() };
+        let Some(class) = block.class.map(usize::from) else { return self.release(idle) };
+        let mut shard = self.pool.shards[own_shard()].lock();
+        if shard.cached + block.capacity <= shard.credit {
+            return shard.put(class, idle, self.pool.allocations.load(Relaxed));
+        }
+        drop(shard);
+        self.cache_on_new_credit(class, idle);
+    }
+
+    #[cold]
+    fn cache_on_new_credit(self, class: usize, idle: Idle) {
+        let (pool, size) = (self.pool, idle.block.capacity);
+        let limit = || pool.limit.load(Relaxed);
+        let reserve = || {
+            let raise = |credit: usize| Some(credit + size).filter(|raised| *raised <= limit());
+            pool.credit.fetch_update(Relaxed, Relaxed, raise).is_ok()
+        };
+        let granted = reserve() || {
+            self.shrink_to(limit().checked_sub(size).unwrap_or(limit()));
+            reserve()
+        };
+        if !granted {
+            return self.release(idle);
+        }
+        let mut shard = pool.shards[own_shard()].lock();
+        shard.credit += size;
+        shard.put(class, idle, pool.allocations.load(Relaxed));
+    }
+
+    /// Takes back unused credit, then releases the longest-idle blocks until `target` bytes remain.
+    fn shrink_to(self, target: usize) {
+        let pool = self.pool;
+        let settle = |shard: &mut Shard| {
+            pool.credit.fetch_sub(shard.credit - shard.cached, Relaxed);
+            shard.credit = shard.cached;
+        };
+        let mut bins = Vec::new();
+        for (index, shard) in pool.shards.iter().enumerate() {
+            let mut shard = shard.lock();
+            settle(&mut shard);
+            let filled = shard.bins.iter().enumerate().filter(|(_, bin)| !bin.blocks.is_empty());
+            bins.extend(filled.map(|(class, bin)| (bin.last_use, index, class)));
+        }
+        bins.sort_unstable();
+        for (_, index, class) in bins {
+            while pool.credit.load(Relaxed) > target {
+                let mut shard = pool.shards[index].lock();
+                let Some(idle) = shard.bins[class].blocks.pop() else { break };
+                shard.cached -= idle.block.capacity;
+                settle(&mut shard);
+                drop(shard);
+                self.release(idle);
+            }
+        }
+    }
+
+    #[cold]
+    fn release(self, Idle { block, fence }: Idle) {
+        self.runtime.wait_for(&fence);
+        self.pool.held.fetch_sub(block.capacity, Relaxed);
+        // SAFETY: this undoes `allocate_fresh`, for a block that no stream or owner uses any more.
+        let outcome = unsafe {
+            let handle = match self.uses_descriptors() {
+                true => NonNull::new_unchecked(
+                    Box::from_raw(block.data.cast::<Descriptor>().as_ptr()).0.handle,
+                ),
+                false => block.data,
+            };
+            self.runtime.api.free(handle, block.capacity, self.pool.kind)
+        };
+        self.runtime.keep_fault(outcome, false);
+    }
+}
+
+/// What the allocator holds on one device, pinned host memory apart. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// Lent to tensors, models and workspaces, after rounding up.
+    pub in_use: usize,
+    /// Idle, and kept for reuse.
+    pub cached: usize,
+    /// The most that may be cached.
+    pub cache_limit: usize,
+    /// The highest sum of `in_use` and `cached` so far.
+    pub peak: usize,
+    /// How many requests went past the cache to the system or the driver.
+    pub allocations: u64,
+    /// Copied so far to give kernels the alignment and layout that they assume.
+    pub staged: u64,
+}
+
+impl Device {
+    /// The allocator's figures for this device.
+    ///
+    /// # Errors
+    /// If the device is absent.
+    pub fn memory_stats(self) -> Result<MemoryStats> {
+        let runtime = Runtime::of(self)?;
+        let pool = &runtime.memory;
+        // Blocks move between shards during the count, but the credit bounds their sum throughout.
+        let cached = pool
+            .shards
+            .iter()
+            .map(|shard| shard.lock().cached)
+            .sum::<usize>()
+            .min(pool.credit.load(Relaxed));
+        Ok(MemoryStats {
+            in_use: pool.held.load(Relaxed).saturating_sub(cached),
+            cached,
+            cache_limit: pool.limit.load(Relaxed),
+            peak: pool.peak.load(Relaxed),
+            allocations: pool.allocations.load(Relaxed),
+            staged: runtime.staged_bytes.load(Relaxed),
+        })
+    }
+
+    /// Gives every cached block back to the system or the driver.
+    ///
+    /// # Errors
+    /// If the device is absent.
+    pub fn trim_memory(self) -> Result<()> {
+        let runtime = Runtime::of(self)?;
+        Arena::of(runtime).shrink_to(0);
+        Arena::pinned(runtime).shrink_to(0);
+        Ok(())
+    }
+
+    /// Caps the idle memory kept for reuse. The default is 512 MiB, or a quarter of a larger GPU.
+    ///
+    /// # Errors
+    /// If the device is absent.
+    pub fn set_cache_limit(self, bytes: usize) -> Result<()> {
+        let runtime = Runtime::of(self)?;
+        for arena in [Arena::of(runtime), Arena::pinned(runtime)] {
+            arena.pool.limit.store(bytes, Relaxed);
+            arena.shrink_to(bytes);
+        }
+        Ok(())
+    }
+}

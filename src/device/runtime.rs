@@ -1,0 +1,255 @@
+//! The table of devices, and what the runtime keeps for each.
+
+use std::any::Any;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use super::pool::Pool;
+use super::queue::{Fence, Queue};
+use super::stream::Stream;
+use super::{DeviceApi, DeviceInfo, MemoryKind};
+use crate::base::{Context, Device, DeviceKind, Error, Lock, Result, ensure, error, fail, locked};
+use crate::builtins;
+
+type Discover = fn() -> Result<Vec<Box<dyn DeviceApi>>>;
+
+/// A built-in back end. Its driver is opened when one of its devices is first named.
+pub(crate) struct Backend {
+    kind: DeviceKind,
+    /// Lists devices in the driver's order. An error says what was looked for.
+    discover: Discover,
+    outcome: OnceLock<Result<()>>,
+}
+
+impl Backend {
+    pub(crate) const fn new(kind: DeviceKind, discover: Discover) -> Self {
+        Self { kind, discover, outcome: OnceLock::new() }
+    }
+}
+
+static DEVICES: Lock<Vec<&'static Runtime>> = Lock::new(Vec::new());
+
+/// Adds the built-in devices of `kind` to the table, the first time.
+fn discover(kind: DeviceKind) -> Result<()> {
+    let Some(backend) = builtins::BACKENDS.iter().find(|backend| backend.kind == kind) else {
+        fail!(UNSUPPORTED, "this build has no back end for {kind}");
+    };
+    let outcome = backend.outcome.get_or_init(|| {
+        let mut found = (backend.discover)()?;
+        // CUDA and ROCm indices must agree with other frameworks'.
+        if Device::new(kind, 0).uses_descriptors() {
+            found.sort_by_key(|api| api.info().class);
+        }
+        ensure!(!found.is_empty(), RUNTIME, "the {kind} driver reports no device");
+        found.into_iter().for_each(|api| _ = Runtime::add(kind, api));
+        Ok(())
+    });
+    outcome.clone()
+}
+
+/// The kinds that this build has a back end for, and those of devices that were [`register`]ed.
+pub fn kinds() -> Vec<DeviceKind> {
+    let mut kinds: Vec<_> = builtins::BACKENDS.iter().map(|backend| backend.kind).collect();
+    kinds.extend(DEVICES.lock().iter().map(|runtime| runtime.device.kind()));
+    kinds.sort();
+    kinds.dedup();
+    kinds
+}
+
+/// The devices of one kind: GPUs first, in an order that is the same in every run.
+///
+/// # Errors
+/// If there are none. The message says what was looked for.
+pub fn list(kind: DeviceKind) -> Result<Vec<Device>> {
+    let outcome = discover(kind);
+    let all: Vec<_> = DEVICES.lock().iter().map(|runtime| runtime.device).collect();
+    let devices: Vec<_> = all.into_iter().filter(|device| device.kind() == kind).collect();
+    if devices.is_empty() { outcome.map(|()| devices) } else { Ok(devices) }
+}
+
+/// Adds a device for the rest of the process's life, numbered after the others of its kind.
+///
+/// # Errors
+/// If `kind` is one whose memory is the host's.
+pub fn register(kind: DeviceKind, api: impl DeviceApi) -> Result<Device> {
+    ensure!(!Device::new(kind, 0).is_host(), VALUE, "cannot register a device of the kind {kind}");
+    // An absent driver does not matter here; built-in devices only need to come first.
+    let _ = discover(kind);
+    Ok(Runtime::add(kind, Box::new(api)))
+}
+
+/// Empties the cache of every device that has been used.
+pub(crate) fn trim_all() -> Result<()> {
+    let runtimes = DEVICES.lock().clone();
+    runtimes.iter().try_for_each(|runtime| runtime.device.trim_memory())
+}
+
+impl Device {
+    /// Whether the device is present and its driver loads.
+    pub fn exists(self) -> bool {
+        Runtime::of(self).is_ok()
+    }
+
+    /// The device's identity and limits.
+    ///
+    /// # Errors
+    /// If the device is absent. The message says what was looked for.
+    pub fn info(self) -> Result<&'static DeviceInfo> {
+        Ok(Runtime::of(self)?.api.info())
+    }
+
+    /// Blocks until every stream of the device is idle.
+    ///
+    /// # Errors
+    /// If the device is absent, or reports a fault in earlier work or in releasing something.
+    pub fn synchronize(self) -> Result<()> {
+        let runtime = Runtime::of(self)?;
+        let outcomes: Vec<_> = runtime.queues().iter().map(|queue| queue.drain()).collect();
+        runtime.report(outcomes.into_iter().collect())
+    }
+}
+
+/// A fault that had no caller to go to.
+struct Fault {
+    error: Error,
+    /// It came from waiting, so it is a cause; a failed release is usually a consequence.
+    from_wait: bool,
+}
+
+pub(crate) struct Runtime {
+    pub(crate) device: Device,
+    pub(crate) api: Box<dyn DeviceApi>,
+    pub(crate) memory: Pool,
+    pub(crate) pinned: Pool,
+    pub(crate) staged_bytes: AtomicU64,
+    default_stream: OnceLock<Stream>,
+    queues: Mutex<Vec<Weak<Queue>>>,
+    fault: Mutex<Option<Fault>>,
+}
+
+impl Runtime {
+    fn add(kind: DeviceKind, api: Box<dyn DeviceApi>) -> Device {
+        let total_memory = api.info().total_memory.filter(|_| kind != DeviceKind::CPU);
+        let runtime = Box::leak(Box::new(Self {
+            device: Device::new(kind, 0),
+            api,
+            memory: Pool::new(MemoryKind::Device, total_memory),
+            pinned: Pool::new(MemoryKind::Pinned, None),
+            staged_bytes: AtomicU64::new(0),
+            default_stream: OnceLock::new(),
+            queues: Mutex::default(),
+            fault: Mutex::default(),
+        }));
+        let mut devices = DEVICES.lock();
+        let index = devices.iter().filter(|other| other.device.kind() == kind).count();
+        let device = Device::new(kind, index as u32);
+        runtime.device = device;
+        devices.push(runtime);
+        device
+    }
+
+    #[inline]
+    pub(crate) fn of(device: Device) -> Result<&'static Self> {
+        static HOST: OnceLock<&'static Runtime> = OnceLock::new();
+        // TVM accepts any id for the CPU.
+        if !device.is_host() || (device.index() as i32) < 0 {
+            return Self::find(device);
+        }
+        match HOST.get() {
+            Some(host) => Ok(host),
+            None => Self::find(Device::CPU).inspect(|host| _ = HOST.set(host)),
+        }
+    }
+
+    fn find(device: Device) -> Result<&'static Self> {
+        let search = || DEVICES.lock().iter().find(|runtime| runtime.device == device).copied();
+        if let Some(runtime) = search() {
+            return Ok(runtime);
+        }
+        let count = list(device.kind()).context(|| format!("{device} is not available"))?.len();
+        search().ok_or_else(|| {
+            error!(VALUE, "{device} is not available: expected an index below {count}")
+        })
+    }
+
+    /// The back end's own type, for its interop functions.
+    #[allow(dead_code, reason = "unused when every GPU back end is turned off")]
+    pub(crate) fn backend<T: DeviceApi>(&self) -> Result<&T> {
+        let api: &dyn Any = &*self.api;
+        api.downcast_ref()
+            .ok_or_else(|| error!(VALUE, "{} belongs to another back end", self.device))
+    }
+
+    pub(crate) fn default_stream(&'static self) -> Result<&'static Stream> {
+        if let Some(stream) = self.default_stream.get() {
+            return Ok(stream);
+        }
+        let stream = Stream::from_api(self, self.api.default_stream()?, false);
+        Ok(self.default_stream.get_or_init(|| stream))
+    }
+
+    pub(super) fn track(&self, queue: &Arc<Queue>) {
+        // Work on the host ends before its call returns.
+        if !self.device.is_host() {
+            let mut queues = locked(&self.queues);
+            queues.retain(|queue| queue.strong_count() > 0);
+            queues.push(Arc::downgrade(queue));
+        }
+    }
+
+    pub(super) fn queues(&self) -> smallvec::SmallVec<[Arc<Queue>; 4]> {
+        locked(&self.queues).iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// The end of all the work enqueued so far. Kernels get bare pointers, so nothing records which
+    /// streams have used a block: any busy one might have.
+    #[inline]
+    pub(super) fn fence(&self) -> Fence {
+        if self.device.is_host() { Fence::default() } else { Fence::after(&self.queues()) }
+    }
+
+    /// Blocks until `fence` has passed, keeping any fault for the next wait.
+    pub(super) fn wait_for(&self, fence: &Fence) {
+        if fence.has_passed(None) {
+            return;
+        }
+        for queue in self.queues().iter().filter(|queue| fence.waits_for(queue)) {
+            self.keep_fault(queue.drain(), true);
+        }
+    }
+
+    /// Drops `resource` once the work enqueued so far has run, without waiting for that.
+    pub(crate) fn retire(&self, resource: impl Send + Sync + 'static) {
+        let resource: Arc<dyn Send + Sync> = Arc::new(resource);
+        for queue in self.queues() {
+            queue.hold(resource.clone());
+        }
+    }
+
+    /// Blocks until the work enqueued so far has run, keeping any fault for the next wait.
+    pub(crate) fn quiesce(&self) {
+        self.wait_for(&self.fence());
+    }
+
+    pub(super) fn keep_fault(&self, outcome: Result<()>, from_wait: bool) {
+        if let Err(error) = outcome {
+            let mut fault = locked(&self.fault);
+            if fault.as_ref().is_none_or(|earlier| from_wait && !earlier.from_wait) {
+                *fault = Some(Fault { error, from_wait });
+            }
+        }
+    }
+
+    /// The result of a wait: its own outcome or a kept fault, whichever is nearer the cause.
+    pub(super) fn report(&self, outcome: Result<()>) -> Result<()> {
+        let outcome = match locked(&self.fault).take() {
+            Some(fault) if fault.from_wait || outcome.is_ok() => Err(fault.error),
+            _ => outcome,
+        };
+        outcome.context(|| format!("waiting for {}", self.device))
+    }
+
+    pub(crate) fn count_staged(&self, bytes: usize) {
+        self.staged_bytes.fetch_add(bytes as u64, Ordering::Relaxed);
+    }
+}

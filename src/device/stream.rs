@@ -1,0 +1,245 @@
+//! Streams, events, and each thread's current stream.
+
+use std::cell::RefCell;
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::queue::{Clock, Queue};
+use super::{EventApi, Runtime, StreamApi};
+use crate::base::{Context, Device, Result, ensure};
+
+thread_local! {
+    static CURRENT: RefCell<Vec<Stream>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A queue of device work that runs in order. Clones name the same queue.
+///
+/// Kernels, models and copies use the calling thread's [current](Self::current) stream. Work on
+/// the CPU is done before its call returns, so there streams only keep time. Dropping the last
+/// clone waits for the stream's work.
+#[derive(Clone)]
+pub struct Stream(Arc<Owner>);
+
+/// Drains the queue while it is still listed, so that an unlisted queue is always idle.
+struct Owner(Arc<Queue>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.set_shared(false);
+        self.0.runtime.keep_fault(self.0.drain(), true);
+    }
+}
+
+impl Stream {
+    /// Creates a stream.
+    ///
+    /// # Errors
+    /// If the device is absent, or its driver fails.
+    pub fn new(device: Device) -> Result<Self> {
+        let runtime = Runtime::of(device)?;
+        let api =
+            runtime.api.create_stream().context(|| format!("creating a stream on {device}"))?;
+        Ok(Self::from_api(runtime, api, false))
+    }
+
+    /// Uses the application's `CUstream`, `hipStream_t`, `cl_command_queue` or `MTLCommandQueue`.
+    ///
+    /// # Safety
+    /// `native` is an in-order stream of `device`, and stays valid until the last clone is dropped.
+    ///
+    /// # Errors
+    /// If the device is absent, or cannot adopt streams.
+    pub unsafe fn from_native(device: Device, native: *mut c_void) -> Result<Self> {
+        let runtime = Runtime::of(device)?;
+        // SAFETY: the caller's contract.
+        let api = unsafe { runtime.api.adopt_stream(native) };
+        Ok(Self::from_api(runtime, api.context(|| format!("adopting a stream on {device}"))?, true))
+    }
+
+    pub(crate) fn from_api(
+        runtime: &'static Runtime,
+        api: Box<dyn StreamApi>,
+        shared: bool,
+    ) -> Self {
+        Self(Arc::new(Owner(Queue::new(runtime, api, shared))))
+    }
+
+    /// The stream that this thread uses on `device`: at first, one that all threads share.
+    ///
+    /// # Errors
+    /// If the device is absent, or its driver fails.
+    pub fn current(device: Device) -> Result<Self> {
+        Self::current_on(Runtime::of(device)?)
+    }
+
+    pub(crate) fn current_on(runtime: &'static Runtime) -> Result<Self> {
+        let chosen = CURRENT.try_with(|streams| {
+            streams.borrow().iter().find(|stream| stream.device() == runtime.device).cloned()
+        });
+        chosen.ok().flatten().map_or_else(|| runtime.default_stream().cloned(), Ok)
+    }
+
+    /// Makes this the calling thread's stream on its device, and returns the one before.
+    ///
+    /// # Errors
+    /// If the device's shared stream is needed as the result and cannot be created.
+    pub fn make_current(&self) -> Result<Self> {
+        let previous = Self::current_on(self.queue().runtime)?;
+        // A thread that is exiting keeps the shared stream.
+        let _ = CURRENT.try_with(|streams| {
+            let mut streams = streams.borrow_mut();
+            streams.retain(|stream| stream.device() != self.device());
+            streams.push(self.clone());
+        });
+        Ok(previous)
+    }
+
+    /// The stream's device.
+    pub fn device(&self) -> Device {
+        self.queue().runtime.device
+    }
+
+    /// The driver's handle, valid while this stream lives. It is null on the CPU.
+    ///
+    /// Work that the application enqueues on it is then waited for like the runtime's own.
+    pub fn native_handle(&self) -> *mut c_void {
+        self.queue().set_shared(true);
+        self.queue().api.native_handle()
+    }
+
+    /// Marks the end of the work enqueued so far.
+    ///
+    /// # Errors
+    /// If the driver fails.
+    pub fn record(&self) -> Result<Event> {
+        let (queue, tick) = (self.0.0.clone(), self.queue().now());
+        let api =
+            queue.api.record().context(|| format!("recording an event on {}", self.device()))?;
+        Ok(Event { api, queue, tick })
+    }
+
+    /// Makes later work on this stream wait for `event`.
+    ///
+    /// The host only blocks if the event belongs to another device.
+    ///
+    /// # Errors
+    /// If the driver fails.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        if event.device() == self.device() {
+            self.enqueue("waiting for an event", |api| api.wait(&*event.api))
+        } else {
+            event.synchronize()
+        }
+    }
+
+    /// Blocks until the work enqueued so far has run.
+    ///
+    /// # Errors
+    /// If that work failed, or something on the device could not be released since the last wait.
+    pub fn synchronize(&self) -> Result<()> {
+        self.queue().runtime.report(self.queue().drain())
+    }
+
+    fn queue(&self) -> &Queue {
+        &self.0.0
+    }
+
+    pub(super) fn clock(&self) -> &Arc<Clock> {
+        &self.queue().clock
+    }
+
+    /// Identifies the stream, for as long as it lives.
+    pub(crate) fn id(&self) -> *mut c_void {
+        Arc::as_ptr(&self.0).cast_mut().cast()
+    }
+
+    /// Hands an operation to the driver. Part of it may be enqueued even if it fails.
+    #[inline]
+    pub(crate) fn enqueue<T>(
+        &self,
+        what: impl fmt::Display,
+        operation: impl FnOnce(&dyn StreamApi) -> Result<T>,
+    ) -> Result<T> {
+        let outcome = operation(&*self.queue().api);
+        self.queue().tick();
+        outcome.context(|| format!("{what} on {}", self.device()))
+    }
+
+    /// Keeps `resource` until the work enqueued so far has run.
+    pub(crate) fn hold(&self, resource: impl Send + Sync + 'static) {
+        self.queue().hold(Arc::new(resource));
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({}, {:?})", self.device(), self.id())
+    }
+}
+
+/// A point in a [`Stream`], which fires when the work before it has run.
+pub struct Event {
+    api: Box<dyn EventApi>,
+    queue: Arc<Queue>,
+    tick: u64,
+}
+
+impl Event {
+    /// The event's device.
+    pub fn device(&self) -> Device {
+        self.queue.runtime.device
+    }
+
+    /// Whether the event has fired.
+    ///
+    /// # Errors
+    /// If the work before it failed.
+    pub fn is_complete(&self) -> Result<bool> {
+        let complete = self.api.is_complete().context(|| format!("polling {}", self.device()))?;
+        if complete {
+            self.queue.reached(self.tick);
+        }
+        Ok(complete)
+    }
+
+    /// Blocks until the event has fired.
+    ///
+    /// # Errors
+    /// As for [`Stream::synchronize`].
+    pub fn synchronize(&self) -> Result<()> {
+        let outcome = self.api.synchronize().inspect(|()| self.queue.reached(self.tick));
+        self.queue.runtime.report(outcome)
+    }
+
+    /// Waits for both events, and gives the device time from `start` to this one.
+    ///
+    /// # Errors
+    /// If the events belong to different devices, or a wait fails.
+    pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
+        let (from, to) = (start.device(), self.device());
+        ensure!(
+            from == to,
+            VALUE,
+            "elapsed_since: expected events of one device, got {from} and {to}"
+        );
+        start.synchronize()?;
+        self.synchronize()?;
+        self.api.elapsed_since(&*start.api).context(|| format!("timing events on {to}"))
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Event({})", self.device())
+    }
+}

@@ -1,0 +1,231 @@
+//! Gives native code the tensors that it assumes: claimed, aligned, and with no byte offset.
+
+use smallvec::SmallVec;
+
+use crate::base::{Context, Device, Result, ensure, limits};
+use crate::device::Runtime;
+use crate::device::pool::Purpose;
+use crate::object::{Value, ValueKind, ValueRef, type_index as ty};
+use crate::tensor::{Claim, Keeper, Tensor, TensorRef, Use};
+
+/// What the callee needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Policy {
+    /// Native code reaches the memory directly, so slices must be ruled out for the call.
+    pub(crate) claim: bool,
+    /// Contiguous tensors must be aligned, with no byte offset.
+    pub(crate) align: bool,
+    /// Strided tensors must be made contiguous.
+    pub(crate) compact: bool,
+    /// The callee keeps its arguments in registers and takes tuples apart.
+    pub(crate) is_model: bool,
+    /// The callee may change tuples in place.
+    pub(crate) copy_tuples: bool,
+    pub(crate) may_stage: bool,
+    /// Host tensors must be copied to this device.
+    pub(crate) upload_to: Option<Device>,
+}
+
+impl Policy {
+    pub(crate) const UNCHANGED: Self = Self {
+        claim: true,
+        align: false,
+        compact: false,
+        is_model: false,
+        copy_tuples: false,
+        may_stage: true,
+        upload_to: None,
+    };
+}
+
+/// A copy that stands in for an argument during the call.
+struct Staged<'a> {
+    original: TensorRef<'a>,
+    copy: Tensor,
+}
+
+struct Adapter<'a> {
+    policy: Policy,
+    claims: SmallVec<[Claim<'a>; 12]>,
+    staged: Vec<Staged<'a>>,
+}
+
+/// Calls `native` with `args`, replacing those that `policy` does not allow as they are.
+#[inline]
+pub(crate) fn call(
+    args: &[ValueRef<'_>],
+    policy: Policy,
+    native: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>,
+) -> Result<Value> {
+    let mut adapter = Adapter { policy, claims: SmallVec::new(), staged: Vec::new() };
+    let mut replacements = SmallVec::<[(usize, Value); 4]>::new();
+    for (position, arg) in args.iter().enumerate() {
+        if arg.raw.type_index >= ty::TENSOR_POINTER
+            && let Some(replacement) =
+                adapter.adapt(arg, 0).context(|| format!("argument {position}"))?
+        {
+            replacements.push((position, replacement));
+        }
+    }
+    if replacements.is_empty() {
+        return native(args);
+    }
+    let mut adapted = SmallVec::<[ValueRef<'_>; 12]>::from_slice(args);
+    for (position, replacement) in &replacements {
+        adapted[*position] = match args[*position].raw.type_index {
+            // What was only lent must not be kept by the callee either.
+            ty::TENSOR_POINTER if !policy.is_model => replacement.get::<TensorRef<'_>>()?.lent(),
+            _ => replacement.as_ref(),
+        };
+    }
+    adapter.finish(native(&adapted)?)
+}
+
+impl<'a> Adapter<'a> {
+    #[inline]
+    fn adapt(&mut self, value: &'a ValueRef<'_>, depth: usize) -> Result<Option<Value>> {
+        if value.raw.type_index == ty::TENSOR
+            && let Some(tensor) = value.object().and_then(Tensor::downcast)
+        {
+            return self.adapt_tensor(tensor.as_ref(), depth);
+        }
+        self.adapt_other(value, depth)
+    }
+
+    fn adapt_other(&mut self, value: &'a ValueRef<'_>, depth: usize) -> Result<Option<Value>> {
+        let limit = limits::NESTING;
+        ensure!(depth <= limit, RECURSION, "tuples are nested more than {limit} deep");
+        let replacement = match value.kind() {
+            ValueKind::Tensor => self.adapt_tensor(value.get()?, depth)?,
+            ValueKind::Array => self.adapt_items(value.get()?, depth + 1)?,
+            ValueKind::Map => {
+                for (_, item) in value.entries()? {
+                    self.adapt(item.view(), depth + 1)?;
+                }
+                None
+            }
+            _ => None,
+        };
+        match replacement {
+            // The callee must not take an object that our caller may still be borrowing.
+            None if value.raw.type_index == ty::MOVABLE_OBJECT => value.keep().map(Some),
+            _ => Ok(replacement),
+        }
+    }
+
+    fn adapt_items(&mut self, items: &'a [Value], depth: usize) -> Result<Option<Value>> {
+        let mut rebuilt = self.policy.copy_tuples.then(|| SmallVec::<[Value; 4]>::from(items));
+        for (index, item) in items.iter().enumerate() {
+            if let Some(replacement) = self.adapt(item.view(), depth)? {
+                rebuilt.get_or_insert_with(|| items.into())[index] = replacement;
+            }
+        }
+        rebuilt.map(|items| Value::array(items.into_iter().map(Ok))).transpose()
+    }
+
+    #[inline]
+    fn adapt_tensor(&mut self, tensor: TensorRef<'a>, depth: usize) -> Result<Option<Value>> {
+        let policy = self.policy;
+        if policy.claim {
+            self.claims.extend(tensor.claim(Use::Native)?);
+        }
+        if let Some(device) = policy.upload_to.filter(|_| tensor.device().is_host()) {
+            Runtime::of(device)?.count_staged(tensor.byte_len());
+            return Ok(Some(tensor.copy_to(device)?.into()));
+        }
+        // Only hand-written kernels look inside containers, and they assume nothing.
+        let unconcerned = !policy.align || depth > 0 && !policy.is_model;
+        if unconcerned || tensor.is_kernel_ready() && (tensor.owner().is_some() || !policy.is_model)
+        {
+            return Ok(None);
+        }
+        self.replace_tensor(tensor).map(|replacement| replacement.map(Value::from))
+    }
+
+    #[inline(never)]
+    fn replace_tensor(&mut self, tensor: TensorRef<'a>) -> Result<Option<Tensor>> {
+        if !self.policy.compact && !tensor.is_contiguous() {
+            return Ok(None);
+        }
+        let folded = match tensor.owner() {
+            Some(owner) => owner.folded()?,
+            // A model's result or a callback could keep a wrapper of lent memory.
+            None if self.policy.is_model => None,
+            // SAFETY: the wrapper is only lent on, and goes when the call ends.
+            None => unsafe { tensor.wrap(Keeper::Nobody, false) }.folded()?,
+        };
+        folded.map_or_else(|| self.stage(tensor), Ok).map(Some)
+    }
+
+    fn stage(&mut self, original: TensorRef<'a>) -> Result<Tensor> {
+        ensure!(
+            self.policy.may_stage,
+            VALUE,
+            "expected a contiguous tensor aligned to 64 bytes, as staging is forbidden; got one at {:?}",
+            original.address().pointer()
+        );
+        // An in-place call must see one tensor in both positions.
+        if let Some(twin) = self.staged.iter().find(|staged| staged.original.is_same_view(original))
+        {
+            return Ok(twin.copy.clone());
+        }
+        if !self.policy.claim {
+            self.claims.extend(original.claim(Use::Native)?);
+        }
+        let copy = Tensor::allocate(
+            original.shape(),
+            original.dtype(),
+            original.device(),
+            Purpose::InStreamOrder,
+        )?;
+        // SAFETY: the copy is new and as large, and the claim rules out slices of the original.
+        unsafe { copy.as_ref().transfer(original) }?;
+        Runtime::of(original.device())?.count_staged(original.byte_len());
+        self.staged.push(Staged { original, copy: copy.clone() });
+        Ok(copy)
+    }
+
+    /// Writes back the copies that the callee changed.
+    fn finish(&self, result: Value) -> Result<Value> {
+        // Decide first: writing one back would make an overlapping input look changed.
+        let mut changed = SmallVec::<[&Staged<'a>; 4]>::new();
+        for staged in &self.staged {
+            if staged.may_have_changed()? {
+                changed.push(staged);
+            }
+        }
+        for Staged { original, copy } in changed {
+            ensure!(
+                !original.owner().is_some_and(Tensor::is_read_only),
+                VALUE,
+                "the function wrote to a read-only tensor"
+            );
+            let _claim = copy.as_ref().claim(Use::Native)?;
+            // SAFETY: the sizes are equal, and both tensors are claimed.
+            unsafe { original.transfer(copy.as_ref()) }?;
+        }
+        let returned =
+            self.staged.iter().find(|staged| result.view().object() == Some(staged.copy.object()));
+        Ok(returned
+            .and_then(|staged| staged.original.owner())
+            .map_or(result, |original| original.clone().into()))
+    }
+}
+
+impl Staged<'_> {
+    fn may_have_changed(&self) -> Result<bool> {
+        if !self.original.device().is_host() {
+            // Comparing would make the host wait.
+            return Ok(!self.original.owner().is_some_and(Tensor::is_read_only));
+        }
+        let copy = self.copy.as_ref();
+        let _claim = copy.claim(Use::Native)?;
+        let packed =
+            (!self.original.is_contiguous()).then(|| self.original.packed()).transpose()?;
+        let before =
+            packed.as_ref().map_or(self.original.address().pointer().cast_const(), Vec::as_ptr);
+        // SAFETY: both are `byte_len` claimed bytes of host memory; an empty tensor is not compared.
+        let bytes = |start| unsafe { std::slice::from_raw_parts::<u8>(start, copy.byte_len()) };
+        Ok(!copy.is_empty() && bytes(before) != bytes(copy.address().pointer()))
+    }
+}

@@ -1,0 +1,127 @@
+use smallvec::SmallVec;
+
+use crate::base::{Context, Error, Result, error};
+use crate::object::convert::for_each_tuple;
+use crate::object::{Argument, FromValue, Value, ValueRef};
+
+/// The arguments of a call: a tuple of up to twelve [`Argument`]s, or a slice of any length. Sealed.
+///
+/// A single argument is written `(x,)`, and none `()`.
+pub trait Arguments: sealed::Arguments {}
+impl<T: sealed::Arguments> Arguments for T {}
+
+mod sealed {
+    use super::{Result, Value, ValueRef};
+
+    pub trait Arguments {
+        fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>) -> Result<Value>;
+    }
+}
+
+impl sealed::Arguments for () {
+    #[inline]
+    fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>) -> Result<Value> {
+        call(&[])
+    }
+}
+
+#[inline]
+fn lend<'a>(
+    argument: &'a impl Argument,
+    temporary: &'a mut Value,
+    position: usize,
+) -> Result<ValueRef<'a>> {
+    let raw = argument.lend(temporary).context(|| format!("argument {position}"))?;
+    // SAFETY: the argument and the temporary are borrowed for as long as the result.
+    Ok(unsafe { ValueRef::from_raw(raw) })
+}
+
+impl<T: Argument> sealed::Arguments for &[T] {
+    fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>) -> Result<Value> {
+        let mut temporaries = SmallVec::<[Value; 8]>::from_elem(Value::NONE, self.len());
+        let lent = self.iter().zip(&mut temporaries).enumerate();
+        let lent =
+            lent.map(|(position, (argument, temporary))| lend(argument, temporary, position));
+        call(&lent.collect::<Result<SmallVec<[_; 8]>>>()?)
+    }
+}
+
+macro_rules! tuple {
+    ($($name:ident $index:tt)+) => {
+        impl<$($name: Argument),+> sealed::Arguments for ($($name,)+) {
+            #[inline]
+            fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>) -> Result<Value> {
+                let mut temporaries = ($({ let _ = $index; Value::NONE },)+);
+                call(&[$(lend(&self.$index, &mut temporaries.$index, $index)?),+])
+            }
+        }
+    };
+}
+
+for_each_tuple!(tuple);
+
+/// The arguments of a named function, read with errors that give the name and the position.
+#[derive(Clone, Copy)]
+pub(crate) struct Packed<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) values: &'a [ValueRef<'a>],
+}
+
+impl<'a> Packed<'a> {
+    #[inline]
+    pub(crate) fn len(self) -> usize {
+        self.values.len()
+    }
+
+    #[inline]
+    pub(crate) fn expect_len(self, expected: usize) -> Result<()> {
+        if self.len() == expected { Ok(()) } else { Err(self.wrong_count("", expected)) }
+    }
+
+    #[inline]
+    pub(crate) fn at(self, position: usize) -> Result<&'a ValueRef<'a>> {
+        self.values
+            .get(position)
+            .ok_or_else(|| self.wrong_count("at least ", position.saturating_add(1)))
+    }
+
+    #[inline]
+    pub(crate) fn get<T: FromValue<'a>>(self, position: usize) -> Result<T> {
+        self.at(position)?.get().map_err(|cause| self.at_fault(position, cause))
+    }
+
+    /// An argument that may be left out, or be none.
+    #[inline]
+    pub(crate) fn optional<T: FromValue<'a>>(self, position: usize) -> Result<Option<T>> {
+        if position < self.len() { self.get(position) } else { Ok(None) }
+    }
+
+    /// The arguments from `position` on.
+    #[inline]
+    pub(crate) fn rest(self, position: usize) -> Result<&'a [ValueRef<'a>]> {
+        self.values.get(position..).ok_or_else(|| self.wrong_count("at least ", position))
+    }
+
+    /// A shape object's extents, which may be negative.
+    #[inline]
+    pub(crate) fn extents(self, position: usize) -> Result<&'a [i64]> {
+        let value = self.at(position)?;
+        value.extents().ok_or_else(|| self.at_fault(position, value.mismatch("a shape")))
+    }
+
+    #[cold]
+    pub(crate) fn at_fault(self, position: usize, cause: Error) -> Error {
+        cause.context(format_args!("{}: argument {position}", self.name))
+    }
+
+    #[cold]
+    fn wrong_count(self, qualifier: &str, expected: usize) -> Error {
+        let plural = if expected == 1 { "" } else { "s" };
+        error!(
+            TYPE,
+            "{}: expected {qualifier}{expected} argument{plural}, got {}",
+            self.name,
+            self.len()
+        )
+    }
+}

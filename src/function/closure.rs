@@ -1,0 +1,53 @@
+use super::{Function, Packed};
+use crate::object::convert::for_each_tuple;
+use crate::object::{IntoValue, Parameter};
+
+/// A closure that [`Function::new`] accepts, or a [`Function`]. This trait is sealed.
+///
+/// `Signature` is inferred; it only tells the implementations apart.
+pub trait IntoFunction<Signature>: sealed::IntoFunction<Signature> {}
+impl<Signature, T: sealed::IntoFunction<Signature>> IntoFunction<Signature> for T {}
+
+mod sealed {
+    pub trait IntoFunction<Signature> {
+        /// `name` appears in errors about the arguments.
+        fn into_function(self, name: &str) -> super::Function;
+    }
+}
+
+impl sealed::IntoFunction<Function> for Function {
+    fn into_function(self, _: &str) -> Function {
+        self
+    }
+}
+
+macro_rules! closure {
+    ($($name:ident $index:tt)*) => {
+        // The first bound infers the types. The second makes the closure accept any lifetime, so it
+        // cannot keep a borrowed argument.
+        impl<Closure, Output, $($name),*> sealed::IntoFunction<fn($($name),*) -> Output> for Closure
+        where
+            Closure: Fn($($name),*) -> Output + Send + Sync + 'static,
+            Closure: for<'a> Fn($($name::Borrowed<'a>),*) -> Output,
+            Output: IntoValue,
+            $($name: Parameter,)*
+        {
+            fn into_function(self, name: &str) -> Function {
+                #[inline(always)]
+                #[allow(non_snake_case, clippy::too_many_arguments, reason = "one for each type")]
+                fn apply<Output, $($name),*>(closure: &impl Fn($($name),*) -> Output, $($name: $name),*) -> Output {
+                    closure($($name),*)
+                }
+                let name = Box::<str>::from(name);
+                Function::packed(move |values| {
+                    let args = Packed { name: &name, values };
+                    args.expect_len(<[usize]>::len(&[$($index),*]))?;
+                    apply(&self, $(args.get::<$name::Borrowed<'_>>($index)?),*).into_value()
+                })
+            }
+        }
+    };
+}
+
+closure!();
+for_each_tuple!(closure);

@@ -1,0 +1,15 @@
+//! Packed functions: calling them, making them, and finding them by name.
+
+pub(crate) mod adapt;
+mod arguments;
+mod closure;
+mod packed;
+pub(crate) mod raised;
+pub mod registry;
+
+pub use arguments::Arguments;
+pub(crate) use arguments::Packed;
+pub use closure::IntoFunction;
+pub use packed::Function;
+pub use packed::SafeCall;
+pub(crate) use packed::{Callable, call_safe};

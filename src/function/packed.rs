@@ -1,0 +1,263 @@
+use std::any::TypeId;
+use std::ffi::c_void;
+use std::{fmt, ptr, slice};
+
+use super::adapt::{self, Policy};
+use super::{Arguments, IntoFunction, raised};
+use crate::base::{Context, Result, catch_panic, ensure};
+use crate::device::workspace;
+use crate::object::convert::{object_conversions, sealed};
+use crate::object::{Body, FromValue, Object, RawValue, Ref, Value, ValueRef, type_index};
+
+/// tvm-ffi's calling convention: 0 on success, or else the error is in the thread's slot.
+pub type SafeCall = unsafe extern "C" fn(*mut c_void, *const RawValue, i32, *mut RawValue) -> i32;
+
+/// The body of a function that is made here.
+pub(crate) trait Callable: Send + Sync + Sized + 'static {
+    /// The entry for C callers, if they should not go through `call`.
+    const FROM_C: Option<SafeCall> = None;
+
+    fn call(&self, args: &[ValueRef<'_>]) -> Result<Value>;
+}
+
+impl<F: Fn(&[ValueRef<'_>]) -> Result<Value> + Send + Sync + 'static> Callable for F {
+    #[inline]
+    fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        self(args)
+    }
+}
+
+#[repr(C)]
+struct Entries {
+    from_c: SafeCall,
+    /// C++ callers use this in place of `from_c` unless it is null.
+    from_cpp: usize,
+    from_rust: unsafe fn(&Object, &[ValueRef<'_>]) -> Result<Value>,
+    body_type: fn() -> TypeId,
+}
+
+#[repr(C)]
+struct FunctionBody<T> {
+    entries: Entries,
+    callable: T,
+}
+
+// SAFETY: every function made here starts with `Entries`, which starts with tvm-ffi's two fields.
+unsafe impl<T: Send + Sync + 'static> Body for FunctionBody<T> {
+    const TYPE_INDEX: i32 = type_index::FUNCTION;
+}
+
+/// A function that takes any number of values and returns one.
+///
+/// It may be a Rust closure, a compiled kernel, or a callback from C or Python. Clones share it,
+/// and it keeps its module alive.
+///
+/// ```
+/// # use packrt::Function;
+/// let repeat = Function::new(|text: &str, times: usize| text.repeat(times));
+/// assert_eq!(repeat.call::<String>(("ab", 2))?, "abab");
+/// # Ok::<(), packrt::Error>(())
+/// ```
+#[derive(Clone)]
+#[repr(transparent)]
+pub struct Function(Object);
+
+impl Function {
+    /// Wraps a closure of up to twelve [`Parameter`](crate::Parameter)s.
+    ///
+    /// It returns any [`IntoValue`](crate::IntoValue), which may be a `Result`. If it panics, its
+    /// caller gets an error.
+    pub fn new<Signature>(closure: impl IntoFunction<Signature>) -> Self {
+        closure.into_function("closure")
+    }
+
+    /// Wraps a closure that examines its arguments itself.
+    pub fn packed<F>(closure: F) -> Self
+    where
+        F: Fn(&[ValueRef<'_>]) -> Result<Value> + Send + Sync + 'static,
+    {
+        Self::from_callable(Boxed(Box::new(closure)))
+    }
+
+    pub(crate) fn from_callable<T: Callable>(callable: T) -> Self {
+        let entries = Entries {
+            from_c: T::FROM_C.unwrap_or(call_from_c::<T>),
+            from_cpp: 0,
+            from_rust: call_from_rust::<T>,
+            body_type: TypeId::of::<T>,
+        };
+        Self(Ref::new(FunctionBody { entries, callable }).into_object())
+    }
+
+    /// Calls the function with a tuple of arguments, and converts its result.
+    ///
+    /// # Errors
+    /// If the function fails, or its result is not an `R`.
+    #[inline]
+    pub fn call<R: for<'a> FromValue<'a>>(&self, args: impl Arguments) -> Result<R> {
+        args.lend_all(|args| self.call_packed(args))?.get().context(|| "the function's result")
+    }
+
+    /// Calls the function and discards any result, as for a kernel that writes to its arguments.
+    ///
+    /// # Errors
+    /// If the function fails.
+    #[inline]
+    pub fn run(&self, args: impl Arguments) -> Result<()> {
+        args.lend_all(|args| self.call_packed(args)).map(drop)
+    }
+
+    /// Calls the function with arguments whose number and types are only known at run time.
+    ///
+    /// # Errors
+    /// If the function fails.
+    #[inline]
+    pub fn call_packed(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        match self.entries() {
+            // SAFETY: the entry was made for this object's body.
+            Some(entries) => unsafe { (entries.from_rust)(&self.0, args) },
+            None => self.call_foreign(args),
+        }
+    }
+
+    fn call_foreign(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        // SAFETY: a function object starts with its entry, which takes the object as `self`.
+        adapt::call(args, Policy::UNCHANGED, |args| unsafe {
+            call_safe(self.0.cell::<SafeCall>().read(), self.0.as_ptr().cast(), args)
+        })
+    }
+
+    #[inline]
+    fn entries(&self) -> Option<&Entries> {
+        self.0.downcast::<FunctionBody<()>>().map(|body| &body.entries)
+    }
+
+    /// The function in `value`, without counting a reference.
+    #[inline]
+    pub(crate) fn borrow<'a>(value: &'a ValueRef<'_>) -> Result<&'a Self> {
+        let object = value.object().filter(|object| object.type_index() == type_index::FUNCTION);
+        // SAFETY: `Function` is a transparent wrapper of a function object.
+        object
+            .map(|object| unsafe { &*ptr::from_ref(object).cast() })
+            .ok_or_else(|| value.mismatch("a function"))
+    }
+
+    /// The function's body, if it is a `T`.
+    #[inline]
+    pub(crate) fn downcast<T: Callable>(&self) -> Option<&T> {
+        // SAFETY: the body's type was just compared.
+        ((self.entries()?.body_type)() == TypeId::of::<T>())
+            .then(|| unsafe { Self::body_at(self.0.as_ptr().cast()) })
+    }
+
+    /// # Safety
+    /// `object` is a function made from a `T`, and lives for `'a`.
+    #[inline]
+    pub(crate) unsafe fn body_at<'a, T>(object: *mut c_void) -> &'a T {
+        // SAFETY: the caller's contract.
+        unsafe {
+            &(*object.cast::<crate::object::Header>().add(1).cast::<FunctionBody<T>>()).callable
+        }
+    }
+
+    #[inline]
+    pub(crate) fn object(&self) -> &Object {
+        &self.0
+    }
+
+    #[inline]
+    pub(crate) fn into_object(self) -> Object {
+        self.0
+    }
+}
+
+/// Keeps a closure of any size and alignment out of the object.
+struct Boxed<F>(Box<F>);
+
+impl<F: Callable> Callable for Boxed<F> {
+    #[inline]
+    fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        self.0.call(args)
+    }
+}
+
+/// # Safety
+/// `object` is a function made from a `T`.
+unsafe fn call_from_rust<T: Callable>(object: &Object, args: &[ValueRef<'_>]) -> Result<Value> {
+    // SAFETY: the caller's contract.
+    catch_panic(|| unsafe { Function::body_at::<T>(object.as_ptr().cast()) }.call(args))
+}
+
+/// # Safety
+/// `object` is a function made from a `T`, and the rest follows [`SafeCall`].
+unsafe extern "C" fn call_from_c<T: Callable>(
+    object: *mut c_void,
+    args: *const RawValue,
+    count: i32,
+    result: *mut RawValue,
+) -> i32 {
+    // SAFETY: the caller's contract.
+    raised::status(|| unsafe {
+        let value = Function::body_at::<T>(object).call(arguments_from_c(args, count)?)?;
+        if !result.is_null() {
+            result.write(value.into_raw());
+        }
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `args` is null, or holds `count` values that are valid for `'a`.
+#[inline]
+pub(crate) unsafe fn arguments_from_c<'a>(
+    args: *const RawValue,
+    count: i32,
+) -> Result<&'a [ValueRef<'a>]> {
+    if count == 0 {
+        return Ok(&[]);
+    }
+    ensure!(
+        count > 0 && !args.is_null(),
+        VALUE,
+        "expected an array of arguments, got {count} at {args:?}"
+    );
+    // SAFETY: the caller's contract.
+    Ok(unsafe { slice::from_raw_parts(args.cast(), count as usize) })
+}
+
+/// Calls native code in tvm-ffi's convention.
+///
+/// # Safety
+/// `entry` may be called with `this` and these arguments.
+#[inline]
+pub(crate) unsafe fn call_safe(
+    entry: SafeCall,
+    this: *mut c_void,
+    args: &[ValueRef<'_>],
+) -> Result<Value> {
+    let (count, mut result) = (i32::try_from(args.len()).unwrap_or(-1), RawValue::NONE);
+    // SAFETY: the caller's contract; a successful call hands over its result.
+    unsafe {
+        match workspace::reclaiming(|| {
+            entry(this, args.as_ptr().cast(), count, ptr::from_mut(&mut result))
+        }) {
+            0 => Value::from_result(result),
+            status => Err(raised::take(status)),
+        }
+    }
+}
+
+object_conversions!(Function);
+
+impl sealed::FromValue<'_> for Function {
+    #[inline]
+    fn from_value(value: &ValueRef<'_>) -> Result<Self> {
+        Self::borrow(value).cloned()
+    }
+}
+
+impl fmt::Debug for Function {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Function({:?})", self.0.as_ptr())
+    }
+}

@@ -1,0 +1,82 @@
+//! A tensor runtime in pure Rust that runs what Apache TVM compiles.
+//!
+//! ```
+//! use packrt::{Device, Model, Module, Tensor};
+//!
+//! # if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+//! // SAFETY: a compiled library is native code, and we trust this one.
+//! let module = unsafe { Module::load("examples/assets/digits.so")? };
+//! let model = Model::new(&module, Device::CPU)?;
+//! let images = Tensor::zeros::<f32>([2, 64], Device::CPU)?;
+//! let (scores, digits): (Tensor, Tensor) = model.call("main", (&images,))?;
+//! assert_eq!((scores.shape(), digits.shape()), (&[2, 10][..], &[2][..]));
+//! # }
+//! # Ok::<(), packrt::Error>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | load a compiled library and call its kernels | [`Module`], [`Function`] |
+//! | run a Relax or graph model | [`Model`], [`Weights`] |
+//! | hold, view, copy and exchange data | [`Tensor`] |
+//! | offer your own functions to kernels, C and Python | [`register`], [`registry`] |
+//! | choose a device, order work and watch memory | [`Device`], [`Stream`], [`device`] |
+//! | share the kernels' threads | [`parallel`] |
+//!
+//! Loading a library is the unsafe act: its caller vouches for the native code in it. The rest of
+//! the API is safe, and reports bad input as an [`Error`].
+
+#[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
+compile_error!("packrt needs a 64-bit little-endian target");
+
+// Each layer uses only those above it, apart from three tables fetched from `builtins`.
+mod base;
+
+mod object;
+
+pub mod device;
+
+mod tensor;
+
+mod weights;
+
+mod function;
+
+pub mod parallel;
+
+mod backend;
+
+mod module;
+
+mod abi;
+
+mod loader;
+
+mod model;
+
+mod builtins;
+
+#[doc(hidden)]
+pub use abi::symbols::prelude as __abi;
+#[cfg(feature = "opencl")]
+pub use backend::opencl::interop as opencl;
+#[cfg(feature = "vulkan")]
+pub use backend::vulkan::interop as vulkan;
+pub use base::{DataType, Device, DeviceKind, Element, Error, ErrorKind, Result};
+pub use device::pool::MemoryStats;
+pub use device::stream::{Event, Stream};
+pub use function::registry::{self, register};
+pub use function::{Arguments, Function, IntoFunction};
+pub use half::{bf16, f16};
+pub use loader::LoadOptions;
+pub use model::{Model, Port, Signature};
+pub use module::Module;
+pub use num_complex::Complex;
+pub use object::{Argument, FromValue, IntoValue, Parameter, Shape, Value, ValueKind, ValueRef};
+pub use tensor::{ReadGuard, Tensor, TensorRef, WriteGuard};
+pub use weights::Weights;
+
+const _: () = {
+    const fn shareable<T: Send + Sync>() {}
+    shareable::<(Error, Value, Tensor, Function, Module, Model, Weights, Stream, Event)>();
+};

@@ -1,0 +1,155 @@
+//! The module of a library's own functions.
+
+use std::ffi::c_void;
+use std::{mem, ptr, slice};
+
+use crate::abi::classic::{self, ClassicKernel};
+use crate::abi::lookup::LibraryContext;
+use crate::base::{Reader, Result};
+use crate::function::adapt::{self, Policy};
+use crate::function::{Callable, Function, SafeCall, call_safe};
+use crate::module::blob::{self, Generation};
+use crate::module::{Module, ModuleImpl};
+use crate::object::{Value, ValueRef};
+
+/// The name under which classic clients ask for a one-function library's function.
+pub(super) const CLASSIC_ENTRY: &str = "__tvm_main__";
+
+/// Where a library's functions are found.
+pub(super) trait SymbolSource: Send + Sync + 'static {
+    /// The address of a packed function in the generation's convention.
+    fn code(&self, generation: Generation, name: &str) -> Option<usize>;
+
+    fn names(&self, generation: Generation) -> Vec<String>;
+
+    fn callees(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+pub(super) struct Library {
+    generation: Generation,
+    symbols: Box<dyn SymbolSource>,
+    may_stage: bool,
+}
+
+impl Library {
+    pub(super) fn create(
+        generation: Generation,
+        symbols: impl SymbolSource,
+        may_stage: bool,
+    ) -> Module {
+        Module::new(Self { generation, symbols: Box::new(symbols), may_stage })
+    }
+}
+
+impl ModuleImpl for Library {
+    fn kind(&self) -> &str {
+        "library"
+    }
+
+    fn function(&self, this: &Module, name: &str) -> Result<Option<Function>> {
+        let classic = self.generation == Generation::Classic;
+        let entry = || {
+            (classic && name == "main")
+                .then(|| self.symbols.code(self.generation, CLASSIC_ENTRY))?
+        };
+        let Some(address) = self.symbols.code(self.generation, name).or_else(entry) else {
+            return Ok(None);
+        };
+        let address = ptr::with_exposed_provenance::<()>(address);
+        // SAFETY: whoever loaded the library vouched that its functions follow its convention.
+        let entry = unsafe {
+            match self.generation {
+                Generation::Ffi => Entry::Ffi(mem::transmute::<*const (), SafeCall>(address)),
+                Generation::Classic => {
+                    Entry::Classic(mem::transmute::<*const (), ClassicKernel>(address))
+                }
+            }
+        };
+        // Hand-written tvm-ffi functions may accept strides; classic ones may ignore them.
+        let policy = Policy {
+            align: true,
+            compact: classic,
+            may_stage: self.may_stage,
+            ..Policy::UNCHANGED
+        };
+        Ok(Some(Function::from_callable(Kernel {
+            name: name.into(),
+            entry,
+            policy,
+            _library: this.clone(),
+        })))
+    }
+
+    fn function_names(&self) -> Vec<String> {
+        self.symbols.names(self.generation)
+    }
+
+    fn callees(&self) -> Vec<String> {
+        self.symbols.callees()
+    }
+
+    fn may_stage(&self) -> bool {
+        self.may_stage
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Entry {
+    Ffi(SafeCall),
+    Classic(ClassicKernel),
+}
+
+struct Kernel {
+    name: Box<str>,
+    entry: Entry,
+    policy: Policy,
+    /// Keeps the imports that the code calls.
+    _library: Module,
+}
+
+impl Callable for Kernel {
+    #[inline]
+    fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        let _span = tracing::enabled!(tracing::Level::DEBUG)
+            .then(|| tracing::debug_span!("kernel", name = &*self.name).entered());
+        // SAFETY: whoever loaded the library vouched for its calls.
+        adapt::call(args, self.policy, |args| unsafe {
+            match self.entry {
+                Entry::Ffi(entry) => call_safe(entry, ptr::null_mut(), args),
+                Entry::Classic(entry) => classic::call_kernel(entry, args),
+            }
+        })
+    }
+}
+
+/// # Safety
+/// `slot` is the library's context variable, and none of the library's code is running.
+pub(super) unsafe fn set_context(
+    slot: Option<*mut c_void>,
+    generation: Generation,
+    library: &Module,
+) {
+    if let Some(slot) = slot {
+        // SAFETY: the caller's contract.
+        unsafe { slot.cast::<&LibraryContext>().write(LibraryContext::leak(generation, library)) };
+    }
+}
+
+/// The root of the library's module tree, which is the library itself if it has no blob.
+///
+/// # Safety
+/// `blob` is a length followed by that many bytes.
+pub(super) unsafe fn read_mapped_blob(
+    blob: Option<*mut c_void>,
+    generation: Generation,
+    library: &Module,
+) -> Result<Module> {
+    let Some(blob) = blob else { return Ok(library.clone()) };
+    // SAFETY: the caller's contract.
+    let bytes = unsafe {
+        slice::from_raw_parts(blob.cast::<u8>(), 8 + blob.cast::<usize>().read_unaligned())
+    };
+    Reader::decode(bytes, |reader| blob::read(generation, reader, library))
+}

@@ -1,0 +1,111 @@
+//! Maps a library on macOS and Windows, where the system alone binds its symbols.
+//!
+//! Slots are filled as on Linux. A library with undefined TVM symbols needs the program to export
+//! them: see `export_c_symbols!`.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::path::Path;
+
+use object::{Architecture, Object, ObjectSection, SectionKind};
+
+use super::{Mapped, Symbols};
+use crate::base::{Result, ensure, error};
+
+pub(super) fn anonymous_file() -> io::Result<File> {
+    tempfile::tempfile()
+}
+
+fn read_symbols(bytes: &[u8]) -> Result<Symbols> {
+    let damaged = |cause: object::Error| {
+        error!(VALUE, "expected a whole shared library for {}: {cause}", std::env::consts::OS)
+    };
+    let image = object::File::parse(bytes).map_err(damaged)?;
+    let (found, host) = (
+        image.architecture(),
+        if cfg!(target_arch = "aarch64") { Architecture::Aarch64 } else { Architecture::X86_64 },
+    );
+    ensure!(
+        found == host,
+        UNSUPPORTED,
+        "wrong architecture: expected a library for {host:?}, got one for {found:?}"
+    );
+    let mut code = Vec::new();
+    for section in image.sections() {
+        section.data().map_err(damaged)?;
+        if section.kind() == SectionKind::Text {
+            code.push(section.address()..section.address() + section.size());
+        }
+    }
+    // Mach-O puts an underscore before every C name.
+    let plain = |name: &[u8]| {
+        String::from_utf8_lossy(&name[usize::from(cfg!(target_vendor = "apple")).min(name.len())..])
+            .into_owned()
+    };
+    let mut symbols = Symbols::default();
+    for export in image.exports().map_err(damaged)? {
+        let export = export.map_err(damaged)?;
+        if let (object::NameOrOrdinal::Name(name), object::ExportTarget::Address { address }) =
+            (export.name(), export.target())
+        {
+            symbols.exports.insert(plain(name), code.iter().any(|range| range.contains(&address)));
+        }
+    }
+    for import in image.imports().map_err(damaged)? {
+        if let object::NameOrOrdinal::Name(name) = import.map_err(damaged)?.name() {
+            symbols.imports.push(plain(name));
+        }
+    }
+    Ok(symbols)
+}
+
+/// `unchanged` is asked, before any code runs, whether the file stayed the same while it was read.
+///
+/// # Safety
+/// The library's constructors are trusted.
+pub(super) unsafe fn map(
+    mut file: &File,
+    path: &Path,
+    in_place: bool,
+    unchanged: &dyn Fn() -> Result<()>,
+) -> Result<Mapped> {
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    file.read_to_end(&mut bytes)?;
+    unchanged()?;
+    let symbols = read_symbols(&bytes)?;
+    symbols.generation()?;
+    let copy = || -> io::Result<_> {
+        let mut copy = tempfile::Builder::new()
+            .prefix("packrt-")
+            .suffix(std::env::consts::DLL_SUFFIX)
+            .rand_bytes(16)
+            .tempfile()?;
+        copy.write_all(&bytes)?;
+        // Windows refuses to delete it while it is mapped, so there it stays behind.
+        Ok(copy.into_temp_path())
+    };
+    let copy = (!in_place).then(copy).transpose()?;
+    // SAFETY: the caller's contract.
+    let library = unsafe { open(copy.as_deref().unwrap_or(path)) }.map_err(|cause| {
+        let detail = std::error::Error::source(&cause)
+            .map_or_else(|| cause.to_string(), ToString::to_string);
+        error!(RUNTIME, "the system's loader refused it: {detail}")
+    })?;
+    Ok(Mapped { handle: Box::leak(Box::new(library)), symbols, blob: None, callees: Vec::new() })
+}
+
+/// Binds every symbol at once, so that a missing one is an error and not a later abort.
+///
+/// # Safety
+/// The library's constructors are trusted.
+unsafe fn open(path: &Path) -> Result<libloading::Library, libloading::Error> {
+    // SAFETY: the caller's contract.
+    unsafe {
+        #[cfg(unix)]
+        return libloading::os::unix::Library::open(Some(path), libc::RTLD_NOW | libc::RTLD_LOCAL)
+            .map(Into::into);
+        #[cfg(not(unix))]
+        libloading::Library::new(path)
+    }
+}

@@ -1,0 +1,307 @@
+//! The stateful `GraphExecutor` module, through which classic clients run a graph.
+
+use std::sync::{Arc, Mutex};
+
+use super::GraphModel;
+use super::linked::Plan;
+use crate::base::{Context, Reader, Result, ensure, error, locked};
+use crate::function::{Function, Packed};
+use crate::module::{Module, ModuleImpl};
+use crate::object::{Shape, Value, ValueKind};
+use crate::tensor::{Keeper, Tensor, TensorRef};
+use crate::weights::params;
+
+type Method = fn(&Executor, Packed<'_>) -> Result<Value>;
+
+const METHODS: [(&str, Method); 15] = [
+    ("set_input", Executor::set_input),
+    ("get_input", |this, args| {
+        Value::new(this.input_position(args)?.map(|position| this.own_input(position)).transpose()?)
+    }),
+    ("get_output", Executor::get_output),
+    ("set_input_zero_copy", Executor::lend_input),
+    ("set_output_zero_copy", Executor::lend_output),
+    ("run", |this, _| this.run().map(|()| Value::NONE)),
+    ("run_from_inputs", Executor::run_from_inputs),
+    ("load_params", Executor::load_params),
+    ("share_params", Executor::share_params),
+    ("get_num_inputs", |this, _| Value::new(this.plan.graph.inputs.len())),
+    ("get_num_outputs", |this, _| Value::new(this.plan.graph.outputs.len())),
+    ("get_input_index", |this, args| {
+        Value::new(this.input_position(args)?.map_or(-1, |position| position as i64))
+    }),
+    ("get_output_index", |this, args| {
+        Value::new(this.output_position(args).map_or(-1, |position| position as i64))
+    }),
+    ("get_input_info", Executor::input_info),
+    ("get_output_info", |this, _| this.describe(this.plan.graph.outputs.iter())),
+];
+
+/// An input or output: the executor's own tensor, and one that the client has lent in its place.
+#[derive(Clone)]
+struct Slot {
+    own: Tensor,
+    lent: Option<Tensor>,
+    is_weight: bool,
+    /// The factory's tensor, which must be copied before a client may write to it.
+    is_shared: bool,
+}
+
+impl Slot {
+    fn active(&self) -> &Tensor {
+        self.lent.as_ref().unwrap_or(&self.own)
+    }
+}
+
+struct Executor {
+    plan: Arc<Plan>,
+    inputs: Mutex<Vec<Slot>>,
+    outputs: Mutex<Vec<Slot>>,
+}
+
+struct ExecutorModule(Arc<Executor>);
+
+pub(crate) fn create(model: GraphModel) -> Result<Module> {
+    let plan = model.plan;
+    let slot = |(_, index): &(String, usize), weight: Option<Tensor>| {
+        let (entry, is_weight) = (&plan.graph.entries[*index], weight.is_some());
+        let own = weight.map_or_else(
+            || Tensor::zeros_of(&entry.shape, entry.dtype, plan.devices[*index]),
+            Ok,
+        )?;
+        Ok(Slot { own, lent: None, is_weight, is_shared: is_weight })
+    };
+    let inputs = plan
+        .graph
+        .inputs
+        .iter()
+        .zip(model.weights)
+        .map(|(input, weight)| slot(input, weight))
+        .collect::<Result<Vec<_>>>()?;
+    let outputs =
+        plan.graph.outputs.iter().map(|output| slot(output, None)).collect::<Result<Vec<_>>>()?;
+    Ok(Module::new(ExecutorModule(Arc::new(Executor {
+        plan,
+        inputs: inputs.into(),
+        outputs: outputs.into(),
+    }))))
+}
+
+/// The port that the first argument names or numbers. An unknown name gives `None`.
+fn position(
+    ports: &[(String, usize)],
+    args: Packed<'_>,
+    matches: impl Fn(&str, &str) -> bool,
+) -> Result<Option<usize>> {
+    if args.at(0)?.kind() == ValueKind::String {
+        let name = args.get(0)?;
+        return Ok(ports.iter().position(|(own, _)| matches(own, name)));
+    }
+    let (index, count) = (args.get::<i64>(0)?, ports.len());
+    ensure!(
+        (0..count as i64).contains(&index),
+        INDEX,
+        "{}: expected an index below {count}, got {index}",
+        args.name
+    );
+    Ok(Some(index as usize))
+}
+
+/// As in TVM, only the sizes need to match.
+fn copy(from: TensorRef<'_>, to: TensorRef<'_>, name: &str) -> Result<()> {
+    let (given, room) = (from.byte_len(), to.byte_len());
+    ensure!(
+        given == room,
+        VALUE,
+        "{name}: expected {room} bytes ({}{:?}), got {given} ({}{:?})",
+        to.dtype(),
+        to.shape(),
+        from.dtype(),
+        from.shape()
+    );
+    match (from.dtype(), from.shape()) == (to.dtype(), to.shape()) {
+        true => to.copy_from(from),
+        false => to.copy_from_bytes(&from.to_bytes()?),
+    }
+}
+
+impl Executor {
+    fn input_position(&self, args: Packed<'_>) -> Result<Option<usize>> {
+        position(&self.plan.graph.inputs, args, |own, name| own == name)
+    }
+
+    /// Releases differ in whether an output's name ends in its position, so both forms are accepted.
+    fn output_position(&self, args: Packed<'_>) -> Result<usize> {
+        let matches = |own: &str, name: &str| {
+            own == name || own.rsplit_once(':').is_some_and(|(node, _)| node == name)
+        };
+        position(&self.plan.graph.outputs, args, matches)?
+            .ok_or_else(|| error!(KEY, "{}: no output is called {:?}", args.name, args.values[0]))
+    }
+
+    /// The tensor that a client may write an input to.
+    fn own_input(&self, position: usize) -> Result<Tensor> {
+        let slot = &mut locked(&self.inputs)[position];
+        if slot.is_shared {
+            (slot.own, slot.is_shared) = (slot.own.copy_to(slot.own.device())?, false);
+        }
+        Ok(slot.own.clone())
+    }
+
+    fn write_input(&self, position: usize, tensor: TensorRef<'_>) -> Result<()> {
+        copy(tensor, self.own_input(position)?.as_ref(), &self.plan.graph.inputs[position].0)?;
+        let _lent = locked(&self.inputs)[position].lent.take();
+        Ok(())
+    }
+
+    /// As in TVM, an unknown name is ignored.
+    fn set_input(&self, args: Packed<'_>) -> Result<Value> {
+        let tensor = args.get(1)?;
+        self.input_position(args)?
+            .map(|position| self.write_input(position, tensor))
+            .transpose()
+            .context(|| args.name)?;
+        Ok(Value::NONE)
+    }
+
+    fn get_output(&self, args: Packed<'_>) -> Result<Value> {
+        let position = self.output_position(args)?;
+        let output = locked(&self.outputs)[position].active().clone();
+        match args.optional(1)? {
+            Some(target) => copy(output.as_ref(), target, args.name).map(|()| Value::NONE),
+            None => Ok(output.into()),
+        }
+    }
+
+    fn borrow(&self, port: &(String, usize), args: Packed<'_>) -> Result<Tensor> {
+        let (tensor, device) = (args.get::<TensorRef<'_>>(1)?, self.plan.devices[port.1]);
+        self.plan.check(port, tensor).context(|| args.name)?;
+        ensure!(
+            tensor.device() == device && tensor.is_contiguous(),
+            VALUE,
+            "{}: expected a contiguous tensor on {device}",
+            args.name
+        );
+        // SAFETY: only native code has bare tensors, and TVM's API has it keep them until `run`.
+        Ok(args.get(1).unwrap_or_else(|_| unsafe { tensor.wrap(Keeper::Nobody, false) }))
+    }
+
+    fn lend_input(&self, args: Packed<'_>) -> Result<Value> {
+        if let Some(position) = self.input_position(args)? {
+            let tensor = self.borrow(&self.plan.graph.inputs[position], args)?;
+            let _previous = locked(&self.inputs)[position].lent.replace(tensor);
+        }
+        Ok(Value::NONE)
+    }
+
+    fn lend_output(&self, args: Packed<'_>) -> Result<Value> {
+        let position = self.output_position(args)?;
+        let tensor = self.borrow(&self.plan.graph.outputs[position], args)?;
+        let _previous = locked(&self.outputs)[position].lent.replace(tensor);
+        Ok(Value::NONE)
+    }
+
+    fn run(&self) -> Result<()> {
+        let active = |slots: &Mutex<Vec<Slot>>| {
+            locked(slots).iter().map(Slot::active).cloned().collect::<Vec<_>>()
+        };
+        self.plan.run(active(&self.inputs).iter(), &active(&self.outputs))
+    }
+
+    /// Takes the type and id of a device for the results, then names and tensors in turn.
+    fn run_from_inputs(&self, args: Packed<'_>) -> Result<Value> {
+        let device = crate::Device::from_c(args.get(0)?, args.get(1)?);
+        for values in args.rest(2)?.chunks(2) {
+            self.set_input(Packed { values, ..args })?;
+        }
+        self.run()?;
+        let outputs = locked(&self.outputs).clone();
+        Value::array(outputs.iter().map(|slot| slot.active().copy_to(device).map(Value::from)))
+    }
+
+    /// The tensors in a `.params` blob whose names the graph uses, with their positions.
+    fn known_params(&self, blob: &[u8]) -> Result<Vec<(usize, Tensor)>> {
+        let named = Reader::decode(blob, params::read)?.into_iter();
+        Ok(named
+            .filter_map(|(name, tensor)| {
+                Some((self.plan.graph.inputs.iter().position(|(own, _)| *own == name)?, tensor))
+            })
+            .collect())
+    }
+
+    fn load_params(&self, args: Packed<'_>) -> Result<Value> {
+        for (position, tensor) in self.known_params(args.get(0)?).context(|| args.name)? {
+            self.write_input(position, tensor.as_ref()).context(|| args.name)?;
+            locked(&self.inputs)[position].is_weight = true;
+        }
+        Ok(Value::NONE)
+    }
+
+    fn share_params(&self, args: Packed<'_>) -> Result<Value> {
+        let module: Module = args.get(0)?;
+        let ExecutorModule(other) = module.downcast().ok_or_else(|| {
+            error!(TYPE, "share_params: expected a graph executor, got a {} module", module.kind())
+        })?;
+        for (position, _) in self.known_params(args.get(1)?).context(|| args.name)? {
+            let port = &self.plan.graph.inputs[position];
+            let theirs = other.plan.graph.inputs.iter().position(|(name, _)| *name == port.0);
+            let slot = locked(&other.inputs)[theirs.ok_or_else(|| {
+                error!(KEY, "share_params: the other executor has no `{}`", port.0)
+            })?]
+            .clone();
+            self.plan.check(port, slot.own.as_ref()).context(|| args.name)?;
+            let own = slot.own.as_weight_on(self.plan.devices[port.1])?;
+            locked(&self.inputs)[position] = Slot { own, lent: None, is_weight: true, ..slot };
+        }
+        Ok(Value::NONE)
+    }
+
+    fn input_info(&self, _: Packed<'_>) -> Result<Value> {
+        let slots = locked(&self.inputs).clone();
+        self.describe(
+            self.plan
+                .graph
+                .inputs
+                .iter()
+                .zip(&slots)
+                .filter(|(_, slot)| !slot.is_weight)
+                .map(|(port, _)| port),
+        )
+    }
+
+    fn describe<'a>(
+        &self,
+        ports: impl Iterator<Item = &'a (String, usize)> + Clone,
+    ) -> Result<Value> {
+        let entries = ports.map(|(name, entry)| (name, &self.plan.graph.entries[*entry]));
+        let shapes =
+            Value::map(entries.clone().map(|(name, entry)| {
+                Ok((Value::new(name)?, Value::new(Shape::new(&entry.shape))?))
+            }))?;
+        let dtypes =
+            Value::map(entries.map(|(name, entry)| {
+                Ok((Value::new(name)?, Value::new(entry.dtype.to_string())?))
+            }))?;
+        Value::map(
+            [("shape", shapes), ("dtype", dtypes)].map(|(key, map)| Ok((Value::new(key)?, map))),
+        )
+    }
+}
+
+impl ModuleImpl for ExecutorModule {
+    fn kind(&self) -> &str {
+        "GraphExecutor"
+    }
+
+    fn function(&self, _: &Module, name: &str) -> Result<Option<Function>> {
+        let executor = self.0.clone();
+        let method = METHODS.into_iter().find(|(method, _)| *method == name);
+        Ok(method.map(|(name, method)| {
+            Function::packed(move |values| method(&executor, Packed { name, values }))
+        }))
+    }
+
+    fn function_names(&self) -> Vec<String> {
+        METHODS.iter().map(|(name, _)| (*name).to_owned()).collect()
+    }
+}

@@ -1,0 +1,104 @@
+//! The module that embeds a graph and its weights in a library.
+
+use std::sync::Arc;
+
+use super::{Graph, GraphModel, executor};
+use crate::base::{DataType, Device, Reader, Result, ensure, error};
+use crate::function::{Function, Packed};
+use crate::module::{Module, ModuleImpl};
+use crate::object::Value;
+use crate::weights::{Weights, record};
+
+#[derive(Clone)]
+pub(crate) struct Factory {
+    json: Value,
+    graph: Arc<Graph>,
+    weights: Weights,
+    name: String,
+}
+
+pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
+    let (json, count, names) = (reader.bytes()?, reader.u64()?, reader.names()?);
+    ensure!(
+        count == names.len() as u64,
+        VALUE,
+        "expected {count} names of weights, found {}",
+        names.len()
+    );
+    let weight = |name| {
+        let tensor = record::read_with(reader, DataType::out_of_classic)?;
+        tensor.storage().access.make_always_native()?;
+        Ok((name, tensor))
+    };
+    let weights = Weights::unique(names.into_iter().map(weight).collect::<Result<_>>()?)?;
+    let graph = Arc::new(Graph::parse(&json)?);
+    Ok(Module::new(Factory {
+        json: Value::from_text_bytes(&json),
+        graph,
+        weights,
+        name: reader.name()?,
+    }))
+}
+
+impl Factory {
+    /// `this` is the factory's own module, whose first import has the kernels.
+    pub(crate) fn instantiate(&self, this: &Module, devices: &[Device]) -> Result<GraphModel> {
+        let library = this
+            .imports()
+            .into_iter()
+            .next()
+            .ok_or_else(|| error!(VALUE, "the graph's factory imports no library"))?;
+        GraphModel::link(self.graph.clone(), &library, devices)?.with_weights(&self.weights)
+    }
+}
+
+impl ModuleImpl for Factory {
+    fn kind(&self) -> &str {
+        "GraphExecutorFactory"
+    }
+
+    fn function(&self, this: &Module, name: &str) -> Result<Option<Function>> {
+        let own = || (self.clone(), this.clone());
+        Ok(Some(match name {
+            _ if name == self.name => {
+                let (factory, this) = own();
+                Function::packed(move |values| {
+                    let args = Packed { name: &factory.name, values };
+                    let devices =
+                        (0..args.len()).map(|at| args.get(at)).collect::<Result<Vec<_>>>()?;
+                    executor::create(factory.instantiate(&this, &devices)?).map(Value::from)
+                })
+            }
+            "get_graph_json" => {
+                let json = self.json.clone();
+                Function::new(move || json.clone())
+            }
+            "get_graph_params" => {
+                let weights = self.weights.clone();
+                Function::new(move || {
+                    Value::map(weights.iter().map(|(name, tensor)| {
+                        Ok((Value::new(name)?, tensor.copy_to(Device::CPU)?.into()))
+                    }))
+                })
+            }
+            "remove_params" => {
+                let (factory, this) = own();
+                Function::new(move || {
+                    let bare = Module::new(Self { weights: Weights::default(), ..factory.clone() });
+                    this.imports().iter().try_for_each(|import| bare.import(import)).map(|()| bare)
+                })
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    fn function_names(&self) -> Vec<String> {
+        [&self.name, "get_graph_json", "get_graph_params", "remove_params"]
+            .map(str::to_owned)
+            .into()
+    }
+
+    fn callees(&self) -> Vec<String> {
+        self.graph.operators.iter().filter_map(|operator| operator.function.clone()).collect()
+    }
+}

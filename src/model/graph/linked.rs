@@ -1,0 +1,304 @@
+//! A graph that is linked to its kernels, and runs without state of its own.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::parse::{Entry, Graph};
+use crate::base::{Context, Device, DeviceKind, FastMap, Result, ensure, error};
+use crate::device::pool::Purpose;
+use crate::function::Function;
+use crate::function::adapt::{self, Policy};
+use crate::model::{Port, Signature, boundary, scratch};
+use crate::module::Module;
+use crate::object::{Value, ValueRef};
+use crate::tensor::{Storage, Tensor, TensorRef};
+use crate::weights::Weights;
+
+pub(super) struct Plan {
+    pub(super) graph: Arc<Graph>,
+    /// For each operator that has one, in order.
+    kernels: Vec<Function>,
+    /// Where each entry lives.
+    pub(super) devices: Vec<Device>,
+    /// The size and place of each buffer that intermediate entries share.
+    buffers: Vec<(usize, Device)>,
+    /// Each entry's buffer. Inputs, outputs and views have none.
+    buffer_of: Vec<Option<usize>>,
+    policy: Policy,
+}
+
+impl Plan {
+    fn new(graph: Arc<Graph>, library: &Module, offered: &[Device]) -> Result<Self> {
+        let first =
+            *offered.first().ok_or_else(|| error!(VALUE, "expected at least one device"))?;
+        let place = |entry: &Entry| match entry.device {
+            None => Ok(first),
+            Some(kind) => offered
+                .iter()
+                .copied()
+                .find(|device| device.kind() == kind)
+                .or((kind == DeviceKind::CPU).then_some(Device::CPU))
+                .ok_or_else(|| {
+                    error!(
+                        VALUE,
+                        "the graph was compiled for {kind}, but the devices given are {offered:?}"
+                    )
+                }),
+        };
+        let devices = graph.entries.iter().map(place).collect::<Result<Vec<_>>>()?;
+        offered.iter().try_for_each(|device| device.info().map(drop))?;
+        let names = graph.operators.iter().filter_map(|operator| operator.function.as_deref());
+        let kernels = boundary::resolve_all(names, |name| library.find(name, true))?;
+
+        let external: foldhash::HashSet<_> = graph
+            .inputs
+            .iter()
+            .chain(&graph.outputs)
+            .map(|(_, entry)| graph.entries[*entry].root)
+            .collect();
+        let (mut buffers, mut numbers) = (Vec::new(), FastMap::default());
+        let assign = |(index, entry): (usize, &Entry)| {
+            (entry.root == index && !external.contains(&index)).then(|| {
+                let number =
+                    *numbers.entry((entry.storage_id, devices[index])).or_insert(buffers.len());
+                buffers.resize(buffers.len().max(number + 1), (0, devices[index]));
+                buffers[number].0 = entry.bytes.max(buffers[number].0);
+                number
+            })
+        };
+        let buffer_of = graph.entries.iter().enumerate().map(assign).collect();
+        // Inputs may be on different devices, so each is moved by itself.
+        let policy = Policy { upload_to: None, ..boundary::input_policy(library, first) };
+        Ok(Self { graph, kernels, devices, buffers, buffer_of, policy })
+    }
+
+    pub(super) fn allocate(&self, entry: usize) -> Result<Tensor> {
+        let Entry { shape, dtype, .. } = &self.graph.entries[entry];
+        Tensor::allocate(shape, *dtype, self.devices[entry], Purpose::InStreamOrder)
+    }
+
+    pub(super) fn check(
+        &self,
+        (name, entry): &(String, usize),
+        tensor: TensorRef<'_>,
+    ) -> Result<()> {
+        let Entry { shape, dtype, .. } = &self.graph.entries[*entry];
+        let (given, given_shape) = (tensor.dtype(), tensor.shape());
+        ensure!(
+            (given, given_shape) == (*dtype, shape),
+            VALUE,
+            "`{name}`: expected {dtype}{shape:?}, got {given}{given_shape:?}"
+        );
+        Ok(())
+    }
+
+    /// Runs the graph. Every tensor has been checked, is contiguous and on its entry's device.
+    pub(super) fn run<'a>(
+        &self,
+        inputs: impl Iterator<Item = &'a Tensor>,
+        outputs: &[Tensor],
+    ) -> Result<()> {
+        let Graph { entries, operators, .. } = &*self.graph;
+        let view = |tensor: &Tensor, entry: usize| {
+            tensor.view(&entries[entry].shape, entries[entry].dtype, 0)
+        };
+        scratch::with(|scratch| {
+            // The entries, and then the buffers.
+            let slots = &mut scratch.values;
+            slots.resize_with(entries.len(), Value::default);
+            for ((_, entry), tensor) in self.graph.inputs.iter().zip(inputs) {
+                slots[*entry] = tensor.clone().into();
+            }
+            let mut copies = SmallVec::<[_; 4]>::new();
+            for ((_, entry), tensor) in self.graph.outputs.iter().zip(outputs) {
+                let root = entries[*entry].root;
+                // An output that is also an input, or an earlier output, has its bytes elsewhere.
+                match slots[root].view().is_none() {
+                    true => slots[root] = view(tensor, root)?.into(),
+                    false => copies.push((*entry, tensor)),
+                }
+            }
+            for (bytes, device) in &self.buffers {
+                slots.push(Value::from_object(
+                    Storage::allocate(*device, *bytes, Purpose::InStreamOrder)?.into_object(),
+                ));
+            }
+            for (index, entry) in entries.iter().enumerate() {
+                if let Some(buffer) = self.buffer_of[index] {
+                    slots[index] = Tensor::in_storage(
+                        Storage::of(slots[entries.len() + buffer].view())?.clone(),
+                        0,
+                        &entry.shape,
+                        entry.dtype,
+                    )?
+                    .into();
+                } else if entry.root != index {
+                    slots[index] = view(&slots[entry.root].get()?, index)?.into();
+                }
+            }
+            let mut kernels = self.kernels.iter();
+            for operator in operators {
+                let args = operator.arguments.iter().map(|entry| slots[*entry].as_ref());
+                match operator.function.as_ref().and_then(|_| kernels.next()) {
+                    Some(kernel) if operator.flatten => {
+                        let flat = args.map(|arg| {
+                            arg.get().and_then(|tensor: Tensor| tensor.reshape([tensor.len()]))
+                        });
+                        kernel.run(flat.collect::<Result<Vec<_>>>()?.as_slice())?;
+                    }
+                    Some(kernel) => drop(kernel.call_packed(&args.collect::<SmallVec<[_; 16]>>())?),
+                    None => {
+                        let (from, to) = (operator.arguments[0], operator.arguments[1]);
+                        slots[to].get::<Tensor>()?.copy_from(&view(&slots[from].get()?, to)?)?;
+                    }
+                }
+            }
+            copies.into_iter().try_for_each(|(entry, tensor)| {
+                tensor.copy_from(slots[entry].get::<TensorRef<'_>>()?)
+            })
+        })
+    }
+}
+
+/// A plan, and the inputs that are bound to weights.
+#[derive(Clone)]
+pub(crate) struct GraphModel {
+    pub(super) plan: Arc<Plan>,
+    /// For each of the graph's inputs.
+    pub(super) weights: Vec<Option<Tensor>>,
+    pub(crate) unused: Vec<String>,
+}
+
+impl GraphModel {
+    pub(crate) fn link(graph: Arc<Graph>, library: &Module, devices: &[Device]) -> Result<Self> {
+        let plan = Arc::new(Plan::new(graph, library, devices)?);
+        // TVM 0.8 keeps linked weights in the library, and finds them by storage id.
+        let lookup = library.find("_lookup_linked_param", true)?;
+        let linked = |(_, index): &(String, usize)| {
+            let (Some(lookup), entry) = (&lookup, &plan.graph.entries[*index]) else {
+                return Ok(None);
+            };
+            let data: *mut std::ffi::c_void = lookup.call((entry.storage_id,))?;
+            if data.is_null() {
+                return Ok(None);
+            }
+            // SAFETY: the library keeps this entry's bytes there, and stays mapped. They are only copied.
+            let constant = unsafe {
+                Tensor::from_raw_parts(data, 0, &entry.shape, None, entry.dtype, Device::CPU, ())
+            }?;
+            constant.as_ref().duplicate(plan.devices[*index], Purpose::Lasting).map(Some)
+        };
+        let weights = plan.graph.inputs.iter().map(linked).collect::<Result<_>>()?;
+        Ok(Self { plan, weights, unused: Vec::new() })
+    }
+
+    pub(crate) fn with_weights(&self, weights: &Weights) -> Result<Self> {
+        let inputs = &self.plan.graph.inputs;
+        let positions: FastMap<_, _> = inputs
+            .iter()
+            .enumerate()
+            .map(|(position, (name, _))| (name.as_str(), position))
+            .collect();
+        let mut bound = Self { unused: Vec::new(), ..self.clone() };
+        for (name, tensor) in weights.iter() {
+            match positions.get(name) {
+                Some(&position) => {
+                    self.plan.check(&inputs[position], tensor.as_ref())?;
+                    bound.weights[position] =
+                        Some(tensor.as_weight_on(self.plan.devices[inputs[position].1])?);
+                }
+                None => bound.unused.push(name.to_owned()),
+            }
+        }
+        Ok(bound)
+    }
+
+    fn free_inputs(&self) -> impl Iterator<Item = &(String, usize)> {
+        self.plan
+            .graph
+            .inputs
+            .iter()
+            .zip(&self.weights)
+            .filter(|(_, weight)| weight.is_none())
+            .map(|(input, _)| input)
+    }
+
+    pub(crate) fn signature(&self) -> Signature {
+        let port = |(name, entry): &(String, usize)| {
+            let entry = &self.plan.graph.entries[*entry];
+            Port { name: name.clone(), shape: Some(entry.shape.clone()), dtype: Some(entry.dtype) }
+        };
+        Signature {
+            inputs: self.free_inputs().map(port).collect(),
+            outputs: self.plan.graph.outputs.iter().map(port).collect(),
+        }
+    }
+
+    pub(crate) fn function(&self) -> Function {
+        let (model, arity) = (self.clone(), self.free_inputs().count());
+        Function::packed(move |args| {
+            let (given, outputs) = (args.len(), model.plan.graph.outputs.len());
+            if given != arity && given != arity + outputs {
+                let names: Vec<_> = model.free_inputs().map(|(name, _)| name).collect();
+                return Err(error!(
+                    TYPE,
+                    "main: expected the inputs {names:?} and perhaps {outputs} outputs, got {given} arguments"
+                ));
+            }
+            let (inputs, targets) = args.split_at(arity);
+            adapt::call(inputs, model.plan.policy, |inputs| model.call(inputs, targets))
+        })
+    }
+
+    fn call(&self, args: &[ValueRef<'_>], targets: &[ValueRef<'_>]) -> Result<Value> {
+        let plan = &*self.plan;
+        fn checked<'a>(
+            plan: &Plan,
+            port: &(String, usize),
+            arg: &'a ValueRef<'_>,
+        ) -> Result<TensorRef<'a>> {
+            let tensor = arg.get().context(|| format!("main: `{}`", port.0))?;
+            plan.check(port, tensor).map(|()| tensor).context(|| "main")
+        }
+        let mut inputs = SmallVec::<[Tensor; 4]>::new();
+        for (port, arg) in self.free_inputs().zip(args) {
+            let (tensor, device) = (checked(plan, port, arg)?, plan.devices[port.1]);
+            inputs.push(if tensor.device() == device {
+                arg.get()?
+            } else {
+                tensor.copy_to(device)?
+            });
+        }
+        let (mut outputs, mut copies) = (SmallVec::<[Tensor; 4]>::new(), SmallVec::<[_; 4]>::new());
+        for (position, port) in plan.graph.outputs.iter().enumerate() {
+            let target =
+                targets.get(position).map(|target| checked(plan, port, target)).transpose()?;
+            let is_usable = |tensor: &&Tensor| {
+                let is_apart = |other: &Tensor| {
+                    tensor.as_ref().overlaps(other.as_ref()).is_ok_and(|overlaps| !overlaps)
+                };
+                tensor.device() == plan.devices[port.1]
+                    && tensor.is_contiguous()
+                    && !tensor.is_read_only()
+                    && inputs.iter().chain(&outputs).all(is_apart)
+            };
+            let direct = target.and_then(TensorRef::owner).filter(is_usable).cloned();
+            copies.extend(target.filter(|_| direct.is_none()).map(|target| (position, target)));
+            outputs.push(direct.map_or_else(|| plan.allocate(port.1), Ok)?);
+        }
+        let mut given = inputs.iter();
+        plan.run(
+            self.weights.iter().filter_map(|weight| weight.as_ref().or_else(|| given.next())),
+            &outputs,
+        )?;
+        copies
+            .into_iter()
+            .try_for_each(|(position, target)| target.copy_from(&outputs[position]))?;
+        match &outputs[..] {
+            _ if !targets.is_empty() => Ok(Value::NONE),
+            [only] => Ok(only.clone().into()),
+            _ => Value::array(outputs.into_iter().map(|tensor| Ok(tensor.into()))),
+        }
+    }
+}

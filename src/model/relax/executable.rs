@@ -1,0 +1,182 @@
+//! A Relax program as it is stored: functions, constants and bytecode.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::bytecode::{Code, Decoder};
+use super::session;
+use crate::base::{Context, DataType, Reader, Result, ensure, fail, limits};
+use crate::function::Function;
+use crate::module::{Module, ModuleImpl};
+use crate::object::{RawValue, Value, type_index as ty};
+use crate::weights::record;
+
+const MAGIC: u64 = 0xD225_DE2F_4214_151E;
+/// Before TVM 0.23, there was no list of memory scopes.
+const MAGIC_WITHOUT_SCOPES: u64 = MAGIC - 1;
+const VERSION: &str = "0.14";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Body {
+    /// In the library or the registry.
+    External,
+    /// The position of the first instruction.
+    Bytecode(usize),
+    /// Machine code in the library.
+    Compiled,
+}
+
+pub(super) struct Declaration {
+    pub(super) name: String,
+    pub(super) body: Body,
+    pub(super) arity: usize,
+    pub(super) registers: usize,
+    pub(super) parameter_names: Vec<String>,
+}
+
+pub(super) struct Program {
+    pub(super) functions: Vec<Declaration>,
+    pub(super) code: Code,
+}
+
+pub(crate) struct Executable {
+    pub(super) program: Arc<Program>,
+    /// On the host. A VM on a device makes its own copies.
+    pub(super) constants: Vec<Value>,
+}
+
+pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
+    let magic = reader.u64()?;
+    ensure!(
+        [MAGIC, MAGIC_WITHOUT_SCOPES].contains(&magic),
+        VALUE,
+        "expected the magic number {MAGIC:#x}, found {magic:#x}"
+    );
+    let version = reader.name()?;
+    ensure!(
+        version == VERSION,
+        UNSUPPORTED,
+        "expected bytecode of version {VERSION}, got {version:?}"
+    );
+    let declared = reader.list(52, declaration)?;
+    if magic == MAGIC {
+        for scope in reader.list(16, |reader| reader.i64().and_then(|_| reader.name()))? {
+            crate::abi::classic::expect_global_scope(Some(&scope))?;
+        }
+    }
+    let constants = reader.list(8, constant)?;
+    let (offsets, words) = (reader.list(8, Reader::i64)?, reader.list(8, Reader::i64)?);
+
+    let null_value = declared.iter().position(|(function, _)| {
+        function.body == Body::External && function.name == "vm.builtin.null_value"
+    });
+    let decoder = Decoder {
+        offsets: &offsets,
+        words: &words,
+        constants: constants.len(),
+        functions: declared.len(),
+        null_value,
+    };
+    let mut program = Program { functions: Vec::new(), code: Code::default() };
+    for (mut function, range) in declared {
+        if let Body::Bytecode(start) = &mut function.body {
+            *start = decoder
+                .decode(range, function.registers, &mut program.code)
+                .context(|| format!("the function `{}`", function.name))?;
+        }
+        program.functions.push(function);
+    }
+    Ok(Module::new(Executable { program: Arc::new(program), constants }))
+}
+
+/// A function, and the range of its instructions.
+fn declaration(reader: &mut Reader<'_>) -> Result<(Declaration, Range<i64>)> {
+    let (kind, name, range) = (reader.i32()?, reader.name()?, reader.i64()?..reader.i64()?);
+    let (arity, registers, parameter_names) = (reader.i64()?, reader.i64()?, reader.names()?);
+    let body = match kind {
+        0 => Body::External,
+        1 => Body::Bytecode(0),
+        2 => Body::Compiled,
+        _ => fail!(VALUE, "expected a function kind from 0 to 2 for `{name}`, got {kind}"),
+    };
+    // Compiled code leaves its result in the register after its arguments.
+    let (needed, limit) =
+        (arity.saturating_add(i64::from(body == Body::Compiled)), limits::REGISTERS);
+    let consistent = arity >= 0 && (needed..=limit as i64).contains(&registers);
+    ensure!(
+        consistent || body == Body::External,
+        VALUE,
+        "`{name}` has {arity} arguments and {registers} registers, of at most {limit}"
+    );
+    Ok((
+        Declaration {
+            name,
+            body,
+            arity: arity as usize,
+            registers: registers as usize,
+            parameter_names,
+        },
+        range,
+    ))
+}
+
+fn constant(reader: &mut Reader<'_>) -> Result<Value> {
+    Ok(match (reader.offset(), reader.i32()?) {
+        (_, ty::TENSOR) => {
+            let tensor = record::read(reader)?;
+            tensor.storage().access.make_always_native()?;
+            tensor.into()
+        }
+        (_, ty::STRING) => Value::from_text_bytes(&reader.bytes()?),
+        (_, ty::SHAPE) => Value::shape(&reader.list(8, Reader::i64)?),
+        (_, ty::INT) => Value::int(reader.i64()?),
+        (_, ty::FLOAT) => Value::new(reader.f64()?)?,
+        (_, ty::DATA_TYPE) => match reader.dtype()? {
+            // SAFETY: a data type points to nothing.
+            DataType::VOID => unsafe { Value::from_raw(RawValue::dtype(DataType::VOID)) },
+            dtype => Value::new(dtype.checked()?)?,
+        },
+        (offset, tag) => fail!(VALUE, "the constant at offset {offset} has the unknown type {tag}"),
+    })
+}
+
+impl Executable {
+    fn names(&self, external: bool) -> Vec<String> {
+        let functions = self
+            .program
+            .functions
+            .iter()
+            .filter(|function| (function.body == Body::External) == external);
+        functions.map(|function| function.name.clone()).collect()
+    }
+}
+
+impl ModuleImpl for Executable {
+    fn kind(&self) -> &str {
+        "relax.VMExecutable"
+    }
+
+    /// The functions that TVM's own clients call.
+    fn function(&self, this: &Module, name: &str) -> Result<Option<Function>> {
+        let (this, own) = (this.clone(), self.names(false));
+        Ok(match name {
+            "vm_load_executable" => Some(Function::new(move || session::create(this.clone()))),
+            "has_function" => {
+                Some(Function::new(move |name: &str| own.iter().any(|other| other == name)))
+            }
+            _ => None,
+        })
+    }
+
+    fn function_names(&self) -> Vec<String> {
+        self.names(false)
+    }
+
+    fn callees(&self) -> Vec<String> {
+        self.names(true)
+    }
+
+    fn is_model(&self) -> bool {
+        true
+    }
+}

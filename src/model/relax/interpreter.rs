@@ -1,0 +1,93 @@
+//! Runs bytecode. Frames are on the heap, since Relax writes its loops as recursion.
+
+use std::{mem, slice};
+
+use super::bytecode::Instruction;
+use super::executable::Body;
+use super::vm::{REGISTER, Vm};
+use crate::base::{Context, Result, ensure, limits};
+use crate::function::Function;
+use crate::model::scratch::Scratch;
+use crate::object::{Value, ValueRef};
+
+/// Where a caller goes on once its callee returns.
+pub(in crate::model) struct Frame {
+    resume_at: usize,
+    first_register: usize,
+    result: Option<usize>,
+}
+
+impl Vm {
+    /// Runs the function at `start`, whose registers are `scratch.values`.
+    pub(super) fn interpret(&self, start: usize, scratch: &mut Scratch) -> Result<Value> {
+        let Scratch { values: registers, arguments, frames } = scratch;
+        let (mut next, mut base) = (start, 0);
+        loop {
+            let instruction = &self.program.code.instructions[next];
+            next += 1;
+            match *instruction {
+                Instruction::Clear(register) => registers[base + register] = Value::NONE,
+                Instruction::Call { result, callee, ref operands } => {
+                    arguments.clear();
+                    arguments.extend(self.operands[operands.clone()].iter().map(|operand| {
+                        match operand.type_index {
+                            REGISTER => registers[base + operand.payload as usize].view().raw,
+                            _ => *operand,
+                        }
+                    }));
+                    // SAFETY: each is owned by the VM, or by a register that stays set during the call.
+                    let args = unsafe {
+                        slice::from_raw_parts(
+                            arguments.as_ptr().cast::<ValueRef<'_>>(),
+                            arguments.len(),
+                        )
+                    };
+                    let declaration = &self.program.functions[callee];
+                    if let Body::Bytecode(start) = declaration.body {
+                        self.check_arity(callee, args.len())?;
+                        let (depth, end) =
+                            (frames.len() + 1, registers.len() + declaration.registers);
+                        let within = depth < limits::CALL_DEPTH && end <= limits::STACK_REGISTERS;
+                        ensure!(
+                            within,
+                            RECURSION,
+                            "{}: recursion reached its limit at a depth of {depth}",
+                            declaration.name
+                        );
+                        frames.push(Frame { resume_at: next, first_register: base, result });
+                        (next, base) = (start, registers.len());
+                        for arg in args {
+                            registers.push(arg.keep()?);
+                        }
+                        registers.resize_with(end, Value::default);
+                    } else {
+                        let value =
+                            Function::borrow(self.functions[callee].view())?.call_packed(args)?;
+                        if let Some(register) = result {
+                            registers[base + register] = value;
+                        }
+                    }
+                }
+                Instruction::Return(register) => {
+                    let value = register
+                        .map_or(Value::NONE, |register| mem::take(&mut registers[base + register]));
+                    let Some(caller) = frames.pop() else { return Ok(value) };
+                    registers.truncate(base);
+                    (next, base) = (caller.resume_at, caller.first_register);
+                    if let Some(register) = caller.result {
+                        registers[base + register] = value;
+                    }
+                }
+                Instruction::Goto(target) => next = target,
+                Instruction::If { condition, target } => {
+                    if !registers[base + condition]
+                        .get::<bool>()
+                        .context(|| "the condition of an `if`")?
+                    {
+                        next = target;
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! The stateful `VirtualMachine` module, through which TVM's C clients run a Relax program.
+
+use std::sync::{Arc, Mutex};
+
+use super::Vm;
+use crate::base::{Device, FastMap, Result, ensure, error, locked};
+use crate::function::{Function, Packed};
+use crate::model::Signature;
+use crate::module::{Module, ModuleImpl, no_such_function};
+use crate::object::{Value, ValueKind, ValueRef};
+use crate::tensor::TensorRef;
+
+type Method = fn(&Session, Packed<'_>) -> Result<Value>;
+
+const METHODS: [(&str, Method); 8] = [
+    ("vm_initialization", Session::initialise),
+    ("set_input", Session::set_input),
+    ("invoke_stateful", Session::invoke_stateful),
+    ("get_output", Session::output),
+    ("get_output_arity", |session, args| {
+        Value::new(session.output(args)?.view().items().map_or(-1, |items| items.len() as i64))
+    }),
+    ("invoke_closure", |_, args| args.get::<Function>(0)?.call_packed(args.rest(1)?)),
+    ("get_function_arity", |session, args| Value::new(session.entry(args.get(0)?)?.1.inputs.len())),
+    ("get_function_param_name", Session::parameter_name),
+];
+
+struct Session {
+    executable: Module,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    functions: FastMap<String, (Function, Signature)>,
+    inputs: FastMap<String, Vec<Value>>,
+    outputs: FastMap<String, Value>,
+}
+
+struct SessionModule(Arc<Session>);
+
+pub(super) fn create(executable: Module) -> Module {
+    Module::new(SessionModule(Arc::new(Session { executable, state: Mutex::default() })))
+}
+
+impl Session {
+    /// Takes a device type, a device id and an allocator for each device. There is one allocator.
+    fn initialise(&self, args: Packed<'_>) -> Result<Value> {
+        let count = args.len();
+        ensure!(
+            count > 0 && count.is_multiple_of(3),
+            TYPE,
+            "vm_initialization: expected triples of integers, got {count} arguments"
+        );
+        let devices =
+            (0..count).step_by(3).map(|at| Ok(Device::from_c(args.get(at)?, args.get(at + 1)?)));
+        let functions =
+            Vm::link(&self.executable, &devices.collect::<Result<Vec<_>>>()?)?.entry_points();
+        locked(&self.state).functions = functions;
+        Ok(Value::NONE)
+    }
+
+    fn entry(&self, name: &str) -> Result<(Function, Signature)> {
+        let state = locked(&self.state);
+        ensure!(!state.functions.is_empty(), RUNTIME, "call vm_initialization before `{name}`");
+        state
+            .functions
+            .get(name)
+            .cloned()
+            .ok_or_else(|| no_such_function("the model", name, &self.executable.function_names()))
+    }
+
+    fn set_input(&self, args: Packed<'_>) -> Result<Value> {
+        let name: &str = args.get(0)?;
+        args.expect_len(1 + self.entry(name)?.1.inputs.len())?;
+        let keep = |arg: &ValueRef<'_>| match (arg.kind(), arg.object()) {
+            (ValueKind::Tensor, None) => arg
+                .get()
+                .and_then(|lent: TensorRef<'_>| lent.copy_to(lent.device()))
+                .map(Value::from),
+            _ => arg.keep(),
+        };
+        let inputs = args.rest(1)?.iter().map(keep).collect::<Result<_>>()?;
+        locked(&self.state).inputs.insert(name.to_owned(), inputs);
+        Ok(Value::NONE)
+    }
+
+    fn invoke_stateful(&self, args: Packed<'_>) -> Result<Value> {
+        let name: &str = args.get(0)?;
+        let inputs =
+            locked(&self.state).inputs.get(name).cloned().ok_or_else(|| {
+                error!(VALUE, "invoke_stateful: call set_input for `{name}` first")
+            })?;
+        let output = self.entry(name)?.0.call_packed(Value::views(&inputs))?;
+        locked(&self.state).outputs.insert(name.to_owned(), output);
+        Ok(Value::NONE)
+    }
+
+    /// The last result of a function, or the part of it that further indices lead to.
+    fn output(&self, args: Packed<'_>) -> Result<Value> {
+        let name: &str = args.get(0)?;
+        let whole = locked(&self.state).outputs.get(name).cloned().ok_or_else(|| {
+            error!(VALUE, "{}: call invoke_stateful for `{name}` first", args.name)
+        })?;
+        (1..args.len()).try_fold(&whole, |value, at| value.view().item(args.get(at)?)).cloned()
+    }
+
+    fn parameter_name(&self, args: Packed<'_>) -> Result<Value> {
+        let (inputs, index) = (self.entry(args.get(0)?)?.1.inputs, args.get::<usize>(1)?);
+        let port = inputs.get(index).ok_or_else(|| {
+            error!(INDEX, "{}: expected an index below {}, got {index}", args.name, inputs.len())
+        })?;
+        Value::new(&port.name)
+    }
+}
+
+impl ModuleImpl for SessionModule {
+    fn kind(&self) -> &str {
+        "relax.VirtualMachine"
+    }
+
+    fn function(&self, _: &Module, name: &str) -> Result<Option<Function>> {
+        let session = self.0.clone();
+        Ok(match METHODS.into_iter().find(|(method, _)| *method == name) {
+            Some((name, method)) => {
+                Some(Function::packed(move |values| method(&session, Packed { name, values })))
+            }
+            None => locked(&self.0.state).functions.get(name).map(|(function, _)| function.clone()),
+        })
+    }
+
+    fn function_names(&self) -> Vec<String> {
+        METHODS
+            .iter()
+            .map(|(name, _)| (*name).to_owned())
+            .chain(locked(&self.0.state).functions.keys().cloned())
+            .collect()
+    }
+}

@@ -1,0 +1,198 @@
+//! The tree of modules that TVM embeds in a library.
+
+use super::Module;
+use crate::base::{Context, Error, Reader, Result, ensure, error, fail, limits};
+use crate::builtins;
+use crate::function::registry;
+
+/// Stands for the shared library itself.
+const LIBRARY: &str = "_lib";
+const LOADER_PREFIX: &str = "ffi.Module.load_from_bytes.";
+
+/// TVM's two incompatible families of formats and calling conventions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Generation {
+    /// 0.8 to 0.20.
+    Classic,
+    /// Built on tvm-ffi.
+    Ffi,
+}
+
+/// Reads the payload of one kind of module.
+pub(crate) struct Loader {
+    pub(crate) generation: Generation,
+    pub(crate) kinds: &'static [&'static str],
+    pub(crate) read: fn(&str, &mut Reader<'_>) -> Result<Module>,
+}
+
+/// Kinds that are known and will not run, with what to tell their users.
+const REFUSED: [(&[&str], &str); 3] = [
+    (
+        &["AotExecutorFactory", "metadata_module"],
+        "the AOT executor is not supported; compile for the graph executor",
+    ),
+    (&["VMExecutable"], "the Relay VM is not supported; compile for the graph executor"),
+    (
+        &["relax.Executable", "relax.VMExecutable"],
+        "classic Relax executables are not supported; compile with TVM 0.25 or later",
+    ),
+];
+
+impl Module {
+    /// Teaches the loader a kind of embedded module, in libraries of the tvm-ffi generation.
+    ///
+    /// `loader` gets the module's payload. It is the global function
+    /// `ffi.Module.load_from_bytes.<kind>`, as in TVM, and comes before any built-in loader.
+    ///
+    /// # Errors
+    /// If a loader for `kind` has been registered already.
+    pub fn register_loader(
+        kind: &str,
+        loader: impl Fn(&[u8]) -> Result<Module> + Send + Sync + 'static,
+    ) -> Result<()> {
+        registry::register(&format!("{LOADER_PREFIX}{kind}"), move |payload: &[u8]| loader(payload))
+    }
+}
+
+/// Decodes a blob, from its length on, and returns the root of its tree.
+pub(crate) fn read(
+    generation: Generation,
+    reader: &mut Reader<'_>,
+    library: &Module,
+) -> Result<Module> {
+    reader.framed(|reader| {
+        let mut has_library = false;
+        let mut read_module = |kind: &str, reader: &mut Reader<'_>| match generation {
+            _ if kind == LIBRARY => {
+                ensure!(
+                    !std::mem::replace(&mut has_library, true),
+                    VALUE,
+                    "the library appears twice in its tree"
+                );
+                Ok(library.clone())
+            }
+            Generation::Ffi => reader.framed(|reader| read_payload(generation, kind, reader)),
+            Generation::Classic => read_payload(generation, kind, reader),
+        };
+        let (mut modules, mut tree) = (Vec::new(), None);
+        let count = match generation {
+            Generation::Ffi => tree.insert(Tree::read(reader)?).rows.len().saturating_sub(1),
+            Generation::Classic => reader.count(8)?,
+        };
+        for _ in 0..count {
+            match reader.name()?.as_str() {
+                "_import_tree" if generation == Generation::Classic => {
+                    tree = Some(Tree::read(reader)?)
+                }
+                kind => modules.push(read_module(kind, reader)?),
+            }
+        }
+        match tree {
+            Some(tree) => tree.link(&modules),
+            None => modules
+                .iter()
+                .try_for_each(|module| library.import(module))
+                .map(|()| library.clone()),
+        }
+    })
+}
+
+fn read_payload(generation: Generation, kind: &str, reader: &mut Reader<'_>) -> Result<Module> {
+    ensure!(
+        !kind.is_empty(),
+        VALUE,
+        "damaged format: the module before offset {} has an empty kind",
+        reader.offset()
+    );
+    let registered = registry::lookup(format!("{LOADER_PREFIX}{kind}").as_bytes());
+    let built_in = loaders(generation).find(|loader| loader.kinds.contains(&kind));
+    let module = match (registered.filter(|_| generation == Generation::Ffi), built_in) {
+        (Some(loader), _) => loader.call((reader.take(reader.remaining() as usize)?.as_slice(),)),
+        (None, Some(loader)) => (loader.read)(kind, reader),
+        (None, None) => return Err(unknown_kind(generation, kind)),
+    };
+    module.context(|| format!("the `{kind}` module"))
+}
+
+fn loaders(generation: Generation) -> impl Iterator<Item = &'static Loader> {
+    builtins::LOADERS.iter().filter(move |loader| loader.generation == generation)
+}
+
+fn unknown_kind(generation: Generation, kind: &str) -> Error {
+    if let Some((_, reason)) = REFUSED.iter().find(|(kinds, _)| kinds.contains(&kind)) {
+        return error!(UNSUPPORTED, "it embeds a `{kind}` module: {reason}");
+    }
+    let globals = registry::names();
+    let registered = globals
+        .iter()
+        .filter_map(|name| name.strip_prefix(LOADER_PREFIX))
+        .filter(|_| generation == Generation::Ffi);
+    let kinds: Vec<_> = loaders(generation)
+        .flat_map(|loader| loader.kinds.iter().copied())
+        .chain(registered)
+        .collect();
+    error!(
+        UNSUPPORTED,
+        "it embeds a module of the unknown kind `{kind}`; the kinds supported are {}",
+        kinds.join(", ")
+    )
+}
+
+/// Module `i` imports `children[rows[i]..rows[i + 1]]`.
+struct Tree {
+    rows: Vec<u64>,
+    children: Vec<u64>,
+}
+
+impl Tree {
+    fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        Ok(Self { rows: reader.list(8, Reader::u64)?, children: reader.list(8, Reader::u64)? })
+    }
+
+    fn link(&self, modules: &[Module]) -> Result<Module> {
+        let (count, rows) = (modules.len(), self.rows.len());
+        ensure!(
+            count > 0 && rows == count + 1,
+            VALUE,
+            "the import tree has {rows} row starts for {count} modules"
+        );
+        let bounded = self.rows.is_sorted() && self.rows[count] <= self.children.len() as u64;
+        ensure!(bounded, VALUE, "the import tree's rows are out of order or out of range");
+        let children = |parent: usize| {
+            &self.children[self.rows[parent] as usize..self.rows[parent + 1] as usize]
+        };
+        // Peel off modules that nothing left imports. A cycle never peels.
+        let mut importers = vec![0usize; count];
+        for &child in (0..count).flat_map(children) {
+            let Some(importers) = importers.get_mut(child as usize) else {
+                fail!(VALUE, "the import tree names module {child} of {count}");
+            };
+            *importers += 1;
+        }
+        let mut level: Vec<_> = (0..count).filter(|module| importers[*module] == 0).collect();
+        for _ in 0..limits::NESTING {
+            let peel = |child: &usize| {
+                importers[*child] -= 1;
+                importers[*child] == 0
+            };
+            level = level
+                .into_iter()
+                .flat_map(children)
+                .map(|child| *child as usize)
+                .filter(peel)
+                .collect();
+        }
+        let limit = limits::NESTING;
+        ensure!(
+            importers.iter().all(|left| *left == 0),
+            VALUE,
+            "the import tree has a cycle or over {limit} levels"
+        );
+        for (parent, module) in modules.iter().enumerate() {
+            children(parent)
+                .iter()
+                .for_each(|child| module.import_table().add(modules[*child as usize].clone()));
+        }
+        Ok(modules[0].clone())
+    }
+}

@@ -1,0 +1,134 @@
+//! A device module, and the compiling of its programs for each device that runs them.
+
+use std::sync::{Arc, Mutex};
+
+use super::formats;
+use super::launch::Launcher;
+use crate::base::{Context, Device, DeviceKind, FastMap, Result, locked};
+use crate::device::{KernelApi, Program, ProgramApi, Runtime};
+use crate::function::Function;
+use crate::module::{Module, ModuleImpl};
+
+pub(crate) struct DeviceModule {
+    kind: &'static str,
+    code: Arc<Code>,
+    /// Each kernel's program, and its place in that.
+    kernels: FastMap<String, (usize, usize)>,
+}
+
+/// Programs, and what has been made of them so far. A program is compiled at its first launch.
+pub(super) struct Code {
+    pub(super) target: DeviceKind,
+    pub(super) programs: Vec<Program>,
+    loaded: Mutex<FastMap<(Device, usize), Arc<dyn ProgramApi>>>,
+}
+
+/// A kernel on one device. Dropping it waits for no launch, but outlasts them all.
+pub(super) struct LoadedKernel {
+    pub(super) runtime: &'static Runtime,
+    parts: Option<(Box<dyn KernelApi>, Arc<dyn ProgramApi>)>,
+}
+
+impl LoadedKernel {
+    pub(super) fn api(&self) -> &dyn KernelApi {
+        &*self.parts.as_ref().expect("present until dropped").0
+    }
+}
+
+impl Drop for LoadedKernel {
+    fn drop(&mut self) {
+        self.runtime.retire(self.parts.take());
+    }
+}
+
+impl Code {
+    pub(super) fn load(
+        &self,
+        device: Device,
+        (program, kernel): (usize, usize),
+    ) -> Result<LoadedKernel> {
+        let (runtime, source) = (Runtime::of(device)?, &self.programs[program]);
+        let signature = &source.kernels[kernel];
+        let mut loaded = locked(&self.loaded);
+        let program = match loaded.get(&(device, program)) {
+            Some(found) => found.clone(),
+            None => {
+                let _span =
+                    tracing::info_span!("compile", kernel = signature.name, %device).entered();
+                // SAFETY: whoever loaded or made the module vouched for its code.
+                let compiled = unsafe { runtime.api.load_program(source, None) }
+                    .context(|| format!("compiling for {device}"))?;
+                loaded.entry((device, program)).or_insert(compiled.into()).clone()
+            }
+        };
+        Ok(LoadedKernel { runtime, parts: Some((program.kernel(signature)?, program)) })
+    }
+}
+
+impl DeviceModule {
+    pub(super) fn create(format: &str, programs: Vec<Program>) -> Result<Module> {
+        let (target, kind) = formats::target_of(format)?;
+        Ok(Self::for_target(target, kind, programs))
+    }
+
+    fn for_target(target: DeviceKind, kind: &'static str, programs: Vec<Program>) -> Module {
+        let mut kernels = FastMap::default();
+        for (index, program) in programs.iter().enumerate() {
+            kernels.extend(
+                program
+                    .kernels
+                    .iter()
+                    .enumerate()
+                    .map(|(place, kernel)| (kernel.name.clone(), (index, place))),
+            );
+        }
+        Module::new(Self {
+            kind,
+            code: Arc::new(Code { target, programs, loaded: Mutex::default() }),
+            kernels,
+        })
+    }
+}
+
+impl Module {
+    /// A module of your own device code, which is compiled when a kernel is first launched.
+    ///
+    /// A kernel takes a tensor for each buffer, then its scalars, then an integer for each launch
+    /// tag. It runs on the current stream of its tensors' device, which must be of `kind`.
+    ///
+    /// # Safety
+    /// The code is trusted, its signatures are right, and every launch stays within its buffers.
+    pub unsafe fn from_program(kind: DeviceKind, program: Program) -> Self {
+        let name = formats::target_of(&program.format).map_or("device", |(_, name)| name);
+        DeviceModule::for_target(kind, name, vec![program])
+    }
+}
+
+impl ModuleImpl for DeviceModule {
+    fn kind(&self) -> &str {
+        self.kind
+    }
+
+    fn function(&self, _: &Module, name: &str) -> Result<Option<Function>> {
+        let launcher = self
+            .kernels
+            .get(name)
+            .map(|place| Launcher::new(self.code.clone(), *place))
+            .transpose();
+        Ok(launcher.context(|| format!("the kernel `{name}`"))?.map(Function::from_callable))
+    }
+
+    fn function_names(&self) -> Vec<String> {
+        self.kernels.keys().cloned().collect()
+    }
+
+    fn source(&self) -> Option<String> {
+        let is_text = |program: &Program| !program.code.contains(&0);
+        let texts = self
+            .code
+            .programs
+            .iter()
+            .map(|program| str::from_utf8(&program.code).ok().filter(|_| is_text(program)));
+        texts.collect()
+    }
+}

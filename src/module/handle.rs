@@ -1,0 +1,210 @@
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use super::Imports;
+use crate::base::{Result, error, fail};
+use crate::function::Function;
+use crate::object::convert::{object_conversions, sealed};
+use crate::object::{Body, Object, Ref, ValueRef, type_index};
+
+/// What differs between kinds of module.
+pub(crate) trait ModuleImpl: Any + Send + Sync {
+    fn kind(&self) -> &str;
+
+    /// `this` is the module itself, for a function that must keep it alive.
+    fn function(&self, this: &Module, name: &str) -> Result<Option<Function>>;
+
+    fn function_names(&self) -> Vec<String>;
+
+    fn source(&self) -> Option<String> {
+        None
+    }
+
+    /// Functions that it calls by name, in its imports or else in the registry.
+    fn callees(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn may_stage(&self) -> bool {
+        true
+    }
+
+    /// Whether the functions that it lists are only callable through a `Model`.
+    fn is_model(&self) -> bool {
+        false
+    }
+}
+
+struct ModuleBody {
+    inner: Box<dyn ModuleImpl>,
+    imports: Arc<Imports>,
+}
+
+// SAFETY: tvm-ffi lays down no fields for modules.
+unsafe impl Body for ModuleBody {
+    const TYPE_INDEX: i32 = type_index::MODULE;
+}
+
+/// Named functions, and the modules that they depend on: a compiled library, a model, device code.
+///
+/// Clones share the module, and its functions keep it alive.
+#[derive(Clone)]
+pub struct Module(Ref<ModuleBody>);
+
+impl Module {
+    pub(crate) fn new(inner: impl ModuleImpl) -> Self {
+        Self(Ref::new(ModuleBody { inner: Box::new(inner), imports: Arc::default() }))
+    }
+
+    /// TVM's name for this sort of module, such as `library`, `relax.VMExecutable` or `cuda`.
+    pub fn kind(&self) -> &str {
+        self.0.inner.kind()
+    }
+
+    /// The function called `name`, in this module or else in its imports.
+    ///
+    /// # Errors
+    /// If there is none. The message lists some that exist.
+    pub fn function(&self, name: &str) -> Result<Function> {
+        self.find(name, true)?.ok_or_else(|| {
+            if self.0.inner.is_model() && self.function_names().iter().any(|own| own == name) {
+                return error!(
+                    KEY,
+                    "`{name}` is a function of a model: make a `Model` of this module to call it"
+                );
+            }
+            let names: Vec<_> = self.tree().iter().flat_map(Self::function_names).collect();
+            no_such_function(&format!("the {} module", self.kind()), name, &names)
+        })
+    }
+
+    pub(crate) fn find(&self, name: &str, in_imports: bool) -> Result<Option<Function>> {
+        match self.0.inner.function(self, name)? {
+            None if in_imports => self.0.imports.find(name),
+            found => Ok(found),
+        }
+    }
+
+    /// The names of this module's own functions, in order.
+    pub fn function_names(&self) -> Vec<String> {
+        let mut names = self.0.inner.function_names();
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+
+    /// The global functions that this module and its imports are known to call, in order.
+    ///
+    /// A kernel looks its callbacks up when it first calls them, so those are not listed.
+    pub fn required_globals(&self) -> Vec<String> {
+        let tree = self.tree();
+        let offered: foldhash::HashSet<_> =
+            tree.iter().flat_map(|module| module.0.inner.function_names()).collect();
+        let callees = tree.iter().flat_map(|module| module.0.inner.callees());
+        let mut names: Vec<_> = callees.filter(|name| !offered.contains(name)).collect();
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+
+    /// The text of a device module, such as OpenCL C or PTX.
+    ///
+    /// # Errors
+    /// If the module holds no source.
+    pub fn source(&self) -> Result<String> {
+        self.0
+            .inner
+            .source()
+            .ok_or_else(|| error!(UNSUPPORTED, "this {} module holds no source", self.kind()))
+    }
+
+    /// The modules that this one imports directly.
+    pub fn imports(&self) -> Vec<Module> {
+        self.0.imports.list()
+    }
+
+    /// Makes the functions of `dependency` callable by name from this module's code.
+    ///
+    /// # Errors
+    /// If that would make a cycle.
+    pub fn import(&self, dependency: &Module) -> Result<()> {
+        // Two threads could otherwise each add half of a cycle.
+        static LINKING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let _linking = crate::base::locked(&LINKING);
+        if dependency.tree().contains(self) {
+            fail!(
+                VALUE,
+                "importing a {} module into a {} module would make a cycle",
+                dependency.kind(),
+                self.kind()
+            );
+        }
+        self.0.imports.add(dependency.clone());
+        Ok(())
+    }
+
+    /// This module and all that it imports, each once, parents first.
+    pub(crate) fn tree(&self) -> Vec<Module> {
+        super::imports::walk(vec![self.clone()]).collect()
+    }
+
+    /// Whether no library in the tree was loaded with staging forbidden.
+    pub(crate) fn may_stage(&self) -> bool {
+        self.tree().iter().all(|module| module.0.inner.may_stage())
+    }
+
+    pub(crate) fn import_table(&self) -> &Arc<Imports> {
+        &self.0.imports
+    }
+
+    pub(crate) fn downcast<T: ModuleImpl>(&self) -> Option<&T> {
+        (&*self.0.inner as &dyn Any).downcast_ref()
+    }
+
+    pub(crate) fn object(&self) -> &Object {
+        self.0.object()
+    }
+
+    pub(crate) fn into_object(self) -> Object {
+        self.0.into_object()
+    }
+}
+
+pub(crate) fn no_such_function(owner: &str, name: &str, names: &[String]) -> crate::Error {
+    const SHOWN: usize = 16;
+    let listed =
+        if names.is_empty() { "none".into() } else { names[..names.len().min(SHOWN)].join(", ") };
+    let more = if names.len() > SHOWN {
+        format!(" and {} more", names.len() - SHOWN)
+    } else {
+        String::new()
+    };
+    error!(KEY, "{owner} has no function `{name}`; it has {listed}{more}")
+}
+
+object_conversions!(Module);
+
+impl sealed::FromValue<'_> for Module {
+    fn from_value(value: &ValueRef<'_>) -> Result<Self> {
+        let body = value.object().and_then(Object::downcast).cloned();
+        body.map(Self).ok_or_else(|| value.mismatch("a module of this runtime"))
+    }
+}
+
+/// Modules are equal if one is a clone of the other.
+impl PartialEq for Module {
+    fn eq(&self, other: &Self) -> bool {
+        self.object() == other.object()
+    }
+}
+
+impl Eq for Module {}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let imports = self.imports();
+        let kinds: Vec<_> = imports.iter().map(Self::kind).collect();
+        f.debug_struct("Module").field("kind", &self.kind()).field("imports", &kinds).finish()
+    }
+}

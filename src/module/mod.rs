@@ -1,0 +1,13 @@
+//! Modules: named functions in a tree of imports, and the readers of embedded trees.
+
+pub(crate) mod blob;
+pub(crate) mod const_loader;
+pub(crate) mod device;
+mod handle;
+mod imports;
+pub(crate) mod system_symbols;
+pub(crate) mod table;
+
+pub use handle::Module;
+pub(crate) use handle::{ModuleImpl, no_such_function};
+pub(crate) use imports::Imports;

@@ -1,0 +1,123 @@
+//! Arrays, which are also the tuples of Relax programs.
+
+use std::cell::RefCell;
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::{ptr, slice};
+
+use smallvec::SmallVec;
+
+use super::{Body, Ref, Value, ValueRef, type_index as ty};
+use crate::base::{Result, error};
+
+#[repr(C)]
+struct Cell {
+    items: *mut Value,
+    len: i64,
+    capacity: i64,
+    items_deleter: Option<unsafe extern "C" fn(*mut c_void)>,
+}
+
+#[repr(C)]
+struct Array {
+    /// C++ code that holds the only reference may move items out and lower `len`.
+    cell: Cell,
+    backing: SmallVec<[ManuallyDrop<Value>; 4]>,
+}
+
+// SAFETY: the cell points into `backing`, whose values are `Send + Sync`.
+unsafe impl Send for Array {}
+// SAFETY: as above.
+unsafe impl Sync for Array {}
+
+// SAFETY: the cell has tvm-ffi's layout for arrays.
+unsafe impl Body for Array {
+    const TYPE_INDEX: i32 = ty::ARRAY;
+}
+
+impl Drop for Array {
+    fn drop(&mut self) {
+        let live = self.backing.iter_mut().take(self.cell.len as usize);
+        // SAFETY: the first `len` items are still owned, and are not used again.
+        release_flat(live.map(|item| unsafe { ManuallyDrop::take(item) }));
+    }
+}
+
+/// Drops the items of a container without recursing, as nesting has no bound.
+pub(super) fn release_flat(items: impl Iterator<Item = Value>) {
+    thread_local! {
+        // Empty between uses, so it needs no destructor.
+        static PENDING: ManuallyDrop<RefCell<Option<Vec<Value>>>> =
+            const { ManuallyDrop::new(RefCell::new(None)) };
+    }
+    let is_container = |item: &Value| matches!(item.view().raw.type_index, ty::ARRAY | ty::MAP);
+    PENDING.with(|pending| {
+        for item in items.filter(is_container) {
+            if let Some(queue) = pending.borrow_mut().as_mut() {
+                queue.push(item);
+                continue;
+            }
+            pending.replace(Some(Vec::new()));
+            let mut next = Some(item);
+            while let Some(item) = next {
+                drop(item);
+                next = pending.borrow_mut().as_mut().and_then(Vec::pop);
+            }
+            pending.take();
+        }
+    });
+}
+
+impl Value {
+    pub(crate) fn array(items: impl IntoIterator<Item = Result<Value>>) -> Result<Self> {
+        let mut owned = SmallVec::<[Value; 4]>::new();
+        let items = items.into_iter();
+        owned.reserve(items.size_hint().0);
+        for item in items {
+            owned.push(item?);
+        }
+        let len = owned.len() as i64;
+        let cell = Cell { items: ptr::null_mut(), len, capacity: len, items_deleter: None };
+        let backing = owned.into_iter().map(ManuallyDrop::new).collect();
+        let array = Ref::pinned(Array { cell, backing }, |array| {
+            array.cell.items = array.backing.as_mut_ptr().cast();
+        });
+        Ok(Self::from_object(array.into_object()))
+    }
+}
+
+impl ValueRef<'_> {
+    #[inline]
+    pub(crate) fn items(&self) -> Option<&[Value]> {
+        // SAFETY: an array starts with this cell, and holds `len` owned values.
+        unsafe {
+            let cell = self.cell::<Cell>(ty::ARRAY)?;
+            Some(if cell.len > 0 {
+                slice::from_raw_parts(cell.items, cell.len as usize)
+            } else {
+                &[]
+            })
+        }
+    }
+
+    pub(crate) fn item(&self, index: i64) -> Result<&Value> {
+        let items = self.items().ok_or_else(|| self.mismatch("a tuple"))?;
+        let item = usize::try_from(index).ok().and_then(|index| items.get(index));
+        item.ok_or_else(|| error!(INDEX, "expected an index below {}, got {index}", items.len()))
+    }
+
+    /// Releases one item of an array and leaves none in its place.
+    ///
+    /// # Safety
+    /// Nothing else borrows the array's items, on any thread.
+    pub(crate) unsafe fn reset_item(&self, index: i64) -> Result<()> {
+        self.item(index)?;
+        // SAFETY: `item` found an array with that index, and the caller excludes other users.
+        unsafe {
+            if let Some(cell) = self.cell::<Cell>(ty::ARRAY) {
+                drop(cell.items.add(index as usize).replace(Value::NONE));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,20 @@
+//! Reference-counted objects and the values that packed functions exchange, in tvm-ffi's layout.
+
+mod array;
+pub(crate) mod convert;
+mod header;
+mod map;
+mod shape;
+pub(crate) mod slab;
+mod string;
+pub(crate) mod type_index;
+pub(crate) mod types;
+mod value;
+
+pub use convert::{Argument, FromValue, IntoValue, Parameter};
+pub use header::Object;
+pub(crate) use header::{Body, Header, Ref};
+pub use shape::Shape;
+pub use string::ByteArray;
+pub use value::RawValue;
+pub use value::{Value, ValueKind, ValueRef};

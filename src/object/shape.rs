@@ -1,0 +1,77 @@
+use std::ops::Deref;
+use std::{ptr, slice};
+
+use smallvec::SmallVec;
+
+use super::{Body, Ref, Value, ValueRef, type_index as ty};
+
+/// A list of extents passed as a value, such as the `R.Shape` argument of a Relax function.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Shape(Vec<usize>);
+
+impl Shape {
+    /// A shape with these extents.
+    pub fn new(extents: impl AsRef<[usize]>) -> Self {
+        Self(extents.as_ref().to_vec())
+    }
+}
+
+impl Deref for Shape {
+    type Target = [usize];
+
+    fn deref(&self) -> &[usize] {
+        &self.0
+    }
+}
+
+impl AsRef<[usize]> for Shape {
+    fn as_ref(&self) -> &[usize] {
+        &self.0
+    }
+}
+
+#[repr(C)]
+struct Cell {
+    extents: *const i64,
+    rank: usize,
+}
+
+#[repr(C)]
+struct ShapeBody {
+    cell: Cell,
+    extents: SmallVec<[i64; 8]>,
+}
+
+// SAFETY: the cell points into `extents`, which never changes.
+unsafe impl Send for ShapeBody {}
+// SAFETY: as above.
+unsafe impl Sync for ShapeBody {}
+
+// SAFETY: the cell has tvm-ffi's layout for shapes.
+unsafe impl Body for ShapeBody {
+    const TYPE_INDEX: i32 = ty::SHAPE;
+}
+
+impl Value {
+    /// A shape object. Models also use these as lists of signed integers.
+    #[inline]
+    pub(crate) fn shape(extents: &[i64]) -> Self {
+        let cell = Cell { extents: ptr::null(), rank: extents.len() };
+        let shape = Ref::pinned(ShapeBody { cell, extents: SmallVec::new() }, |shape| {
+            shape.extents.extend(extents.iter().copied());
+            shape.cell.extents = shape.extents.as_ptr();
+        });
+        Self::from_object(shape.into_object())
+    }
+}
+
+impl ValueRef<'_> {
+    #[inline]
+    pub(crate) fn extents(&self) -> Option<&[i64]> {
+        // SAFETY: a shape starts with this cell, and holds `rank` extents.
+        unsafe {
+            let cell = self.cell::<Cell>(ty::SHAPE)?;
+            Some(if cell.rank > 0 { slice::from_raw_parts(cell.extents, cell.rank) } else { &[] })
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Who is using a storage. A conflict is an error, never a wait.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::Storage;
+
+use crate::base::{Error, Result, error};
+use crate::object::Ref;
+
+/// A way of using a storage. Each has its own counter in the state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Use {
+    /// A `&[T]` exists.
+    Slice,
+    /// A `&mut [T]` exists.
+    MutableSlice,
+    /// Safe code is copying out.
+    CopyOut,
+    /// Safe code is copying in.
+    CopyIn,
+    /// Native code may read or write: a running kernel, a DLPack export or a C handle.
+    Native,
+}
+
+/// In native use for good, which saves threads that share weights from writing to the state.
+const ALWAYS_NATIVE: u64 = 1 << 63;
+
+impl Use {
+    const fn field(self) -> u64 {
+        match self {
+            Self::Slice => 0xF_FFFF,
+            Self::CopyOut => 0xFFFF << 20,
+            Self::Native => 0x1FF_FFFF << 36,
+            Self::MutableSlice => 1 << 61,
+            Self::CopyIn => 1 << 62,
+        }
+    }
+
+    const fn one(self) -> u64 {
+        1 << self.field().trailing_zeros()
+    }
+
+    /// The parts of the state that must be zero.
+    const fn excludes(self) -> u64 {
+        let (slices, copy_in) =
+            (Self::Slice.field() | Self::MutableSlice.field(), Self::CopyIn.field());
+        match self {
+            Self::Slice => !(Self::Slice.field() | Self::CopyOut.field()),
+            Self::MutableSlice => !0,
+            Self::CopyOut => Self::MutableSlice.field() | copy_in,
+            Self::CopyIn => slices | copy_in | Self::CopyOut.field(),
+            Self::Native => slices,
+        }
+    }
+}
+
+pub(crate) struct Access(AtomicU64);
+
+impl Access {
+    pub(super) fn new(always_native: bool) -> Self {
+        Self(AtomicU64::new(if always_native { ALWAYS_NATIVE } else { 0 }))
+    }
+
+    /// Starts a use, and gives what to subtract at its end.
+    #[inline]
+    fn enter(&self, how: Use) -> Result<u64> {
+        let mut state = self.0.load(Ordering::Acquire);
+        if how == Use::Native && state & ALWAYS_NATIVE != 0 {
+            return Ok(0);
+        }
+        loop {
+            if state & how.excludes() != 0 || state & how.field() == how.field() {
+                return Err(conflict(state, how));
+            }
+            match self.0.compare_exchange_weak(
+                state,
+                state + how.one(),
+                Ordering::Acquire,
+                Ordering::Acquire,
+            ) {
+                Ok(_) => return Ok(how.one()),
+                Err(changed) => state = changed,
+            }
+        }
+    }
+
+    #[inline]
+    fn leave(&self, amount: u64) {
+        if amount != 0 {
+            self.0.fetch_sub(amount, Ordering::Release);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn claim(&self, how: Use) -> Result<Claim<'_>> {
+        Ok(Claim { access: self, amount: self.enter(how)? })
+    }
+
+    /// Rules out slices from now on.
+    pub(crate) fn make_always_native(&self) -> Result<()> {
+        let _claim = self.claim(Use::Native)?;
+        self.0.fetch_or(ALWAYS_NATIVE, Ordering::AcqRel);
+        Ok(())
+    }
+}
+
+#[cold]
+fn conflict(state: u64, wanted: Use) -> Error {
+    let blocking = state & wanted.excludes();
+    let holder = [
+        (Use::MutableSlice.field(), "a mutable slice of it exists"),
+        (Use::Slice.field(), "a slice of it exists"),
+        (ALWAYS_NATIVE, "native code shares it for good (copy it instead)"),
+        (Use::Native.field(), "a kernel, a DLPack consumer or a C handle is using it"),
+        (Use::CopyIn.field(), "a copy into it is under way"),
+        (Use::CopyOut.field(), "a copy out of it is under way"),
+    ];
+    let holder = holder.iter().find(|(field, _)| blocking & field != 0);
+    let action = match wanted {
+        Use::Slice => "borrow the tensor's memory",
+        Use::MutableSlice => "borrow the tensor's memory mutably",
+        Use::CopyOut => "copy from the tensor",
+        Use::CopyIn => "copy into the tensor",
+        Use::Native => "pass the tensor to native code",
+    };
+    error!(BORROW, "cannot {action}: {}", holder.map_or("it has too many users", |(_, text)| text))
+}
+
+/// A use that lasts until this is dropped.
+pub(crate) struct Claim<'a> {
+    access: &'a Access,
+    amount: u64,
+}
+
+impl Drop for Claim<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.access.leave(self.amount);
+    }
+}
+
+/// A [`Claim`] that also keeps the storage alive.
+pub(crate) struct OwnedClaim {
+    storage: Ref<Storage>,
+    amount: u64,
+}
+
+impl OwnedClaim {
+    #[inline]
+    pub(crate) fn new(storage: &Ref<Storage>, how: Use) -> Result<Self> {
+        Ok(Self { amount: storage.access.enter(how)?, storage: storage.clone() })
+    }
+}
+
+impl Drop for OwnedClaim {
+    #[inline]
+    fn drop(&mut self) {
+        self.storage.access.leave(self.amount);
+    }
+}

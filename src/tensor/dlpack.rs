@@ -1,0 +1,259 @@
+//! Zero-copy exchange with other libraries.
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::{Keeper, OwnedClaim, Tensor, TensorRef, Use};
+use crate::base::dlpack::{self, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
+use crate::base::{Context, DataType, Result, ensure, fail};
+use crate::device::{Address, Descriptor, Runtime};
+use crate::object::slab;
+
+/// What the legacy and the versioned structure have in common.
+pub(crate) trait Managed: Sized {
+    fn new(tensor: DLTensor, flags: u64) -> Self;
+    fn tensor(&self) -> &DLTensor;
+    fn deleter(&self) -> Option<unsafe extern "C" fn(*mut Self)>;
+    /// Fails if the rest of the structure cannot be read.
+    fn flags(&self) -> Result<u64>;
+    fn set_manager(&mut self, manager: *mut c_void);
+}
+
+impl Managed for DLManagedTensor {
+    fn new(tensor: DLTensor, _: u64) -> Self {
+        Self { tensor, manager: std::ptr::null_mut(), deleter: Some(delete_export::<Self>) }
+    }
+
+    fn tensor(&self) -> &DLTensor {
+        &self.tensor
+    }
+
+    fn deleter(&self) -> Option<unsafe extern "C" fn(*mut Self)> {
+        self.deleter
+    }
+
+    fn flags(&self) -> Result<u64> {
+        Ok(0)
+    }
+
+    fn set_manager(&mut self, manager: *mut c_void) {
+        self.manager = manager;
+    }
+}
+
+impl Managed for DLManagedTensorVersioned {
+    fn new(tensor: DLTensor, flags: u64) -> Self {
+        let (version, manager) = (dlpack::VERSION, std::ptr::null_mut());
+        Self { version, manager, deleter: Some(delete_export::<Self>), flags, tensor }
+    }
+
+    fn tensor(&self) -> &DLTensor {
+        &self.tensor
+    }
+
+    fn deleter(&self) -> Option<unsafe extern "C" fn(*mut Self)> {
+        self.deleter
+    }
+
+    fn flags(&self) -> Result<u64> {
+        let dlpack::Version { major, minor } = self.version;
+        ensure!(
+            major == dlpack::VERSION.major,
+            UNSUPPORTED,
+            "expected DLPack 1.x, got {major}.{minor}"
+        );
+        Ok(self.flags)
+    }
+
+    fn set_manager(&mut self, manager: *mut c_void) {
+        self.manager = manager;
+    }
+}
+
+#[repr(C)]
+struct Export<M> {
+    managed: M,
+    _claim: OwnedClaim,
+    /// Owns the extents and strides.
+    _tensor: Tensor,
+}
+
+/// # Safety
+/// `managed` is null, or came from `Tensor::export` and is not used again.
+unsafe extern "C" fn delete_export<M>(managed: *mut M) {
+    if let Some(export) = NonNull::new(managed.cast::<Export<M>>()) {
+        // SAFETY: the structure is the first field of an `Export` from the slab.
+        unsafe {
+            export.drop_in_place();
+            slab::free(export);
+        }
+    }
+}
+
+/// # Safety
+/// `managed` is a live `M`, and is not used again.
+unsafe fn call_deleter<M: Managed>(managed: *mut c_void) {
+    // SAFETY: the caller's contract.
+    unsafe { (*managed.cast::<M>()).deleter().map(|deleter| deleter(managed.cast())) };
+}
+
+impl Tensor {
+    /// Takes over a `DLManagedTensorVersioned`, without copying.
+    ///
+    /// The result offers copies but no slices, since the producer may still write to it.
+    ///
+    /// # Safety
+    /// `managed` follows DLPack, its elements are initialised, and any thread may call its deleter.
+    ///
+    /// # Errors
+    /// If the version, type or layout is invalid. The caller then still owns `managed`.
+    pub unsafe fn from_dlpack(managed: NonNull<c_void>) -> Result<Self> {
+        // SAFETY: the caller's contract.
+        unsafe { Self::import_managed(managed.cast::<DLManagedTensorVersioned>()) }
+    }
+
+    /// Takes over a `DLManagedTensor`, the form before DLPack 1.0.
+    ///
+    /// # Safety
+    /// As for [`from_dlpack`](Self::from_dlpack).
+    ///
+    /// # Errors
+    /// As for [`from_dlpack`](Self::from_dlpack).
+    pub unsafe fn from_dlpack_legacy(managed: NonNull<c_void>) -> Result<Self> {
+        // SAFETY: the caller's contract.
+        unsafe { Self::import_managed(managed.cast::<DLManagedTensor>()) }
+    }
+
+    /// Shares the memory as a `DLManagedTensorVersioned`, whose deleter the consumer must call.
+    ///
+    /// Until then the tensor offers no slices. Work on a GPU is not waited for.
+    ///
+    /// # Errors
+    /// If a slice of the memory exists, or DLPack defines no handle for the device.
+    pub fn to_dlpack(&self) -> Result<NonNull<c_void>> {
+        self.export::<DLManagedTensorVersioned>().map(NonNull::cast)
+    }
+
+    /// Shares the memory as a `DLManagedTensor`, the form before DLPack 1.0.
+    ///
+    /// # Errors
+    /// As for [`to_dlpack`](Self::to_dlpack), and if the tensor is read-only, which this form cannot say.
+    pub fn to_dlpack_legacy(&self) -> Result<NonNull<c_void>> {
+        ensure!(
+            !self.is_read_only(),
+            BORROW,
+            "to_dlpack_legacy: this form cannot mark a tensor read-only"
+        );
+        self.export::<DLManagedTensor>().map(NonNull::cast)
+    }
+
+    #[inline]
+    pub(crate) fn export<M: Managed>(&self) -> Result<NonNull<M>> {
+        let mut raw = self.0.raw;
+        if raw.device.uses_descriptors() {
+            let Address { handle, offset } = self.as_ref().address();
+            let api = &Runtime::of(raw.device)?.api;
+            // SAFETY: the tensor keeps its handle alive.
+            let data =
+                NonNull::new(handle).map(|handle| unsafe { api.export_memory(handle) }).transpose();
+            raw.data = data.context(|| "exporting a tensor")?.map_or(handle, NonNull::as_ptr);
+            raw.byte_offset = offset as u64;
+        }
+        let managed = M::new(raw, if self.is_read_only() { dlpack::FLAG_READ_ONLY } else { 0 });
+        let claim = OwnedClaim::new(self.storage(), Use::Native)?;
+        let mut managed =
+            slab::allocate(Export { managed, _claim: claim, _tensor: self.clone() }).cast::<M>();
+        // SAFETY: nothing else refers to the new structure.
+        unsafe { managed.as_mut().set_manager(managed.as_ptr().cast()) };
+        Ok(managed)
+    }
+
+    /// # Safety
+    /// As for [`from_dlpack`](Self::from_dlpack).
+    #[inline]
+    pub(crate) unsafe fn import_managed<M: Managed>(managed: NonNull<M>) -> Result<Self> {
+        // SAFETY: the caller's contract.
+        unsafe { Self::import_translated(managed, |dtype| dtype) }
+    }
+
+    /// Imports a tensor whose type code `translate` interprets.
+    ///
+    /// # Safety
+    /// As for [`from_dlpack`](Self::from_dlpack), with the translated type.
+    #[inline]
+    pub(crate) unsafe fn import_translated<M: Managed>(
+        managed: NonNull<M>,
+        translate: impl Fn(DataType) -> DataType,
+    ) -> Result<Self> {
+        // SAFETY: the caller's contract; the keeper is only made once nothing can fail.
+        let import = || unsafe {
+            let flags = managed.as_ref().flags()?;
+            let mut raw = *managed.as_ref().tensor();
+            raw.dtype = translate(raw.dtype);
+            if flags & dlpack::FLAG_SUBBYTE_PADDED != 0 && raw.dtype.item_size().is_none() {
+                fail!(UNSUPPORTED, "expected packed {} elements, got padded ones", raw.dtype);
+            }
+            let keeper = || Keeper::deleter(managed.as_ptr().cast(), call_deleter::<M>);
+            Self::import(&raw, keeper, flags & dlpack::FLAG_READ_ONLY != 0)
+        };
+        import().context(|| "importing a DLPack tensor")
+    }
+
+    /// Wraps memory in DLPack's meaning. `keeper` is only called on success.
+    ///
+    /// # Safety
+    /// As for [`TensorRef::from_raw`], for as long as the keeper lives.
+    #[inline]
+    pub(super) unsafe fn import(
+        raw: &DLTensor,
+        keeper: impl FnOnce() -> Keeper,
+        read_only: bool,
+    ) -> Result<Self> {
+        // SAFETY: the caller's contract; `data` is not followed before it is converted.
+        let tensor = unsafe { TensorRef::from_raw(raw) }?;
+        let device = raw.device;
+        let known = (1..=18).contains(&device.kind().code()) && device.index() as i32 >= 0;
+        ensure!(known || device.exists(), VALUE, "expected one of DLPack's devices, got {device}");
+        let Some(data) = NonNull::new(raw.data).filter(|_| device.uses_descriptors()) else {
+            // SAFETY: the caller's contract.
+            return Ok(unsafe { tensor.wrap(keeper(), read_only) });
+        };
+        let end = raw.byte_offset as usize + tensor.span()?.end as usize;
+        // SAFETY: the caller's contract, and the back end's for the handle.
+        unsafe {
+            let (handle, guard) = Runtime::of(device)?.api.import_memory(data, end)?;
+            Self::from_handle(
+                &DLTensor { data: handle.as_ptr(), ..*raw },
+                || (guard, keeper()),
+                read_only,
+            )
+        }
+    }
+
+    /// Wraps the memory of a device that uses descriptors. `raw.data` is the back end's handle.
+    ///
+    /// # Safety
+    /// As for [`import`](Self::import).
+    pub(crate) unsafe fn from_handle<K: Send + Sync + 'static>(
+        raw: &DLTensor,
+        keeper: impl FnOnce() -> K,
+        read_only: bool,
+    ) -> Result<Self> {
+        // SAFETY: the caller's contract; `data` is not followed before it is converted.
+        let start = unsafe { TensorRef::from_raw(raw) }?.span()?.start;
+        let offset = raw.byte_offset;
+        ensure!(
+            offset as isize + start >= 0,
+            VALUE,
+            "the strides reach {start} bytes from the offset {offset}"
+        );
+        let descriptor = Arc::new(Descriptor(Address { handle: raw.data, offset: 0 }));
+        let raw = DLTensor { data: Arc::as_ptr(&descriptor).cast_mut().cast(), ..*raw };
+        // SAFETY: the keeper holds the descriptor too.
+        unsafe {
+            Ok(TensorRef::from_raw(&raw)?
+                .wrap(Keeper::Boxed(Box::new((descriptor, keeper()))), read_only))
+        }
+    }
+}

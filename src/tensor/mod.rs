@@ -1,0 +1,23 @@
+//! Tensors: their memory, who may touch it, views, copies and DLPack.
+
+mod access;
+mod borrowed;
+mod copy;
+mod create;
+mod display;
+mod dlpack;
+mod guard;
+pub(crate) mod layout;
+mod owned;
+mod scalars;
+mod storage;
+mod strided;
+mod view;
+
+pub(crate) use access::{Claim, OwnedClaim, Use};
+pub use borrowed::TensorRef;
+pub(crate) use dlpack::Managed;
+pub use guard::{ReadGuard, WriteGuard};
+pub use owned::Tensor;
+pub(crate) use scalars::Scalar;
+pub(crate) use storage::{Keeper, Storage};
