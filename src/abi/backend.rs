@@ -192,8 +192,8 @@ pub unsafe extern "C" fn TVMBackendAnyListMoveFromPackedReturn(
 /// # Safety
 /// `list` has an item `index`.
 pub unsafe extern "C" fn TVMBackendAnyListResetItem(list: *mut Value, index: i32) -> i32 {
-    // SAFETY: the caller's contract.
     entry("TVMBackendAnyListResetItem", || {
+        // SAFETY: the caller's contract.
         item(list, index).map(|item| unsafe { *item = Value::NONE })
     })
 }

@@ -177,8 +177,8 @@ impl SymbolSource for Mapped {
     fn code(&self, generation: Generation, name: &str) -> Option<usize> {
         let symbol = match generation {
             Generation::Ffi => format!("{FFI_FUNCTION_PREFIX}{name}"),
-            // SAFETY: this symbol is a C string that names the entry function.
             Generation::Classic if name == library::CLASSIC_ENTRY => {
+                // SAFETY: this symbol is a C string that names the entry function.
                 unsafe { CStr::from_ptr(self.address(name)?.cast()) }.to_str().ok()?.to_owned()
             }
             Generation::Classic if is_reserved(name) => return None,

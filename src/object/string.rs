@@ -32,10 +32,10 @@ impl ByteArray {
     /// `data` is null, or points to `len` bytes that stay unchanged for `'a`.
     #[inline]
     pub(crate) unsafe fn as_slice<'a>(&self) -> &'a [u8] {
-        // SAFETY: the caller's contract.
         if self.data.is_null() {
             &[]
         } else {
+            // SAFETY: the caller's contract.
             unsafe { slice::from_raw_parts(self.data, self.len) }
         }
     }

@@ -115,8 +115,8 @@ impl<'a> TensorRef<'a> {
 
     #[inline]
     pub(crate) fn signed_shape(self) -> &'a [i64] {
-        // SAFETY: a tensor with axes has that many extents.
         if self.raw.ndim > 0 {
+            // SAFETY: a tensor with axes has that many extents.
             unsafe { slice::from_raw_parts(self.raw.shape, self.raw.ndim as usize) }
         } else {
             &[]

@@ -294,15 +294,15 @@ unsafe fn copy_on_devices(
     bytes: usize,
 ) -> Result<bool> {
     if from.0 == to.0 {
-        // SAFETY: the caller's contract; memory outlives the work of its device's streams.
         Stream::current(to.0)?
+            // SAFETY: the caller's contract; memory outlives the work of its device's streams.
             .enqueue("copying", |api| unsafe { api.copy(from.1, to.1, bytes) })?;
         return Ok(true);
     }
     let peer = &*Runtime::of(from.0)?.api;
     Stream::current(from.0)?.synchronize()?;
-    // SAFETY: the caller's contract; the wait ends the use of the peer's memory.
     finish(to.0, |stream| {
+        // SAFETY: the caller's contract; the wait ends the use of the peer's memory.
         stream.enqueue("copying from a peer", |api| unsafe {
             api.copy_from_peer(peer, from.1, to.1, bytes)
         })

@@ -51,8 +51,8 @@ impl Tensor {
         let tensor = Self::allocate(shape.as_ref(), dtype, device, Purpose::InStreamOrder)?;
         let (start, bytes) = (tensor.as_ref().address(), tensor.byte_len());
         if bytes > 0 {
-            // SAFETY: the range is the new allocation, which is not reused before the stream passes.
             Stream::current(device)?
+                // SAFETY: the range is the new allocation, which is not reused before the stream passes.
                 .enqueue("zeroing a tensor", |api| unsafe { api.zero(start, bytes) })?;
         }
         Ok(tensor)

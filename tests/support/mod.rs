@@ -232,3 +232,28 @@ pub fn compile_c(source: &str, output: &Path, flags: &[&str]) {
         .status();
     assert!(status.expect("a C compiler").success());
 }
+
+/// Loads a tvm-ffi library that holds nothing but this module tree.
+pub fn library_with_blob(blob: &[u8]) -> Result<Module> {
+    let folder = tempfile::tempdir().unwrap();
+    let bytes: Vec<_> = blob.len().to_le_bytes().iter().chain(blob).map(u8::to_string).collect();
+    let source = format!("const unsigned char __tvm_ffi__library_bin[] = {{{}}};", bytes.join(","));
+    compile_c(&source, &folder.path().join("blob.so"), &[]);
+    try_load(folder.path().join("blob.so"))
+}
+
+/// A copy of `tensor` that starts at 16 modulo 64, as NumPy's large arrays do.
+pub fn unaligned(tensor: &Tensor) -> Tensor {
+    let padded = Tensor::from_slice(
+        &[vec![0; 16], tensor.to_bytes().unwrap()].concat(),
+        [16 + tensor.byte_len()],
+    );
+    padded.unwrap().view(tensor.shape(), tensor.dtype(), 16).unwrap()
+}
+
+/// A size from `/proc/self/status`.
+pub fn status_bytes(field: &str) -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
+}

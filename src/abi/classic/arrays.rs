@@ -137,8 +137,8 @@ pub unsafe extern "C" fn TVMArrayCopyFromBytes(
     bytes: usize,
 ) -> i32 {
     entry("TVMArrayCopyFromBytes", || {
-        // SAFETY: the caller's contract, and the size is checked.
         array.with("an array", |array| {
+            // SAFETY: the caller's contract, and the size is checked.
             expect_buffer(array, data, bytes).and_then(|()| unsafe { array.unpack(data.cast()) })
         })
     })
@@ -152,8 +152,8 @@ pub unsafe extern "C" fn TVMArrayCopyToBytes(
     bytes: usize,
 ) -> i32 {
     entry("TVMArrayCopyToBytes", || {
-        // SAFETY: the caller's contract, and the size is checked.
         array.with("an array", |array| {
+            // SAFETY: the caller's contract, and the size is checked.
             expect_buffer(array, data, bytes).and_then(|()| unsafe { array.pack(data.cast()) })
         })
     })

@@ -31,8 +31,8 @@ pub unsafe extern "C" fn TVMSetStream(
     device_id: i32,
     stream: *mut c_void,
 ) -> i32 {
-    // SAFETY: the caller's contract.
     entry("TVMSetStream", || {
+        // SAFETY: the caller's contract.
         unsafe { streams::resolve(Device::from_c(device_type, device_id), stream) }?
             .make_current()
             .map(drop)
@@ -49,11 +49,11 @@ pub unsafe extern "C" fn TVMSynchronize(
     stream: *mut c_void,
 ) -> i32 {
     let device = Device::from_c(device_type, device_id);
-    // SAFETY: the caller's contract.
     entry("TVMSynchronize", || {
         if stream.is_null() {
             device.synchronize()
         } else {
+            // SAFETY: the caller's contract.
             unsafe { streams::resolve(device, stream) }?.synchronize()
         }
     })

@@ -145,10 +145,10 @@ pub(crate) unsafe fn extents<'a>(shape: *const i64, rank: i32) -> Result<&'a [us
     let limit = limits::RANK;
     ensure!((0..=limit as i32).contains(&rank), VALUE, "expected 0 to {limit} axes, got {rank}");
     ensure!(rank == 0 || !shape.is_null(), VALUE, "expected a shape of {rank} axes, got null");
-    // SAFETY: the caller's contract.
     layout::unsigned(if rank == 0 {
         &[]
     } else {
+        // SAFETY: the caller's contract.
         unsafe { std::slice::from_raw_parts(shape, rank as usize) }
     })
 }

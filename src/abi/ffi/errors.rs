@@ -28,10 +28,10 @@ pub unsafe extern "C" fn TVMFFIErrorSetRaisedFromCStrParts(
     parts: *const Text,
     count: i32,
 ) {
-    // SAFETY: the caller's contract.
     let parts = if parts.is_null() {
         &[]
     } else {
+        // SAFETY: the caller's contract.
         unsafe { std::slice::from_raw_parts(parts, count.max(0) as usize) }
     };
     raised::raise(Error::new(kind_of(&kind), parts.iter().map(Text::lossy).collect::<String>()));

@@ -68,8 +68,8 @@ pub extern "C" fn TVMFFIObjectCreateOpaque(
 
 pub extern "C" fn TVMFFIAnyViewToOwnedAny(view: Option<&ValueRef<'_>>, out: Out<'_, Value>) -> i32 {
     produce("TVMFFIAnyViewToOwnedAny", out, || match need(view, "a value")? {
-        // SAFETY: as in TVM, the C caller answers for how long the pointer is used.
         view if view.raw.type_index == ty::TENSOR_POINTER => {
+            // SAFETY: as in TVM, the C caller answers for how long the pointer is used.
             Ok(unsafe { Value::from_raw(view.raw) })
         }
         view => view.keep(),

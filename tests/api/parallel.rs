@@ -1,0 +1,223 @@
+//! Parallel launches. The pool is process-wide, so each test has a process to itself.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
+
+use packrt::parallel::{launch, set_thread_count, thread_count};
+use packrt::{Device, Error, ErrorKind, Tensor, registry};
+use rayon::prelude::*;
+
+use crate::support::{assert_fails, isolated, isolated_with};
+
+fn with_threads(count: usize, body: impl FnOnce()) {
+    isolated(|| {
+        set_thread_count(count).unwrap();
+        body();
+    });
+}
+
+fn counters<const N: usize>() -> [AtomicUsize; N] {
+    [const { AtomicUsize::new(0) }; N]
+}
+
+fn workers() -> usize {
+    let names = std::fs::read_dir("/proc/self/task")
+        .unwrap()
+        .filter_map(|task| std::fs::read_to_string(task.ok()?.path().join("comm")).ok());
+    names.filter(|name| name.starts_with("packrt-")).count()
+}
+
+/// The second phase reads what other tasks wrote in the first.
+fn two_phases() {
+    let (cells, sum) = (counters::<64>(), AtomicUsize::new(0));
+    let outcome = launch(None, |task| {
+        task.share_of(64).for_each(|index| cells[index].store(index + 1, SeqCst));
+        task.barrier()?;
+        sum.fetch_add(task.share_of(64).map(|index| cells[63 - index].load(SeqCst)).sum(), SeqCst);
+        Ok(())
+    });
+    assert_eq!((outcome.is_ok(), sum.into_inner()), (true, 64 * 65 / 2));
+}
+
+#[test]
+fn more_tasks_than_threads_cover_everything_once_but_cannot_meet() {
+    with_threads(2, || {
+        let cells = counters::<100>();
+        launch(Some(8), |task| {
+            Ok(task.share_of(100).for_each(|index| _ = cells[index].fetch_add(1, SeqCst)))
+        })
+        .unwrap();
+        assert!(cells.iter().all(|cell| cell.load(SeqCst) == 1));
+        let ignoring_the_refusal = launch(Some(8), |task| Ok(drop(task.barrier())));
+        assert_fails(ignoring_the_refusal, "RuntimeError", &["8 tasks", "2 threads"]);
+        launch(Some(2), |task| task.barrier()).unwrap();
+        launch(Some(0), |_| panic!("there are no tasks")).unwrap();
+        assert_fails(launch(Some(usize::MAX), |_| Ok(())), "ValueError", &["at most"]);
+    });
+}
+
+#[test]
+fn no_error_or_panic_is_lost_and_a_failed_task_leaves_the_barrier() {
+    with_threads(1, || {
+        for threads in [1, 4] {
+            set_thread_count(threads).unwrap();
+            for _ in 0..500 {
+                let outcome = launch(None, |task| match task.index() + 1 == task.count() {
+                    true => Err(Error::new(ErrorKind::VALUE, "the last task failed")),
+                    false => task.barrier().and_then(|()| task.barrier()),
+                });
+                assert_fails(outcome, "ValueError", &["the last task failed"]);
+            }
+            let outcome = launch(Some(6), |task| {
+                if task.index() >= 3 { panic!("task {}", task.index()) } else { Ok(()) }
+            });
+            assert_fails(outcome, "RuntimeError", &["task 3"]);
+            two_phases();
+        }
+    });
+}
+
+#[test]
+fn concurrent_callers_share_a_bounded_pool() {
+    with_threads(4, || {
+        thread::scope(|scope| {
+            (0..8).for_each(|_| _ = scope.spawn(|| (0..1000).for_each(|_| two_phases())))
+        });
+        assert_eq!(workers(), 3);
+    });
+}
+
+#[test]
+fn launches_nest() {
+    with_threads(4, || {
+        let grid = counters::<16>();
+        let row = |row: usize| {
+            launch(Some(4), |task| Ok(_ = grid[row * 4 + task.index()].fetch_add(1, SeqCst)))
+        };
+        launch(Some(4), |task| row(task.index()).map(|()| two_phases())).unwrap();
+        assert!(grid.iter().all(|cell| cell.load(SeqCst) == 1));
+    });
+}
+
+#[test]
+fn launches_work_inside_the_users_rayon_pool() {
+    with_threads(3, || {
+        for threads in [1, 4] {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            pool.install(|| (0..200).into_par_iter().for_each(|_| two_phases()));
+        }
+    });
+}
+
+#[test]
+fn the_count_can_change_between_and_during_launches() {
+    with_threads(2, || {
+        thread::scope(|scope| {
+            scope.spawn(|| (0..2000).for_each(|_| two_phases()));
+            (0..60).for_each(|round| set_thread_count(1 + round % 5).unwrap());
+        });
+        launch(None, |task| Ok(assert_eq!(task.count(), 5))).unwrap();
+        assert_fails(set_thread_count(0), "ValueError", &["got 0"]);
+    });
+}
+
+#[test]
+fn one_thread_means_the_caller() {
+    isolated_with(&[("TVM_NUM_THREADS", "1")], || {
+        let caller = thread::current().id();
+        launch(Some(4), |_| Ok(assert_eq!(thread::current().id(), caller))).unwrap();
+        assert_eq!((thread_count(), workers()), (1, 0));
+    });
+}
+
+fn affinity() -> String {
+    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+    status.lines().find(|line| line.starts_with("Cpus_allowed_list")).unwrap().into()
+}
+
+#[test]
+fn the_default_follows_the_affinity_mask_and_nothing_is_pinned() {
+    isolated_with(&[("TVM_NUM_THREADS", "nonsense")], || {
+        // SAFETY: the set is plain data of the size given.
+        unsafe {
+            let mut one_cpu = std::mem::zeroed();
+            libc::CPU_SET(libc::sched_getcpu() as usize, &mut one_cpu);
+            assert_eq!(libc::sched_setaffinity(0, size_of_val(&one_cpu), &one_cpu), 0);
+        }
+        assert_eq!(thread_count(), 1);
+    });
+}
+
+#[test]
+fn workers_inherit_the_callers_affinity() {
+    with_threads(3, || {
+        let before = affinity();
+        launch(None, |task| task.barrier().map(|()| assert_eq!(affinity(), before))).unwrap();
+        assert_eq!(affinity(), before);
+    });
+}
+
+#[test]
+fn idle_workers_go_to_sleep() {
+    with_threads(4, || {
+        two_phases();
+        let is_asleep = |task: std::fs::DirEntry| {
+            let stat = std::fs::read_to_string(task.path().join("stat")).unwrap();
+            !stat.contains("(packrt-") || stat.contains(") S ")
+        };
+        while !std::fs::read_dir("/proc/self/task").unwrap().flatten().all(is_asleep) {
+            thread::sleep(Duration::from_millis(10));
+        }
+        two_phases();
+    });
+}
+
+/// Runs `body` in a forked child, which must end well and soon.
+fn in_child(body: impl FnOnce()) {
+    // SAFETY: the child runs only `body`, and leaves without running exit handlers.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::alarm(60);
+            libc::_exit(
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_err().into(),
+            );
+        }
+        let mut status = -1;
+        assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+    }
+}
+
+fn use_everything() {
+    two_phases();
+    launch(None, |task| task.barrier()).unwrap();
+    registry::replace("fork.f", || 1);
+    Tensor::zeros::<f32>([256], Device::CPU).unwrap();
+}
+
+// Under qemu a forked child cannot start threads.
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn fork_before_during_and_after_launches() {
+    with_threads(4, || {
+        in_child(use_everything);
+        use_everything();
+        in_child(|| launch(None, |task| Ok(assert_eq!(task.count(), 4))).unwrap());
+        let done = AtomicBool::new(false);
+        thread::scope(|scope| {
+            for _ in 0..2 {
+                scope.spawn(|| std::iter::repeat_with(use_everything).find(|()| done.load(SeqCst)));
+            }
+            let forks = std::panic::catch_unwind(|| (0..40).for_each(|_| in_child(use_everything)));
+            done.store(true, SeqCst);
+            forks.unwrap();
+        });
+        launch(None, |task| {
+            Ok(if task.index() == 0 {
+                in_child(use_everything)
+            })
+        })
+        .unwrap();
+    });
+}

@@ -1,0 +1,186 @@
+//! Weight files, against those that TVM and the safetensors package wrote.
+
+use std::fs;
+use std::path::Path;
+
+use packrt::{DataType, Tensor, Weights};
+use proptest::prelude::*;
+
+use crate::seeded;
+use crate::support::{assert_fails, fixture, floats, npy};
+
+fn check_mixed(weights: &Weights, overrides: &str) {
+    assert_eq!(weights.len(), 11);
+    for (name, tensor) in weights.iter() {
+        let candidates = [overrides, "expected"]
+            .map(|folder| fixture(&format!("modern/weights/{folder}/{name}.npy")));
+        let expected = npy(candidates.iter().find(|path| path.exists()).unwrap());
+        let dtype = if name == "brain" { DataType::BF16 } else { expected.dtype() };
+        assert_eq!((tensor.dtype(), tensor.shape()), (dtype, expected.shape()), "{name}");
+        assert_eq!(tensor.to_bytes().unwrap(), expected.to_bytes().unwrap(), "{name}");
+    }
+}
+
+#[test]
+fn every_format_gives_the_tensors_that_were_saved() {
+    for name in ["mixed.params", "mixed.safetensors", "cache-raw", "cache-raw/tensor-cache.json"] {
+        check_mixed(
+            &Weights::load(fixture(&format!("modern/weights/{name}"))).unwrap(),
+            "expected",
+        );
+    }
+    check_mixed(&Weights::load(fixture("modern/weights/cache-bf16")).unwrap(), "expected-bf16");
+}
+
+#[test]
+fn what_we_write_the_safetensors_crate_reads() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, weights) = (
+        folder.path().join("w.safetensors"),
+        Weights::load(fixture("modern/weights/mixed.params")).unwrap(),
+    );
+    weights.save(&path).unwrap();
+    let bytes = fs::read(path).unwrap();
+    let theirs = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    weights.iter().for_each(|(name, tensor)| {
+        assert_eq!(theirs.tensor(name).unwrap().data(), tensor.to_bytes().unwrap())
+    });
+}
+
+#[test]
+fn names_are_in_natural_order() {
+    let names = ["a", "p_2", "p_2b", "p_010", "p_10", "p_99999999999999999999999", "q"];
+    let weights: Weights = names.iter().rev().map(|name| (*name, floats(&[]))).collect();
+    assert_eq!(weights.iter().map(|(name, _)| name).collect::<Vec<_>>(), names);
+    assert!(names.iter().all(|name| weights.get(name).is_some()) && weights.get("p_3").is_none());
+}
+
+#[test]
+fn a_file_cut_at_any_byte_is_an_error_with_the_offset() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["w.params", "w.safetensors"] {
+        let path = folder.path().join(name);
+        Weights::from_iter([("a", floats(&[1.0, 2.0])), ("b", floats(&[3.0]))])
+            .save(&path)
+            .unwrap();
+        let whole = fs::read(&path).unwrap();
+        for len in 0..whole.len() {
+            fs::write(&path, &whole[..len]).unwrap();
+            assert_fails(Weights::load(&path), "ValueError", &[name, "offset"]);
+        }
+    }
+}
+
+#[test]
+fn lying_lengths_fail_before_allocating() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("w.params");
+    Weights::from_iter([("a", floats(&[1.0]))]).save(&path).unwrap();
+    let whole = fs::read(&path).unwrap();
+    // The magic number, the count of names, a name's length, the count of tensors, an extent, a size.
+    for offset in [0, 16, 24, 33, 73, 81] {
+        let mut damaged = whole.clone();
+        damaged[offset..offset + 8].copy_from_slice(&(1u64 << 60).to_le_bytes());
+        fs::write(&path, damaged).unwrap();
+        assert_fails(Weights::load(&path), "ValueError", &[]);
+    }
+}
+
+/// A copy of a cache whose index has been edited.
+fn edited_cache(folder: &Path, edit: impl Fn(String) -> String) -> packrt::Result<Weights> {
+    for entry in fs::read_dir(fixture("modern/weights/cache-raw")).unwrap().flatten() {
+        fs::copy(entry.path(), folder.join(entry.file_name())).unwrap();
+    }
+    let index = folder.join("tensor-cache.json");
+    fs::write(&index, edit(fs::read_to_string(&index).unwrap())).unwrap();
+    Weights::load(folder)
+}
+
+#[test]
+fn a_cache_is_checked_against_its_shards_and_stays_in_its_folder() {
+    let temporary = tempfile::Builder::new().prefix("poids à tester ").tempdir().unwrap();
+    let folder = temporary.path();
+    check_mixed(
+        &edited_cache(folder, |json| format!("\u{feff}{}", json.replace('\n', "\r\n"))).unwrap(),
+        "expected",
+    );
+    for escape in ["../params_shard_0", "/etc/params_shard_0", "a/../../params_shard_0"] {
+        assert_fails(
+            edited_cache(folder, |json| json.replace("params_shard_0", escape)),
+            "ValueError",
+            &["inside", escape],
+        );
+    }
+    assert_fails(
+        edited_cache(folder, |json| json.replace("\"byteOffset\": 0", "\"byteOffset\": 99999")),
+        "ValueError",
+        &["99999"],
+    );
+    assert_fails(
+        edited_cache(folder, |json| json.replace("float64", "float32")),
+        "ValueError",
+        &["scalar", "4 bytes"],
+    );
+    assert_fails(
+        edited_cache(folder, |json| json[..json.len() / 2].into()),
+        "ValueError",
+        &["JSON"],
+    );
+    assert_fails(edited_cache(folder, |_| "[".repeat(100_000)), "ValueError", &["JSON"]);
+    edited_cache(folder, |json| json).unwrap();
+    fs::write(folder.join("params_shard_1.bin"), [0; 3]).unwrap();
+    assert_fails(Weights::load(folder), "ValueError", &["params_shard_1.bin", "found 3"]);
+}
+
+#[test]
+fn a_failed_save_leaves_the_old_file_and_links_are_followed() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, link) = (folder.path().join("w.params"), folder.path().join("link.params"));
+    let mut weights = Weights::from_iter([("a", floats(&[1.0]))]);
+    weights.save(&path).unwrap();
+    std::os::unix::fs::symlink(&path, &link).unwrap();
+    let busy = floats(&[2.0]);
+    weights.insert("b", busy.clone());
+    let writer = busy.write::<f32>().unwrap();
+    assert_fails(weights.save(&link), "BufferError", &["`b`"]);
+    assert_eq!(
+        (Weights::load(&path).unwrap().len(), fs::read_dir(&folder).unwrap().count()),
+        (1, 2)
+    );
+    drop(writer);
+    weights.save(&link).unwrap();
+    assert!(Weights::load(&path).unwrap().len() == 2 && link.is_symlink());
+    assert_fails(Weights::load("/dev/null"), "ValueError", &["regular file"]);
+}
+
+fn any_tensor() -> impl Strategy<Value = Tensor> {
+    let dtypes =
+        ["bool", "int8", "uint16", "bfloat16", "float32", "int64", "complex64", "float8_e5m2"];
+    (prop::sample::select(dtypes.to_vec()), prop::collection::vec(0usize..4, 0..4), any::<u8>())
+        .prop_map(|(dtype, shape, seed)| {
+            let dtype: DataType = dtype.parse().unwrap();
+            let len = shape.iter().product::<usize>() * dtype.item_size().unwrap();
+            Tensor::from_bytes(
+                &(0..len).map(|index| seed ^ index as u8).collect::<Vec<_>>(),
+                shape,
+                dtype,
+            )
+            .unwrap()
+        })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 48, ..seeded() })]
+
+    #[test]
+    fn weights_round_trip(named in prop::collection::btree_map(".{0,8}", any_tensor(), 0..5), name in "w[.](params|safetensors)") {
+        let folder = tempfile::tempdir().unwrap();
+        let content = |weights: &Weights| {
+            let describe = |(name, tensor): (&str, &Tensor)| (name.to_owned(), tensor.dtype(), tensor.shape().to_vec(), tensor.to_bytes().unwrap());
+            weights.iter().map(describe).collect::<Vec<_>>()
+        };
+        let weights = Weights::from_iter(named);
+        weights.save(folder.path().join(&name)).unwrap();
+        prop_assert_eq!(content(&Weights::load(folder.path().join(&name)).unwrap()), content(&weights));
+    }
+}
