@@ -1,7 +1,11 @@
-use crate::base::{Result, fail};
-use crate::device::DeviceApi;
+//! OpenCL 1.2 and later, through whichever loader is installed.
 
-pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
-    fail!(UNSUPPORTED, "this build has no back end for opencl")
-}
+mod device;
+mod driver;
+mod error;
 pub mod interop;
+mod memory;
+mod program;
+mod stream;
+
+pub(crate) use device::discover;

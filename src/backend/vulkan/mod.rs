@@ -1,7 +1,18 @@
-use crate::base::{Result, fail};
-use crate::device::DeviceApi;
+//! Vulkan 1.2 and later, through whichever loader is installed.
+//!
+//! A device has one queue. Each stream gathers its commands into batches, and numbers those on a
+//! timeline semaphore of its own.
 
-pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
-    fail!(UNSUPPORTED, "this build has no back end for vulkan")
-}
+mod batch;
+mod device;
+mod driver;
+mod error;
+mod event;
+mod features;
 pub mod interop;
+mod memory;
+mod program;
+mod spirv;
+mod stream;
+
+pub(crate) use device::discover;

@@ -1,0 +1,306 @@
+//! The loader's functions, with status codes turned into errors, and the constants that we use.
+//!
+//! Every function here is unsafe on the terms of the OpenCL specification.
+#![allow(non_snake_case, reason = "the functions keep OpenCL's names")]
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+
+use bytemuck::Pod;
+use libloading::Library;
+
+use super::error::check;
+use crate::base::{Error, Result, error};
+
+/// Any of OpenCL's objects.
+pub(super) type Handle = *mut c_void;
+
+pub(super) const PLATFORM_VERSION: u32 = 0x0901;
+pub(super) const PLATFORM_NAME: u32 = 0x0902;
+pub(super) const DEVICE_TYPE: u32 = 0x1000;
+pub(super) const DEVICE_MAX_COMPUTE_UNITS: u32 = 0x1002;
+pub(super) const DEVICE_MAX_WORK_GROUP_SIZE: u32 = 0x1004;
+pub(super) const DEVICE_MAX_WORK_ITEM_SIZES: u32 = 0x1005;
+pub(super) const DEVICE_MAX_CLOCK_FREQUENCY: u32 = 0x100C;
+pub(super) const DEVICE_MAX_MEM_ALLOC_SIZE: u32 = 0x1010;
+pub(super) const DEVICE_MEM_BASE_ADDR_ALIGN: u32 = 0x1019;
+pub(super) const DEVICE_GLOBAL_MEM_CACHE_SIZE: u32 = 0x101E;
+pub(super) const DEVICE_GLOBAL_MEM_SIZE: u32 = 0x101F;
+pub(super) const DEVICE_LOCAL_MEM_SIZE: u32 = 0x1023;
+pub(super) const DEVICE_NAME: u32 = 0x102B;
+pub(super) const DRIVER_VERSION: u32 = 0x102D;
+pub(super) const DEVICE_VERSION: u32 = 0x102F;
+pub(super) const DEVICE_EXTENSIONS: u32 = 0x1030;
+pub(super) const DEVICE_PLATFORM: u32 = 0x1031;
+pub(super) const DEVICE_HOST_UNIFIED_MEMORY: u32 = 0x1035;
+pub(super) const DEVICE_SVM_CAPABILITIES: u32 = 0x1053;
+pub(super) const CONTEXT_DEVICES: u32 = 0x1081;
+pub(super) const CONTEXT_PLATFORM: usize = 0x1084;
+pub(super) const QUEUE_CONTEXT: u32 = 0x1090;
+pub(super) const QUEUE_DEVICE: u32 = 0x1091;
+pub(super) const QUEUE_PROPERTIES: u32 = 0x1093;
+pub(super) const MEM_SIZE: u32 = 0x1102;
+pub(super) const MEM_CONTEXT: u32 = 0x1106;
+pub(super) const MEM_ASSOCIATED_MEMOBJECT: u32 = 0x1107;
+pub(super) const MEM_OFFSET: u32 = 0x1108;
+pub(super) const PROGRAM_DEVICES: u32 = 0x1163;
+pub(super) const PROGRAM_BINARY_SIZES: u32 = 0x1165;
+pub(super) const PROGRAM_BINARIES: u32 = 0x1166;
+pub(super) const PROGRAM_BUILD_LOG: u32 = 0x1183;
+pub(super) const KERNEL_NUM_ARGS: u32 = 0x1191;
+pub(super) const KERNEL_WORK_GROUP_SIZE: u32 = 0x11B0;
+pub(super) const KERNEL_LOCAL_MEM_SIZE: u32 = 0x11B2;
+pub(super) const EVENT_COMMAND_EXECUTION_STATUS: u32 = 0x11D3;
+pub(super) const BUFFER_CREATE_TYPE_REGION: u32 = 0x1220;
+pub(super) const PROFILING_COMMAND_END: u32 = 0x1283;
+
+pub(super) const DEVICE_TYPE_CPU: u64 = 2;
+pub(super) const DEVICE_TYPE_GPU: u64 = 4;
+pub(super) const DEVICE_TYPE_ALL: u64 = 0xFFFF_FFFF;
+pub(super) const QUEUE_OUT_OF_ORDER: u64 = 1;
+pub(super) const QUEUE_PROFILING: u64 = 2;
+pub(super) const MEM_READ_WRITE: u64 = 1;
+pub(super) const MEM_ALLOC_HOST_PTR: u64 = 16;
+pub(super) const MAP_READ_WRITE: u64 = 3;
+pub(super) const COMPLETE: i32 = 0;
+pub(super) const BLOCKING: u32 = 1;
+pub(super) const ASYNCHRONOUS: u32 = 0;
+
+const OVERRIDE: &str = "PACKRT_OPENCL_LIBRARY";
+const LIBRARY: &str = if cfg!(windows) {
+    "OpenCL.dll"
+} else if cfg!(target_vendor = "apple") {
+    "/System/Library/Frameworks/OpenCL.framework/OpenCL"
+} else {
+    "libOpenCL.so.1"
+};
+
+fn library() -> Result<&'static Library> {
+    static LOADED: OnceLock<Result<Library>> = OnceLock::new();
+    let loaded = LOADED.get_or_init(|| {
+        let name = std::env::var_os(OVERRIDE).unwrap_or(LIBRARY.into());
+        // SAFETY: this is the system's loader, or the one that the user named.
+        unsafe { Library::new(&name) }.map_err(|cause| {
+            let detail = std::error::Error::source(&cause).unwrap_or(&cause);
+            error!(RUNTIME, "cannot load the OpenCL loader {}: {detail}", name.display())
+        })
+    });
+    loaded.as_ref().map_err(Error::clone)
+}
+
+/// Finds a function at its first use, so that an old loader only lacks what it lacks.
+macro_rules! resolve {
+    ($name:ident: $signature:ty) => {{
+        static FOUND: OnceLock<Result<$signature>> = OnceLock::new();
+        let found = FOUND.get_or_init(|| {
+            // SAFETY: the signature is the specification's, and the library is never unloaded.
+            let symbol = unsafe { library()?.get::<$signature>(stringify!($name)) };
+            let absent = |_| error!(UNSUPPORTED, "the OpenCL loader lacks {}", stringify!($name));
+            symbol.map(|symbol| *symbol).map_err(absent)
+        });
+        *found.as_ref().map_err(Error::clone)?
+    }};
+}
+
+/// Functions that return a status.
+macro_rules! commands {
+    ($($name:ident($($arg:ident: $type:ty),*);)*) => {$(
+        #[allow(clippy::too_many_arguments, reason = "OpenCL's signature")]
+        pub(super) unsafe fn $name($($arg: $type),*) -> Result<()> {
+            let function = resolve!($name: unsafe extern "system" fn($($type),*) -> i32);
+            // SAFETY: the caller's contract.
+            check(stringify!($name), unsafe { function($($arg),*) })
+        }
+    )*};
+}
+
+/// Functions that return a pointer, and a status through a last parameter.
+macro_rules! constructors {
+    ($($name:ident($($arg:ident: $type:ty),*);)*) => {$(
+        #[allow(clippy::too_many_arguments, reason = "OpenCL's signature")]
+        pub(super) unsafe fn $name($($arg: $type),*) -> Result<Handle> {
+            let function =
+                resolve!($name: unsafe extern "system" fn($($type,)* *mut i32) -> Handle);
+            let mut status = 0;
+            // SAFETY: the caller's contract.
+            let made = unsafe { function($($arg,)* &mut status) };
+            check(stringify!($name), status).map(|()| made)
+        }
+    )*};
+}
+
+type Out = *mut c_void;
+type In = *const c_void;
+type List = *const Handle;
+
+commands! {
+    clGetPlatformIDs(room: u32, platforms: *mut Handle, count: *mut u32);
+    clGetDeviceIDs(platform: Handle, sort: u64, room: u32, devices: *mut Handle, count: *mut u32);
+    clGetPlatformInfo(of: Handle, name: u32, room: usize, value: Out, size: *mut usize);
+    clGetDeviceInfo(of: Handle, name: u32, room: usize, value: Out, size: *mut usize);
+    clGetContextInfo(of: Handle, name: u32, room: usize, value: Out, size: *mut usize);
+    clGetCommandQueueInfo(of: Handle, name: u32, room: usize, value: Out, size: *mut usize);
+    clGetMemObjectInfo(of: Handle, name: u32, room: usize, value: Out, size: *mut usize);
+    clGetProgramInfo(of: Handle, name: u32, room: usize, value: Out, size: *mut usize);
+    clGetKernelInfo(of: Handle, name: u32, room: usize, value: Out, size: *mut usize);
+    clGetEventInfo(of: Handle, name: u32, room: usize, value: Out, size: *mut usize);
+    clGetEventProfilingInfo(of: Handle, name: u32, room: usize, value: Out, size: *mut usize);
+    clGetProgramBuildInfo(of: Handle, on: Handle, name: u32, room: usize, value: Out, size: *mut usize);
+    clGetKernelWorkGroupInfo(of: Handle, on: Handle, name: u32, room: usize, value: Out, size: *mut usize);
+    clRetainDevice(device: Handle);
+    clRetainContext(context: Handle);
+    clRetainCommandQueue(queue: Handle);
+    clRetainMemObject(buffer: Handle);
+    clReleaseContext(context: Handle);
+    clReleaseCommandQueue(queue: Handle);
+    clReleaseMemObject(buffer: Handle);
+    clReleaseProgram(program: Handle);
+    clReleaseKernel(kernel: Handle);
+    clReleaseEvent(event: Handle);
+    clBuildProgram(program: Handle, count: u32, devices: List, options: *const c_char, notify: In, data: In);
+    clSetKernelArg(kernel: Handle, index: u32, size: usize, value: In);
+    clSetKernelArgSVMPointer(kernel: Handle, index: u32, pointer: In);
+    clFlush(queue: Handle);
+    clFinish(queue: Handle);
+    clWaitForEvents(count: u32, events: List);
+    clEnqueueMarkerWithWaitList(queue: Handle, waits: u32, after: List, event: *mut Handle);
+    clEnqueueBarrierWithWaitList(queue: Handle, waits: u32, after: List, event: *mut Handle);
+    clEnqueueReadBuffer(queue: Handle, from: Handle, blocking: u32, offset: usize, bytes: usize,
+        to: Out, waits: u32, after: List, event: *mut Handle);
+    clEnqueueWriteBuffer(queue: Handle, to: Handle, blocking: u32, offset: usize, bytes: usize,
+        from: In, waits: u32, after: List, event: *mut Handle);
+    clEnqueueCopyBuffer(queue: Handle, from: Handle, to: Handle, from_offset: usize,
+        to_offset: usize, bytes: usize, waits: u32, after: List, event: *mut Handle);
+    clEnqueueFillBuffer(queue: Handle, to: Handle, pattern: In, pattern_size: usize, offset: usize,
+        bytes: usize, waits: u32, after: List, event: *mut Handle);
+    clEnqueueSVMMemcpy(queue: Handle, blocking: u32, to: Out, from: In, bytes: usize, waits: u32,
+        after: List, event: *mut Handle);
+    clEnqueueUnmapMemObject(queue: Handle, buffer: Handle, mapping: Out, waits: u32, after: List,
+        event: *mut Handle);
+    clEnqueueNDRangeKernel(queue: Handle, kernel: Handle, axes: u32, origin: *const usize,
+        global: *const usize, local: *const usize, waits: u32, after: List, event: *mut Handle);
+}
+
+constructors! {
+    clCreateContext(properties: *const usize, count: u32, devices: List, notify: In, data: In);
+    clCreateCommandQueue(context: Handle, device: Handle, properties: u64);
+    clCreateBuffer(context: Handle, flags: u64, bytes: usize, host: Out);
+    clCreateSubBuffer(buffer: Handle, flags: u64, form: u32, region: In);
+    clCreateProgramWithSource(context: Handle, count: u32, texts: *const *const u8, lengths: *const usize);
+    clCreateProgramWithBinary(context: Handle, count: u32, devices: List, lengths: *const usize,
+        binaries: *const *const u8, statuses: *mut i32);
+    clCreateKernel(program: Handle, name: *const c_char);
+    clEnqueueMapBuffer(queue: Handle, buffer: Handle, blocking: u32, flags: u64, offset: usize,
+        bytes: usize, waits: u32, after: List, event: *mut Handle);
+}
+
+type UsmCopy = unsafe extern "system" fn(Handle, u32, Out, In, usize, u32, List, Out) -> i32;
+type UsmArgument = unsafe extern "system" fn(Handle, u32, In) -> i32;
+
+/// The functions of `cl_intel_unified_shared_memory`, which each platform supplies itself.
+#[derive(Clone, Copy)]
+pub(super) struct Usm {
+    copy: UsmCopy,
+    set_argument: UsmArgument,
+}
+
+impl Usm {
+    pub(super) unsafe fn of(platform: Handle) -> Result<Self> {
+        let lookup = resolve!(clGetExtensionFunctionAddressForPlatform:
+            unsafe extern "system" fn(Handle, *const c_char) -> In);
+        let find = |name: &CStr| {
+            // SAFETY: the caller's contract.
+            let found = unsafe { lookup(platform, name.as_ptr()) };
+            let absent = || error!(UNSUPPORTED, "the platform lacks {name:?}");
+            Some(found).filter(|found| !found.is_null()).ok_or_else(absent)
+        };
+        let (copy, set) = (find(c"clEnqueueMemcpyINTEL")?, find(c"clSetKernelArgMemPointerINTEL")?);
+        // SAFETY: neither is null, and the signatures are the extension's.
+        Ok(unsafe {
+            Self {
+                copy: std::mem::transmute::<In, UsmCopy>(copy),
+                set_argument: std::mem::transmute::<In, UsmArgument>(set),
+            }
+        })
+    }
+
+    pub(super) unsafe fn copy(self, queue: Handle, to: Out, from: In, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        let status =
+            unsafe { (self.copy)(queue, ASYNCHRONOUS, to, from, bytes, 0, null(), null_mut()) };
+        check("clEnqueueMemcpyINTEL", status)
+    }
+
+    pub(super) unsafe fn set_argument(self, kernel: Handle, index: u32, value: In) -> Result<()> {
+        // SAFETY: the caller's contract.
+        check("clSetKernelArgMemPointerINTEL", unsafe { (self.set_argument)(kernel, index, value) })
+    }
+}
+
+/// One reference to an object.
+pub(super) struct Owned {
+    raw: Handle,
+    release: unsafe fn(Handle) -> Result<()>,
+}
+
+// SAFETY: OpenCL's calls are thread-safe, apart from setting a kernel's arguments, which we lock.
+unsafe impl Send for Owned {}
+// SAFETY: as above.
+unsafe impl Sync for Owned {}
+
+impl Owned {
+    /// # Safety
+    /// The caller gives up a reference to `raw`, and `release` is for objects of its type.
+    pub(super) unsafe fn new(raw: Handle, release: unsafe fn(Handle) -> Result<()>) -> Self {
+        Self { raw, release }
+    }
+
+    pub(super) fn raw(&self) -> Handle {
+        self.raw
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: `new` took over one reference.
+        if let Err(error) = unsafe { (self.release)(self.raw) } {
+            // Only a lost device refuses, and its waits report that.
+            tracing::warn!(%error, "cannot release an OpenCL object");
+        }
+    }
+}
+
+/// The answer to a `clGet*Info` call, given as a closure over its last three parameters.
+pub(super) fn list<T: Pod>(ask: impl Fn(usize, Out, *mut usize) -> Result<()>) -> Result<Vec<T>> {
+    let mut bytes = 0;
+    ask(0, null_mut(), &mut bytes)?;
+    let mut items = vec![T::zeroed(); bytes.div_ceil(size_of::<T>())];
+    if bytes > 0 {
+        ask(bytes, items.as_mut_ptr().cast(), null_mut())?;
+    }
+    Ok(items)
+}
+
+/// Like [`list`], for one number or handle.
+pub(super) fn scalar<T: Pod>(ask: impl Fn(usize, Out, *mut usize) -> Result<()>) -> Result<T> {
+    let mut value = T::zeroed();
+    ask(size_of::<T>(), (&raw mut value).cast(), null_mut())?;
+    Ok(value)
+}
+
+/// Like [`list`], for a string.
+pub(super) fn text(ask: impl Fn(usize, Out, *mut usize) -> Result<()>) -> Result<String> {
+    Ok(String::from_utf8_lossy(&list(ask)?).trim_end_matches('\0').trim().to_owned())
+}
+
+/// Asks about an object that the caller knows to be live: `query!(text, clGetDeviceInfo(id, NAME))`.
+macro_rules! query {
+    ($shape:ident $(::<$type:ty>)?, $function:ident($($arg:expr),*)) => {
+        $crate::backend::opencl::driver::$shape$(::<$type>)?(|room, value, size| {
+            $crate::backend::opencl::driver::$function($($arg,)* room, value, size)
+        })
+    };
+}
+
+pub(super) use query;

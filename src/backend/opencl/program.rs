@@ -1,0 +1,212 @@
+//! Building programs and launching their kernels.
+
+use std::ffi::CString;
+use std::ptr::{null, null_mut};
+use std::sync::Mutex;
+
+use smallvec::SmallVec;
+
+use super::device::{Context, DeviceId};
+use super::driver::{self as cl, Handle, Owned, query};
+use super::memory::{self, Place, Sharing};
+use crate::base::{Context as _, Error, Result, ensure, error, fail, locked};
+use crate::device::{KernelApi, KernelArgument, KernelSignature, Launch, Program, ProgramApi};
+
+pub(super) struct BuiltProgram {
+    object: Owned,
+    device: DeviceId,
+    from_source: bool,
+    local_memory: usize,
+}
+
+fn c_string(text: &str) -> Result<CString> {
+    CString::new(text).map_err(|_| error!(VALUE, "expected text with no NUL, got {text:?}"))
+}
+
+impl BuiltProgram {
+    /// # Safety
+    /// The program and the binary are trusted.
+    pub(super) unsafe fn new(
+        context: &Context,
+        program: &Program,
+        binary: Option<&[u8]>,
+        local_memory: usize,
+    ) -> Result<Self> {
+        let (code, from_source) = match (binary, program.format.as_str()) {
+            (Some(binary), _) => (binary, false),
+            (None, "cl") => (&program.code[..], true),
+            (None, "xclbin" | "awsxclbin" | "aocx") => (&program.code[..], false),
+            (None, other) => fail!(UNSUPPORTED, "expected a program in the format cl, got {other}"),
+        };
+        // A length of zero would make the driver look for a NUL.
+        ensure!(!code.is_empty(), VALUE, "the program is empty");
+        // Like TVM, we pass no options by default.
+        let options = c_string(&program.options.as_deref().unwrap_or_default().join(" "))?;
+        let (owner, device) = (context.raw(), context.device.raw());
+        let (start, len) = (code.as_ptr(), code.len());
+        // SAFETY: each list holds one item, and the caller vouches for the code.
+        let object = unsafe {
+            let raw = match from_source {
+                true => cl::clCreateProgramWithSource(owner, 1, &start, &len)?,
+                false => {
+                    cl::clCreateProgramWithBinary(owner, 1, &device, &len, &start, null_mut())?
+                }
+            };
+            Owned::new(raw, cl::clReleaseProgram)
+        };
+        let built = Self { object, device: context.device, from_source, local_memory };
+        // SAFETY: the program and the device are live.
+        unsafe {
+            cl::clBuildProgram(built.object.raw(), 1, &device, options.as_ptr(), null(), null())
+        }
+        .map_err(|error| built.explain(&error, &program.code))?;
+        Ok(built)
+    }
+
+    /// Adds the compiler's log, and the extensions that the source wants and the device lacks.
+    fn explain(&self, error: &Error, source: &[u8]) -> Error {
+        let (program, device) = (self.object.raw(), self.device.raw());
+        // SAFETY: the program and the device are live.
+        let log =
+            unsafe { query!(text, clGetProgramBuildInfo(program, device, cl::PROGRAM_BUILD_LOG)) };
+        let (message, log) = (error.message(), log.unwrap_or_default());
+        let source = String::from_utf8_lossy(source);
+        let wanted = source.split("OPENCL EXTENSION").skip(1).filter_map(|rest| {
+            Some(rest.split_once(':')?.0.trim()).filter(|name| name.starts_with("cl_"))
+        });
+        let lacking: Vec<_> = wanted.filter(|name| !self.device.has_extension(name)).collect();
+        if lacking.is_empty() {
+            Error::new(error.kind().clone(), format!("{message}:\n{log}"))
+        } else {
+            error!(UNSUPPORTED, "the device lacks {}; {message}:\n{log}", lacking.join(" and "))
+        }
+    }
+}
+
+impl ProgramApi for BuiltProgram {
+    fn kernel(&self, signature: &KernelSignature) -> Result<Box<dyn KernelApi>> {
+        let (name, device) = (c_string(&signature.name)?, self.device.raw());
+        // SAFETY: the program is live, and the kernel is a new one.
+        let object = unsafe {
+            Owned::new(cl::clCreateKernel(self.object.raw(), name.as_ptr())?, cl::clReleaseKernel)
+        };
+        let raw = object.raw();
+        // SAFETY: the kernel and the device are live.
+        let ask =
+            |name| unsafe { query!(scalar::<usize>, clGetKernelWorkGroupInfo(raw, device, name)) };
+        // SAFETY: the kernel is live.
+        let taken = unsafe { query!(scalar::<u32>, clGetKernelInfo(raw, cl::KERNEL_NUM_ARGS)) }?;
+        let listed = signature.parameters.len();
+        ensure!(
+            taken as usize == listed,
+            TYPE,
+            "it has {taken} parameters, but its signature lists {listed}"
+        );
+        let (wanted, limit) = (ask(cl::KERNEL_LOCAL_MEM_SIZE)?, self.local_memory);
+        ensure!(
+            wanted <= limit,
+            VALUE,
+            "it asks for {wanted} bytes of shared memory, but the device allows {limit}"
+        );
+        let max_threads = ask(cl::KERNEL_WORK_GROUP_SIZE)?;
+        Ok(Box::new(Kernel { object: Mutex::new(object), max_threads }))
+    }
+
+    fn binary(&self) -> Result<Option<Vec<u8>>> {
+        if !self.from_source {
+            return Ok(None);
+        }
+        let raw = self.object.raw();
+        // SAFETY: the program is live.
+        let ask = |name| unsafe { query!(list::<usize>, clGetProgramInfo(raw, name)) };
+        // An adopted context may have other devices, for which nothing was built.
+        let (devices, sizes) = (ask(cl::PROGRAM_DEVICES)?, ask(cl::PROGRAM_BINARY_SIZES)?);
+        let mut binaries: Vec<_> = sizes.into_iter().map(|size| vec![0u8; size]).collect();
+        let mut targets: Vec<_> = binaries.iter_mut().map(|binary| binary.as_mut_ptr()).collect();
+        let (room, targets) = (size_of_val(&targets[..]), targets.as_mut_ptr().cast());
+        // SAFETY: each target has the size that the driver asked for.
+        unsafe { cl::clGetProgramInfo(raw, cl::PROGRAM_BINARIES, room, targets, null_mut()) }?;
+        let own = devices.into_iter().zip(binaries).find(|(id, _)| *id == self.device.raw().addr());
+        Ok(own.map(|(_, binary)| binary).filter(|binary| !binary.is_empty()))
+    }
+}
+
+pub(super) struct Kernel {
+    /// Arguments are state of the kernel, from when they are set until it is enqueued.
+    object: Mutex<Owned>,
+    max_threads: usize,
+}
+
+impl Kernel {
+    /// # Safety
+    /// As for [`StreamApi::launch`](crate::device::StreamApi::launch), on a live queue.
+    pub(super) unsafe fn enqueue(&self, queue: Handle, launch: &Launch<'_>) -> Result<()> {
+        ensure!(launch.shared_memory == 0, UNSUPPORTED, "OpenCL has no dynamic shared memory");
+        let (object, mut sub_buffers) = (locked(&self.object), SmallVec::<[Owned; 4]>::new());
+        let kernel = object.raw();
+        for (index, argument) in (0..).zip(launch.arguments) {
+            // SAFETY: the caller's contract; the lock is held.
+            let made = unsafe { set_argument(kernel, index, *argument) };
+            sub_buffers.extend(made.context(|| format!("argument {index}"))?);
+        }
+        let global = [0, 1, 2].map(|axis| launch.grid[axis] * launch.block[axis]);
+        let (global, local) = (global.as_ptr(), launch.block.as_ptr());
+        // SAFETY: the caller's contract. The driver keeps sub-buffers for as long as it needs them.
+        unsafe {
+            cl::clEnqueueNDRangeKernel(
+                queue,
+                kernel,
+                3,
+                null(),
+                global,
+                local,
+                0,
+                null(),
+                null_mut(),
+            )
+        }
+    }
+}
+
+impl KernelApi for Kernel {
+    fn max_threads_per_block(&self) -> Option<usize> {
+        Some(self.max_threads)
+    }
+}
+
+/// Gives the sub-buffer that stands for the argument, if it needs one.
+///
+/// # Safety
+/// No other thread uses the kernel, and a buffer's handle is null or live.
+unsafe fn set_argument(
+    kernel: Handle,
+    index: u32,
+    argument: KernelArgument,
+) -> Result<Option<Owned>> {
+    // SAFETY: the caller's contract; the value is copied during the call.
+    let set = |value: &[u8]| unsafe {
+        cl::clSetKernelArg(kernel, index, value.len(), value.as_ptr().cast())
+    };
+    let set_word = |word: u64| set(bytemuck::bytes_of(&word));
+    let set_buffer = |buffer: Handle| set_word(buffer.expose_provenance() as u64);
+    match argument {
+        KernelArgument::Bits32(bits) => set(bytemuck::bytes_of(&bits))?,
+        KernelArgument::Bits64(bits) => set_word(bits)?,
+        KernelArgument::Buffer(address) if address.handle.is_null() => set_word(0)?,
+        // SAFETY: the caller's contract.
+        KernelArgument::Buffer(address) => unsafe {
+            match Place::of(address) {
+                Place::Buffer(buffer, 0) => set_buffer(buffer)?,
+                Place::Buffer(buffer, offset) => {
+                    let tail = memory::tail(buffer, offset)?;
+                    return set_buffer(tail.raw()).map(|()| Some(tail));
+                }
+                Place::Pointer(Sharing::Svm, at) => {
+                    cl::clSetKernelArgSVMPointer(kernel, index, at)?
+                }
+                Place::Pointer(Sharing::Usm(usm), at) => usm.set_argument(kernel, index, at)?,
+            }
+        },
+    }
+    Ok(None)
+}

@@ -1,0 +1,271 @@
+//! Command queues and events.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::ptr::{null, null_mut};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use super::device::Context;
+use super::driver::{self as cl, ASYNCHRONOUS, Handle, Owned, query};
+use super::error::check;
+use super::memory::{Place, Sharing};
+use super::program::Kernel;
+use crate::base::{Result, ensure, error, fail, locked};
+use crate::device::{Address, EventApi, KernelApi, Launch, StreamApi};
+
+pub(super) struct CommandQueue {
+    object: Owned,
+    /// Host memory that a copy passes through, and the end of that copy.
+    relays: Mutex<Vec<(Vec<u8>, Marker)>>,
+}
+
+impl CommandQueue {
+    pub(super) fn new(context: &Context) -> Result<Self> {
+        // SAFETY: the context and its device are live.
+        let object = unsafe {
+            let (context, device) = (context.raw(), context.device.raw());
+            let raw = cl::clCreateCommandQueue(context, device, cl::QUEUE_PROFILING)?;
+            Owned::new(raw, cl::clReleaseCommandQueue)
+        };
+        Ok(Self { object, relays: Mutex::default() })
+    }
+
+    /// # Safety
+    /// `raw` is null or a live `cl_command_queue`.
+    pub(super) unsafe fn adopt(context: &Context, raw: Handle) -> Result<Self> {
+        ensure!(!raw.is_null(), VALUE, "expected a cl_command_queue, got null");
+        // SAFETY: the caller's contract.
+        let ask = |name| unsafe { query!(scalar::<usize>, clGetCommandQueueInfo(raw, name)) };
+        let (own, given) = (
+            (context.raw().addr(), context.device.raw().addr()),
+            (ask(cl::QUEUE_CONTEXT)?, ask(cl::QUEUE_DEVICE)?),
+        );
+        ensure!(
+            given == own,
+            VALUE,
+            "expected a queue of the context and device {own:x?}, got one of {given:x?}"
+        );
+        ensure!(
+            ask(cl::QUEUE_PROPERTIES)? as u64 & cl::QUEUE_OUT_OF_ORDER == 0,
+            VALUE,
+            "expected an in-order queue, got an out-of-order one"
+        );
+        // SAFETY: the caller's contract.
+        let object = unsafe {
+            cl::clRetainCommandQueue(raw)?;
+            Owned::new(raw, cl::clReleaseCommandQueue)
+        };
+        Ok(Self { object, relays: Mutex::default() })
+    }
+
+    fn mark(&self) -> Result<Marker> {
+        let (queue, mut event) = (self.object.raw(), null_mut());
+        // SAFETY: the queue is live, and the event is a new one.
+        unsafe {
+            cl::clEnqueueMarkerWithWaitList(queue, 0, null(), &mut event)?;
+            let marker = Marker(Owned::new(event, cl::clReleaseEvent));
+            // A driver need not start on anything before this.
+            cl::clFlush(queue).map(|()| marker)
+        }
+    }
+
+    /// # Safety
+    /// Both ranges are valid until the queue has passed the copy, each in the host's memory or in
+    /// memory that is shared in this way.
+    unsafe fn copy_pointers(
+        &self,
+        sharing: Sharing,
+        from: *const c_void,
+        to: *mut c_void,
+        bytes: usize,
+    ) -> Result<()> {
+        let queue = self.object.raw();
+        // SAFETY: the caller's contract.
+        unsafe {
+            match sharing {
+                Sharing::Svm => cl::clEnqueueSVMMemcpy(
+                    queue,
+                    ASYNCHRONOUS,
+                    to,
+                    from,
+                    bytes,
+                    0,
+                    null(),
+                    null_mut(),
+                ),
+                Sharing::Usm(usm) => usm.copy(queue, to, from, bytes),
+            }
+        }
+    }
+
+    /// Copies through the host, as no one call takes two kinds of memory.
+    ///
+    /// # Safety
+    /// As for [`StreamApi::copy`].
+    unsafe fn relay(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        let mut relay = bytemuck::try_zeroed_vec::<u8>(bytes)
+            .map_err(|()| error!(OUT_OF_MEMORY, "cannot allocate {bytes} bytes on cpu"))?;
+        let host = relay.as_mut_ptr();
+        // SAFETY: the caller's contract; the vector is kept until the queue has passed both copies.
+        let enqueued =
+            unsafe { self.download(from, host, bytes).and_then(|()| self.upload(host, to, bytes)) };
+        match enqueued.and_then(|()| self.mark()) {
+            Ok(end) => {
+                self.drop_finished_relays();
+                locked(&self.relays).push((relay, end));
+                Ok(())
+            }
+            Err(error) => self.synchronize().and(Err(error)),
+        }
+    }
+
+    fn drop_finished_relays(&self) {
+        locked(&self.relays).retain(|(_, end)| matches!(end.is_complete(), Ok(false)));
+    }
+}
+
+impl StreamApi for CommandQueue {
+    unsafe fn upload(&self, from: *const u8, to: Address, bytes: usize) -> Result<()> {
+        let (queue, from) = (self.object.raw(), from.cast());
+        // SAFETY: the caller's contract.
+        unsafe {
+            match Place::of(to) {
+                Place::Buffer(to, at) => cl::clEnqueueWriteBuffer(
+                    queue,
+                    to,
+                    ASYNCHRONOUS,
+                    at,
+                    bytes,
+                    from,
+                    0,
+                    null(),
+                    null_mut(),
+                ),
+                Place::Pointer(sharing, to) => self.copy_pointers(sharing, from, to, bytes),
+            }
+        }
+    }
+
+    unsafe fn download(&self, from: Address, to: *mut u8, bytes: usize) -> Result<()> {
+        let (queue, to) = (self.object.raw(), to.cast());
+        // SAFETY: the caller's contract.
+        unsafe {
+            match Place::of(from) {
+                Place::Buffer(from, at) => cl::clEnqueueReadBuffer(
+                    queue,
+                    from,
+                    ASYNCHRONOUS,
+                    at,
+                    bytes,
+                    to,
+                    0,
+                    null(),
+                    null_mut(),
+                ),
+                Place::Pointer(sharing, from) => self.copy_pointers(sharing, from, to, bytes),
+            }
+        }
+    }
+
+    unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        let queue = self.object.raw();
+        // SAFETY: the caller's contract.
+        unsafe {
+            match (Place::of(from), Place::of(to)) {
+                (Place::Buffer(from, start), Place::Buffer(to, at)) => cl::clEnqueueCopyBuffer(
+                    queue,
+                    from,
+                    to,
+                    start,
+                    at,
+                    bytes,
+                    0,
+                    null(),
+                    null_mut(),
+                ),
+                (Place::Pointer(a, from), Place::Pointer(b, to))
+                    if std::mem::discriminant(&a) == std::mem::discriminant(&b) =>
+                {
+                    self.copy_pointers(a, from, to, bytes)
+                }
+                _ => self.relay(from, to, bytes),
+            }
+        }
+    }
+
+    unsafe fn zero(&self, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        let Place::Buffer(to, at) = (unsafe { Place::of(to) }) else {
+            fail!(UNSUPPORTED, "expected a buffer to zero, got a shared pointer");
+        };
+        // A wide pattern fills faster, and the allocation has room for the rounding.
+        let zeros = [0u8; 16];
+        let (queue, width) = (self.object.raw(), zeros.len());
+        let (pattern, bytes) = (zeros.as_ptr().cast(), bytes.next_multiple_of(width));
+        // SAFETY: the caller's contract; the pattern is copied during the call.
+        unsafe {
+            cl::clEnqueueFillBuffer(queue, to, pattern, width, at, bytes, 0, null(), null_mut())
+        }
+    }
+
+    unsafe fn launch(&self, kernel: &dyn KernelApi, launch: &Launch<'_>) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { own::<Kernel>(kernel)?.enqueue(self.object.raw(), launch) }
+    }
+
+    fn record(&self) -> Result<Box<dyn EventApi>> {
+        Ok(Box::new(self.mark()?))
+    }
+
+    fn wait(&self, event: &dyn EventApi) -> Result<()> {
+        let event = own::<Marker>(event)?.0.raw();
+        // SAFETY: the queue and the event are live.
+        unsafe { cl::clEnqueueBarrierWithWaitList(self.object.raw(), 1, &event, null_mut()) }
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the queue is live.
+        let outcome = unsafe { cl::clFinish(self.object.raw()) };
+        self.drop_finished_relays();
+        outcome
+    }
+
+    fn native_handle(&self) -> *mut c_void {
+        self.object.raw()
+    }
+}
+
+fn own<T: Any>(object: &dyn Any) -> Result<&T> {
+    object.downcast_ref().ok_or_else(|| error!(VALUE, "expected an object of an OpenCL device"))
+}
+
+struct Marker(Owned);
+
+impl Marker {
+    fn nanoseconds(&self) -> Result<u64> {
+        // SAFETY: the event is live.
+        unsafe { query!(scalar, clGetEventProfilingInfo(self.0.raw(), cl::PROFILING_COMMAND_END)) }
+    }
+}
+
+impl EventApi for Marker {
+    fn is_complete(&self) -> Result<bool> {
+        let name = cl::EVENT_COMMAND_EXECUTION_STATUS;
+        // SAFETY: the event is live.
+        let status: i32 = unsafe { query!(scalar, clGetEventInfo(self.0.raw(), name)) }?;
+        check("an earlier command", status.min(0)).map(|()| status == cl::COMPLETE)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the event is live.
+        let outcome = unsafe { cl::clWaitForEvents(1, &self.0.raw()) };
+        // The event's own status says more than the wait's.
+        outcome.or_else(|error| self.is_complete().and(Err(error)))
+    }
+
+    fn elapsed_since(&self, start: &dyn EventApi) -> Result<Duration> {
+        let start = own::<Self>(start)?.nanoseconds()?;
+        Ok(Duration::from_nanos(self.nanoseconds()?.saturating_sub(start)))
+    }
+}

@@ -1,0 +1,59 @@
+//! The loader, and our instance.
+
+use std::sync::OnceLock;
+
+use ash::vk;
+use libloading::Library;
+
+use super::error::Check;
+use crate::base::{Error, Result, error};
+
+const OVERRIDE: &str = "PACKRT_VULKAN_LIBRARY";
+const LIBRARY: &str = if cfg!(windows) {
+    "vulkan-1.dll"
+} else if cfg!(target_vendor = "apple") {
+    "libvulkan.1.dylib"
+} else {
+    "libvulkan.so.1"
+};
+
+pub(super) fn entry() -> Result<&'static ash::Entry> {
+    static LOADED: OnceLock<Result<(ash::Entry, Library)>> = OnceLock::new();
+    let loaded = LOADED.get_or_init(|| {
+        let name = std::env::var_os(OVERRIDE).unwrap_or(LIBRARY.into());
+        let explain = |cause: libloading::Error| {
+            let detail = std::error::Error::source(&cause).unwrap_or(&cause);
+            error!(RUNTIME, "cannot load the Vulkan loader {}: {detail}", name.display())
+        };
+        // SAFETY: this is the system's loader or the one that the user named, and it stays loaded.
+        unsafe {
+            let library = Library::new(&name).map_err(explain)?;
+            let get_instance_proc_addr = *library.get("vkGetInstanceProcAddr").map_err(explain)?;
+            Ok((ash::Entry::from_static_fn(ash::StaticFn { get_instance_proc_addr }), library))
+        }
+    });
+    loaded.as_ref().map(|(entry, _)| entry).map_err(Error::clone)
+}
+
+/// Creates an instance, which is never destroyed.
+pub(super) fn create_instance() -> Result<ash::Instance> {
+    let entry = entry()?;
+    // SAFETY: the call has no precondition.
+    let offered = unsafe { entry.enumerate_instance_extension_properties(None) };
+    let application =
+        vk::ApplicationInfo::default().engine_name(c"packrt").api_version(vk::API_VERSION_1_2);
+    let mut info = vk::InstanceCreateInfo::default().application_info(&application);
+    // Layered drivers, such as MoltenVK, are only listed on request.
+    let portability = [ash::khr::portability_enumeration::NAME.as_ptr()];
+    if lists(&offered.unwrap_or_default(), ash::khr::portability_enumeration::NAME) {
+        info = info
+            .enabled_extension_names(&portability)
+            .flags(vk::InstanceCreateFlags::ENUMERATE_PORTABILITY_KHR);
+    }
+    // SAFETY: the structures are complete, and ask only for what is offered.
+    unsafe { entry.create_instance(&info, None) }.check("looking for a driver, vkCreateInstance")
+}
+
+pub(super) fn lists(extensions: &[vk::ExtensionProperties], name: &std::ffi::CStr) -> bool {
+    extensions.iter().any(|extension| extension.extension_name_as_c_str() == Ok(name))
+}

@@ -1,0 +1,306 @@
+//! Streams: when batches begin, are submitted and are recycled.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ash::vk;
+
+use super::batch::{Batch, STAGING_PIECE, Stage};
+use super::device::Context;
+use super::event::{Semaphore, Timestamp};
+use super::memory::{Buffer, Place};
+use super::program::Kernel;
+use crate::base::{Error, Result, error, fail, locked};
+use crate::device::{Address, EventApi, KernelApi, Launch, StreamApi};
+
+/// Batches that are kept for reuse.
+const SPARES: usize = 8;
+
+#[derive(Clone)]
+pub(super) struct Timeline(Arc<Shared>);
+
+struct Shared {
+    context: &'static Context,
+    semaphore: Arc<Semaphore>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    recording: Option<Batch>,
+    /// With the semaphore's value once each has run.
+    running: VecDeque<(u64, Batch)>,
+    spare: Vec<Batch>,
+    submitted: u64,
+    /// Work was lost, so nothing after it can be trusted.
+    fault: Option<Error>,
+}
+
+impl State {
+    /// Keeps the first failure of a submission or a wait.
+    fn watch<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        if let Err(error) = &outcome {
+            self.fault.get_or_insert(error.clone());
+            self.recording = None;
+            self.running.iter_mut().for_each(|(_, batch)| batch.cancel_downloads());
+        }
+        self.check().and(outcome)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.fault.clone().map_or(Ok(()), Err)
+    }
+}
+
+impl Shared {
+    /// Hands the driver what has been recorded, and gives the value that follows it.
+    fn submit(&self, state: &mut State) -> Result<u64> {
+        if let Some(mut batch) = state.recording.take() {
+            let value = state.submitted + 1;
+            // SAFETY: the batch was recording, and is kept with the semaphore until it has run.
+            state.watch(unsafe { batch.submit(&self.semaphore, value) })?;
+            state.submitted = value;
+            state.running.push_back((value, batch));
+        }
+        Ok(state.submitted)
+    }
+
+    /// Finishes the batches that have run, and gives the semaphore's value.
+    fn recycle(&self, state: &mut State) -> Result<u64> {
+        let reached = state.watch(self.semaphore.value())?;
+        let due = state.running.partition_point(|(value, _)| *value <= reached);
+        for (_, mut batch) in state.running.drain(..due) {
+            // SAFETY: the semaphore shows that the batch has run.
+            unsafe { batch.finish() };
+            if state.spare.len() < SPARES {
+                state.spare.push(batch);
+            }
+        }
+        Ok(reached)
+    }
+
+    /// Blocks until `value`, while other threads go on recording.
+    fn wait(&self, value: u64) -> Result<()> {
+        let outcome = self.semaphore.wait(value);
+        let mut state = locked(&self.state);
+        state.watch(outcome)?;
+        self.recycle(&mut state).map(drop)
+    }
+
+    /// The batch that is recording, which is begun if there is none.
+    fn batch<'a>(&self, state: &'a mut State) -> Result<&'a mut Batch> {
+        let batch = match state.recording {
+            Some(ref mut batch) => return Ok(batch),
+            None => {
+                self.recycle(state)?;
+                let mut batch = state.spare.pop().map_or_else(|| Batch::new(self.context), Ok)?;
+                // SAFETY: the batch is new, or has run.
+                unsafe { batch.begin() }?;
+                batch
+            }
+        };
+        Ok(state.recording.insert(batch))
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let submitted = locked(&self.state).submitted;
+        // A wait only fails on a lost device, where nothing is running.
+        let _ = self.semaphore.wait(submitted);
+    }
+}
+
+impl Timeline {
+    pub(super) fn new(context: &'static Context) -> Result<Self> {
+        let semaphore = Arc::new(Semaphore::new(context)?);
+        Ok(Self(Arc::new(Shared { context, semaphore, state: Mutex::default() })))
+    }
+
+    /// Adds to the current batch, and submits that if it is then full.
+    pub(super) fn extend(&self, add: impl FnOnce(&mut Batch) -> Result<()>) -> Result<()> {
+        let mut state = locked(&self.0.state);
+        let batch = self.0.batch(&mut state)?;
+        let outcome = add(batch);
+        if batch.is_full() {
+            self.0.submit(&mut state)?;
+        }
+        outcome
+    }
+
+    pub(super) fn flush(&self) -> Result<u64> {
+        self.0.submit(&mut locked(&self.0.state))
+    }
+
+    /// Whether everything enqueued has run, so that the host may do the next copy itself.
+    fn is_idle(&self) -> Result<bool> {
+        let mut state = locked(&self.0.state);
+        if state.recording.is_none() && !state.running.is_empty() {
+            self.0.recycle(&mut state)?;
+        }
+        state.check().map(|()| state.recording.is_none() && state.running.is_empty())
+    }
+
+    /// # Safety
+    /// As for [`Batch::copy`].
+    unsafe fn copy_between(&self, from: Place, to: Place, bytes: usize) -> Result<()> {
+        self.extend(|batch| {
+            // SAFETY: the caller's contract.
+            unsafe { batch.copy(from, to, bytes) };
+            Ok(())
+        })
+    }
+
+    /// Stages a copy in pieces, given as offset and size, with at most three in memory at once.
+    fn in_pieces(
+        &self,
+        bytes: usize,
+        copy: impl Fn(&mut Batch, usize, usize) -> Result<()>,
+    ) -> Result<()> {
+        (0..bytes).step_by(STAGING_PIECE).enumerate().try_for_each(|(piece, start)| {
+            if piece > 2 {
+                self.0.wait(self.flush()? - 2)?;
+            }
+            self.extend(|batch| copy(batch, start, STAGING_PIECE.min(bytes - start)))
+        })
+    }
+}
+
+impl StreamApi for Timeline {
+    unsafe fn upload(&self, from: *const u8, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        let (buffer, offset) = (unsafe { Buffer::behind(to) }, to.offset);
+        if let Some(mapping) = buffer.direct_access(vk::MemoryPropertyFlags::empty())
+            && self.is_idle()?
+        {
+            // SAFETY: the caller's contract; no earlier command is left to use the range.
+            unsafe { from.copy_to_nonoverlapping(mapping.add(offset).as_ptr(), bytes) };
+            return Ok(());
+        }
+        if let Some(pinned) = self.0.context.find_pinned(from, bytes) {
+            // SAFETY: the caller's contract.
+            return unsafe { self.copy_between(pinned, buffer.at(offset), bytes) };
+        }
+        self.in_pieces(bytes, |batch, start, len| {
+            let (staging, mapping) = batch.stage(len)?;
+            // SAFETY: the piece is within the caller's ranges, and the staging memory is as long.
+            unsafe {
+                from.add(start).copy_to_nonoverlapping(mapping.as_ptr(), len);
+                batch.copy(staging, buffer.at(offset + start), len);
+            }
+            Ok(())
+        })
+    }
+
+    unsafe fn download(&self, from: Address, to: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        let (buffer, offset) = (unsafe { Buffer::behind(from) }, from.offset);
+        // Reading memory that is not cached is slower than staging it.
+        if let Some(mapping) = buffer.direct_access(vk::MemoryPropertyFlags::HOST_CACHED)
+            && self.is_idle()?
+        {
+            // SAFETY: the caller's contract; every batch ends with a barrier for the host.
+            unsafe { mapping.add(offset).as_ptr().copy_to_nonoverlapping(to, bytes) };
+            return Ok(());
+        }
+        if let Some(pinned) = self.0.context.find_pinned(to, bytes) {
+            // SAFETY: the caller's contract.
+            return unsafe { self.copy_between(buffer.at(offset), pinned, bytes) };
+        }
+        self.in_pieces(bytes, |batch, start, len| {
+            let (staging, mapping) = batch.stage(len)?;
+            // SAFETY: the piece is within the caller's ranges, and the staging memory is as long.
+            unsafe {
+                batch.copy(buffer.at(offset + start), staging, len);
+                batch.deliver_later(mapping, to.add(start), len);
+            }
+            Ok(())
+        })
+    }
+
+    unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        let place = |address| unsafe { Buffer::behind(address) }.at(address.offset);
+        // SAFETY: the caller's contract.
+        unsafe { self.copy_between(place(from), place(to), bytes) }
+    }
+
+    unsafe fn zero(&self, to: Address, bytes: usize) -> Result<()> {
+        let (device, size) = (&self.0.context.device, bytes.next_multiple_of(4) as u64);
+        self.extend(|batch| {
+            let commands = batch.next_command(Stage::Transfer);
+            // SAFETY: the caller's contract, which leaves room for rounding up to whole words.
+            unsafe {
+                device.cmd_fill_buffer(commands, Buffer::behind(to).raw, to.offset as u64, size, 0)
+            };
+            Ok(())
+        })
+    }
+
+    unsafe fn launch(&self, kernel: &dyn KernelApi, launch: &Launch<'_>) -> Result<()> {
+        let kernel = own::<Kernel>(kernel)?;
+        // SAFETY: the caller's contract.
+        self.extend(|batch| unsafe { kernel.dispatch(batch, launch) })
+    }
+
+    fn record(&self) -> Result<Box<dyn EventApi>> {
+        let context = self.0.context;
+        let keeps_time = context.adapter.timestamp_bits > 0;
+        let timestamp = keeps_time.then(|| Timestamp::new(context).map(Arc::new)).transpose()?;
+        let mut state = locked(&self.0.state);
+        if let Some(timestamp) = &timestamp {
+            self.0.batch(&mut state)?.write_timestamp(timestamp.clone());
+        }
+        let value = self.0.submit(&mut state)?;
+        Ok(Box::new(Point { timeline: self.clone(), value, timestamp }))
+    }
+
+    fn wait(&self, event: &dyn EventApi) -> Result<()> {
+        let point = own::<Point>(event)?;
+        self.extend(|batch| {
+            batch.wait_for(&point.timeline.0.semaphore, point.value);
+            Ok(())
+        })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        if let Ok(true) = self.is_idle() {
+            return Ok(());
+        }
+        // A failure is kept for the wait to report, after the work that did get submitted.
+        let _ = self.flush();
+        let submitted = locked(&self.0.state).submitted;
+        self.0.wait(submitted)
+    }
+}
+
+pub(super) fn own<T: Any>(object: &dyn Any) -> Result<&T> {
+    object.downcast_ref().ok_or_else(|| error!(VALUE, "expected an object of a Vulkan device"))
+}
+
+/// A value of a stream's semaphore, whose signal has been submitted.
+struct Point {
+    timeline: Timeline,
+    value: u64,
+    timestamp: Option<Arc<Timestamp>>,
+}
+
+impl EventApi for Point {
+    fn is_complete(&self) -> Result<bool> {
+        let shared = &self.timeline.0;
+        Ok(shared.recycle(&mut locked(&shared.state))? >= self.value)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.timeline.0.wait(self.value)
+    }
+
+    fn elapsed_since(&self, start: &dyn EventApi) -> Result<Duration> {
+        match (&self.timestamp, &own::<Self>(start)?.timestamp) {
+            (Some(end), Some(start)) => end.since(start),
+            _ => fail!(UNSUPPORTED, "the device's queue has no timestamps"),
+        }
+    }
+}
