@@ -33,6 +33,7 @@ static ALLOCATOR: Counting = Counting;
 /// Requests to the heap and for mapped blocks, in a hundred calls after a few to warm up.
 fn allocations_of(call: impl Fn()) -> u64 {
     let count = || ALLOCATIONS.get() + Device::CPU.memory_stats().unwrap().allocations;
+    count();
     (0..5).for_each(|_| call());
     let before = count();
     (0..100).for_each(|_| call());

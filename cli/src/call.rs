@@ -49,18 +49,6 @@ pub struct Call {
 const RELAX: &str = "relax.VMExecutable";
 const GRAPH: &str = "GraphExecutorFactory";
 
-fn part_of_kind(module: &Module, kind: &str) -> Option<Module> {
-    if module.kind() == kind {
-        Some(module.clone())
-    } else {
-        module.imports().iter().find_map(|import| part_of_kind(import, kind))
-    }
-}
-
-pub fn holds_model(module: &Module) -> bool {
-    [RELAX, GRAPH].iter().any(|kind| part_of_kind(module, kind).is_some())
-}
-
 impl Options {
     pub fn load(&self) -> Result<Loaded> {
         self.device.info()?;
@@ -71,6 +59,7 @@ impl Options {
             .as_ref()
             .map(|path| Weights::load(path)?.to_device(self.device))
             .transpose()?;
+        let holds = |kind| module.tree().iter().any(|part| part.kind() == kind);
         let model = match &self.graph {
             Some(path) => {
                 let json = std::fs::read(path).map_err(Error::from);
@@ -79,9 +68,11 @@ impl Options {
                         .map_err(about(path.display()))?,
                 )
             }
-            None => holds_model(&module).then(|| Model::new(&module, self.device)).transpose()?,
+            None => (holds(RELAX) || holds(GRAPH))
+                .then(|| Model::new(&module, self.device))
+                .transpose()?,
         };
-        let is_graph = self.graph.is_some() || part_of_kind(&module, GRAPH).is_some();
+        let is_graph = self.graph.is_some() || holds(GRAPH);
         let model = match (model, &weights) {
             (Some(graph), Some(weights)) if is_graph => Some(graph.with_weights(weights)?),
             (model, _) => model,

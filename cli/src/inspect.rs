@@ -15,7 +15,7 @@ pub struct Options {
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     // SAFETY: the user named this library, and the help says that it is trusted.
     let module = unsafe { Module::load(&options.library) }?;
-    print_tree(&module, 0, out)?;
+    print_tree(&module, 0, &mut Vec::new(), out)?;
     // A model that cannot be prepared here still has its tree and its needs shown.
     if let Ok(model) = Model::new(&module, Device::CPU) {
         writeln!(out, "model")?;
@@ -41,13 +41,22 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
-fn print_tree(module: &Module, depth: usize, out: &mut impl Write) -> Result<()> {
+fn print_tree(
+    module: &Module,
+    depth: usize,
+    shown: &mut Vec<Module>,
+    out: &mut impl Write,
+) -> Result<()> {
     let indent = "  ".repeat(depth);
     writeln!(out, "{indent}module {}", module.kind())?;
+    if shown.contains(module) {
+        return Ok(writeln!(out, "{indent}  (shown above)")?);
+    }
+    shown.push(module.clone());
     for name in module.function_names() {
         writeln!(out, "{indent}  {name}")?;
     }
-    module.imports().iter().try_for_each(|import| print_tree(import, depth + 1, out))
+    module.imports().iter().try_for_each(|import| print_tree(import, depth + 1, shown, out))
 }
 
 fn ports(ports: &[Port]) -> String {

@@ -42,6 +42,7 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
 }
 
 fn collect_leaves(value: &Value, tensors: &mut Vec<Tensor>, others: &mut Vec<Value>) -> Result<()> {
+    let value = value.snapshot();
     match value.kind() {
         ValueKind::None => {}
         ValueKind::Tensor => tensors.push(value.get()?),
@@ -57,7 +58,7 @@ fn collect_leaves(value: &Value, tensors: &mut Vec<Tensor>, others: &mut Vec<Val
             .get::<&[Value]>()?
             .iter()
             .try_for_each(|item| collect_leaves(item, tensors, others))?,
-        _ => others.push(value.clone()),
+        _ => others.push(value),
     }
     Ok(())
 }

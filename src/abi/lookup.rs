@@ -1,12 +1,12 @@
 //! How a library's code finds the functions that it calls by name.
 
+use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::mem;
 use std::sync::{Arc, Weak};
 
 use super::classic::ClassicObject;
 use super::pointers::{Out, Text, produce};
-use crate::base::{Result, error};
+use crate::base::{Lock, Result, error, locked};
 use crate::function::{Function, registry};
 use crate::module::blob::Generation;
 use crate::module::{Imports, Module};
@@ -61,34 +61,50 @@ impl Scope {
     }
 }
 
-/// A handle that the caller caches for good without owning it.
-fn lend(scope: &Scope, generation: Generation, name: &str) -> Result<*mut c_void> {
-    let (generation, imports) = scope.resolve(generation)?;
-    let imported = imports.as_ref().map(|imports| imports.find(name)).transpose()?.flatten();
-    // A global must outlive the module: code that the library registered may call it later.
-    let owner = imports.filter(|_| imported.is_some());
-    let function: Function = imported.or_else(|| registry::lookup(name.as_bytes())).ok_or_else(|| {
-        error!(KEY, "the library calls `{name}`, which is neither in its imports nor a registered global function")
-    })?;
-    fn retain(owner: Option<Arc<Imports>>, handle: impl Send + Sync + 'static) {
-        match owner {
-            Some(imports) => imports.keep(handle),
-            None => mem::forget(handle),
+/// The handle that one generation's code knows a function by.
+enum Lent {
+    Ffi(Function),
+    Classic(ClassicObject),
+}
+
+impl Lent {
+    fn new(generation: Generation, function: Function) -> Result<Self> {
+        match generation {
+            Generation::Ffi => Ok(Self::Ffi(function)),
+            Generation::Classic => ClassicObject::from_value(function.into()).map(Self::Classic),
         }
     }
-    Ok(match generation {
-        Generation::Ffi => {
-            let handle = function.object().as_ptr().cast();
-            retain(owner, function);
-            handle
+
+    fn handle(&self) -> *mut c_void {
+        match self {
+            Self::Ffi(function) => function.object().as_ptr().cast(),
+            Self::Classic(boxed) => boxed.as_ptr().cast(),
         }
-        Generation::Classic => {
-            let boxed = ClassicObject::from_value(function.into())?;
-            let handle = boxed.as_ptr().cast();
-            retain(owner, boxed);
-            handle
-        }
-    })
+    }
+}
+
+/// A handle that the caller may cache without owning it. Asking again lends the same one.
+fn lend(scope: &Scope, generation: Generation, name: &str) -> Result<*mut c_void> {
+    /// By address. These outlive every module, as code that a library registered may call them.
+    static GLOBALS: Lock<BTreeMap<(Generation, usize), Lent>> = Lock::new(BTreeMap::new());
+
+    let (generation, imports) = scope.resolve(generation)?;
+    if let Some(imports) = imports
+        && let Some(function) = imports.find(name)?
+    {
+        let mut lent = locked(&imports.lent);
+        let fresh = Lent::new(generation, function)?;
+        let keep = || (fresh.handle().expose_provenance(), Box::new(fresh) as _);
+        let (handle, _) = lent.entry((generation, name.to_owned())).or_insert_with(keep);
+        return Ok(std::ptr::with_exposed_provenance_mut(*handle));
+    }
+    let function = registry::lookup(name.as_bytes()).ok_or_else(|| {
+        error!(KEY, "the library calls `{name}`, which is neither in its imports nor a registered global function")
+    })?;
+    let key = (generation, function.object().as_ptr().addr());
+    // If the table has the function already, this is not its last reference.
+    let fresh = Lent::new(generation, function)?;
+    Ok(GLOBALS.lock().entry(key).or_insert(fresh).handle())
 }
 
 /// Classic libraries call this, and so do those of TVM 0.25; each gets its own kind of handle.

@@ -203,6 +203,12 @@ impl FromStr for DataType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        let text = match text {
+            // Classic TVM's names.
+            "e4m3_float8" => "float8_e4m3fn",
+            "e5m2_float8" => "float8_e5m2",
+            other => other,
+        };
         (0..)
             .zip(CODES)
             .find_map(|(code, (name, _))| Self::parse_as(code, text.strip_prefix(name)?))

@@ -8,6 +8,8 @@ pub(crate) const NESTING: usize = 128;
 pub(crate) const NAME_BYTES: usize = 1 << 16;
 /// Bytes in a JSON document.
 pub(crate) const JSON_BYTES: u64 = 256 << 20;
+/// Parameters of a model function whose file gives no names for them.
+pub(crate) const UNNAMED_PARAMETERS: usize = 64;
 /// Registers of one model function.
 pub(crate) const REGISTERS: usize = 1 << 22;
 /// Registers of all the unfinished functions of one model call.

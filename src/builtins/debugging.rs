@@ -14,6 +14,16 @@ pub(super) const SAFE: &[Entry] = &[
         Ok(writeln!(std::io::stdout(), "{}", format(args, 0, " ")?).map(nothing)?)
     }),
     ("relax.run.assert_op", assert_op),
+    ("vm.builtin.debug_print", |args| {
+        let (line, tensor) = (args.get::<&str>(0)?, args.get::<TensorRef<'_>>(1)?);
+        Ok(writeln!(
+            std::io::stdout(),
+            "{line}: shape = {:?}, dtype = {}, data =\n{tensor}",
+            tensor.shape(),
+            tensor.dtype()
+        )
+        .map(nothing)?)
+    }),
     ("vm.builtin.invoke_debug_func", |args| {
         registry::get(args.get(1)?).context(|| args.name)?.call_packed(args.rest(2)?).map(nothing)
     }),

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Entry, nothing};
-use crate::base::{Context, Device, Result, ensure, error};
+use crate::base::{Context, Device, Result, ensure, file};
 use crate::function::{Function, Packed, registry};
 use crate::model::graph::{self, Graph, GraphModel};
 use crate::module::Module;
@@ -21,7 +21,8 @@ pub(super) const SAFE: &[Entry] = &[
     ("ffi.ModuleImplementsFunction", implements),
     ("runtime.ModuleImportsSize", |args| Value::new(args.get::<Module>(0)?.imports().len())),
     ("runtime.ModuleGetImport", import_at),
-    // Every module here can run, and none can be saved.
+    ("runtime.ModuleSaveToFile", save),
+    // Every module here can run, and none can be embedded in a library again.
     ("runtime.ModuleGetPropertyMask", |args| args.get::<Module>(0).map(|_| Value::int(0b10))),
     ("ffi.ModuleGetFunction", |args| Value::new(find(args)?)),
     ("ffi.ModuleImportModule", |args| args.get::<Module>(0)?.import(&args.get(1)?).map(nothing)),
@@ -43,6 +44,15 @@ fn kind(args: Packed<'_>) -> Result<Value> {
 
 fn source(args: Packed<'_>) -> Result<Value> {
     Value::new(args.get::<Module>(0)?.source())
+}
+
+/// Only source can be saved: a library's own file is not kept.
+fn save(args: Packed<'_>) -> Result<Value> {
+    let (source, path) =
+        (args.get::<Module>(0)?.source().context(|| args.name)?, args.get::<&str>(1)?);
+    file::replace(path.as_ref(), |out| Ok(out.write_all(source.as_bytes())?))
+        .map(nothing)
+        .context(|| format!("saving {path}"))
 }
 
 fn find(args: Packed<'_>) -> Result<Option<Function>> {
@@ -120,18 +130,15 @@ fn system(args: Packed<'_>, generation: Generation) -> Result<Value> {
 /// and id of each device.
 fn create_graph_executor(args: Packed<'_>) -> Result<Value> {
     let first = if args.at(2)?.kind() == ValueKind::Int { 2 } else { 3 };
-    if args.at(2)?.kind() == ValueKind::Function {
-        return Err(args.at_fault(
-            2,
-            error!(UNSUPPORTED, "a custom look-up of linked weights is not supported"),
-        ));
-    }
+    let lookup: Option<Function> = if first == 3 { args.get(2)? } else { None };
     let devices = (first..args.len())
         .step_by(2)
         .map(|at| Ok(Device::from_c(args.get(at)?, args.get(at + 1)?)))
         .collect::<Result<Vec<_>>>()?;
     let (json, library) = (args.get(0)?, args.get(1)?);
-    let model =
-        Graph::parse(json).and_then(|graph| GraphModel::link(Arc::new(graph), &library, &devices));
+    let model = Graph::parse(json).and_then(|graph| match &lookup {
+        Some(lookup) => GraphModel::link_with(Arc::new(graph), &library, &devices, lookup),
+        None => GraphModel::link(Arc::new(graph), &library, &devices),
+    });
     model.and_then(graph::executor::create).map(Value::from).context(|| args.name)
 }

@@ -11,9 +11,7 @@ use crate::tensor::layout::Dims;
 use crate::tensor::{Tensor, TensorRef};
 
 pub(super) const SAFE: &[Entry] = &[
-    ("vm.builtin.alloc_shape_heap", |args| {
-        Tensor::empty([args.get(1)?], DataType::I64, Device::CPU).map(Value::from)
-    }),
+    ("vm.builtin.alloc_shape_heap", alloc_shape_heap),
     ("vm.builtin.shape_of", |args| Ok(Value::shape(args.get::<TensorRef<'_>>(0)?.signed_shape()))),
     ("vm.builtin.tensor_to_shape", tensor_to_shape),
     ("relax.run.shape_to_tensor", |args| {
@@ -116,6 +114,12 @@ fn check_prim_value_info(args: Packed<'_>) -> Result<Value> {
     }
 }
 
+fn alloc_shape_heap(args: Packed<'_>) -> Result<Value> {
+    let heap = Tensor::empty([args.get(1)?], DataType::I64, Device::CPU)?;
+    heap.storage().access.make_always_native()?;
+    Ok(heap.into())
+}
+
 /// The values of a function's symbolic extents.
 struct Heap<'a>(&'a [Cell<i64>]);
 
@@ -131,15 +135,18 @@ impl<'a> Heap<'a> {
         let usable = tensor.dtype() == DataType::I64
             && tensor.device().is_host()
             && tensor.shape().len() == 1;
-        let own =
-            tensor.owner().is_none_or(|owner| !owner.storage().is_weight && !owner.is_read_only());
+        let own = tensor.owner().is_none_or(|owner| {
+            owner.storage().access.is_always_native()
+                && !owner.storage().is_weight
+                && !owner.is_read_only()
+        });
         ensure!(
             usable && own && tensor.is_contiguous() && start.is_aligned(),
             TYPE,
             "{}: expected a shape heap",
             args.name
         );
-        // SAFETY: these are the tensor's elements, and a heap belongs to one running function.
+        // SAFETY: no slice of these elements can exist, and a heap belongs to one running function.
         Ok(Self(unsafe { std::slice::from_raw_parts(start, tensor.len()) }))
     }
 

@@ -1,10 +1,13 @@
 //! Gives native code the tensors that it assumes: claimed, aligned, and with no byte offset.
 
+use std::hash::BuildHasher;
+use std::sync::LazyLock;
+
 use smallvec::SmallVec;
 
 use crate::base::{Context, Device, Result, ensure, limits};
 use crate::device::Runtime;
-use crate::device::pool::Purpose;
+
 use crate::object::{Value, ValueKind, ValueRef, type_index as ty};
 use crate::tensor::{Claim, Keeper, Tensor, TensorRef, Use};
 
@@ -22,6 +25,8 @@ pub(crate) struct Policy {
     /// The callee may change tuples in place.
     pub(crate) copy_tuples: bool,
     pub(crate) may_stage: bool,
+    /// The callee may write to its arguments.
+    pub(crate) write_back: bool,
     /// Host tensors must be copied to this device.
     pub(crate) upload_to: Option<Device>,
 }
@@ -34,6 +39,7 @@ impl Policy {
         is_model: false,
         copy_tuples: false,
         may_stage: true,
+        write_back: true,
         upload_to: None,
     };
 }
@@ -42,6 +48,8 @@ impl Policy {
 struct Staged<'a> {
     original: TensorRef<'a>,
     copy: Tensor,
+    /// Of the copy as it was made. The original cannot serve, as others may write to it meanwhile.
+    digest: Option<u64>,
 }
 
 struct Adapter<'a> {
@@ -87,7 +95,7 @@ impl<'a> Adapter<'a> {
         if value.raw.type_index == ty::TENSOR
             && let Some(tensor) = value.object().and_then(Tensor::downcast)
         {
-            return self.adapt_tensor(tensor.as_ref(), depth);
+            return self.adapt_tensor(value, tensor.as_ref(), depth);
         }
         self.adapt_other(value, depth)
     }
@@ -96,10 +104,10 @@ impl<'a> Adapter<'a> {
         let limit = limits::NESTING;
         ensure!(depth <= limit, RECURSION, "tuples are nested more than {limit} deep");
         let replacement = match value.kind() {
-            ValueKind::Tensor => self.adapt_tensor(value.get()?, depth)?,
+            ValueKind::Tensor => self.adapt_tensor(value, value.get()?, depth)?,
             ValueKind::Array => self.adapt_items(value.get()?, depth + 1)?,
             ValueKind::Map => {
-                for (_, item) in value.entries()? {
+                for item in value.entries()?.into_iter().flat_map(|(key, item)| [key, item]) {
                     self.adapt(item.view(), depth + 1)?;
                 }
                 None
@@ -124,7 +132,12 @@ impl<'a> Adapter<'a> {
     }
 
     #[inline]
-    fn adapt_tensor(&mut self, tensor: TensorRef<'a>, depth: usize) -> Result<Option<Value>> {
+    fn adapt_tensor(
+        &mut self,
+        value: &ValueRef<'_>,
+        tensor: TensorRef<'a>,
+        depth: usize,
+    ) -> Result<Option<Value>> {
         let policy = self.policy;
         if policy.claim {
             self.claims.extend(tensor.claim(Use::Native)?);
@@ -135,20 +148,24 @@ impl<'a> Adapter<'a> {
         }
         // Only hand-written kernels look inside containers, and they assume nothing.
         let unconcerned = !policy.align || depth > 0 && !policy.is_model;
-        if unconcerned || tensor.is_kernel_ready() && (tensor.owner().is_some() || !policy.is_model)
+        if unconcerned || tensor.is_kernel_ready() && (!policy.is_model || value.object().is_some())
         {
             return Ok(None);
         }
-        self.replace_tensor(tensor).map(|replacement| replacement.map(Value::from))
+        self.replace_tensor(value, tensor).map(|replacement| replacement.map(Value::from))
     }
 
     #[inline(never)]
-    fn replace_tensor(&mut self, tensor: TensorRef<'a>) -> Result<Option<Tensor>> {
+    fn replace_tensor(
+        &mut self,
+        value: &ValueRef<'_>,
+        tensor: TensorRef<'a>,
+    ) -> Result<Option<Tensor>> {
         if !self.policy.compact && !tensor.is_contiguous() {
             return Ok(None);
         }
-        let folded = match tensor.owner() {
-            Some(owner) => owner.folded()?,
+        let folded = match value.object() {
+            Some(_) => value.get::<Tensor>()?.folded()?,
             // A model's result or a callback could keep a wrapper of lent memory.
             None if self.policy.is_model => None,
             // SAFETY: the wrapper is only lent on, and goes when the call ends.
@@ -169,37 +186,27 @@ impl<'a> Adapter<'a> {
         {
             return Ok(twin.copy.clone());
         }
-        if !self.policy.claim {
+        if self.policy.write_back && !self.policy.claim {
             self.claims.extend(original.claim(Use::Native)?);
         }
-        let copy = Tensor::allocate(
-            original.shape(),
-            original.dtype(),
-            original.device(),
-            Purpose::InStreamOrder,
-        )?;
-        // SAFETY: the copy is new and as large, and the claim rules out slices of the original.
-        unsafe { copy.as_ref().transfer(original) }?;
+        let copy = original.copy_to(original.device())?;
         Runtime::of(original.device())?.count_staged(original.byte_len());
-        self.staged.push(Staged { original, copy: copy.clone() });
+        if self.policy.write_back {
+            self.staged.push(Staged { original, digest: digest(&copy)?, copy: copy.clone() });
+        }
         Ok(copy)
     }
 
     /// Writes back the copies that the callee changed.
     fn finish(&self, result: Value) -> Result<Value> {
-        // Decide first: writing one back would make an overlapping input look changed.
-        let mut changed = SmallVec::<[&Staged<'a>; 4]>::new();
-        for staged in &self.staged {
-            if staged.may_have_changed()? {
-                changed.push(staged);
+        for Staged { original, copy, digest: before } in &self.staged {
+            let read_only = original.owner().is_some_and(Tensor::is_read_only);
+            if before
+                .map_or(Ok(read_only), |before| digest(copy).map(|after| after == Some(before)))?
+            {
+                continue;
             }
-        }
-        for Staged { original, copy } in changed {
-            ensure!(
-                !original.owner().is_some_and(Tensor::is_read_only),
-                VALUE,
-                "the function wrote to a read-only tensor"
-            );
+            ensure!(!read_only, VALUE, "the function wrote to a read-only tensor");
             let _claim = copy.as_ref().claim(Use::Native)?;
             // SAFETY: the sizes are equal, and both tensors are claimed.
             unsafe { original.transfer(copy.as_ref()) }?;
@@ -212,20 +219,15 @@ impl<'a> Adapter<'a> {
     }
 }
 
-impl Staged<'_> {
-    fn may_have_changed(&self) -> Result<bool> {
-        if !self.original.device().is_host() {
-            // Comparing would make the host wait.
-            return Ok(!self.original.owner().is_some_and(Tensor::is_read_only));
-        }
-        let copy = self.copy.as_ref();
-        let _claim = copy.claim(Use::Native)?;
-        let packed =
-            (!self.original.is_contiguous()).then(|| self.original.packed()).transpose()?;
-        let before =
-            packed.as_ref().map_or(self.original.address().pointer().cast_const(), Vec::as_ptr);
-        // SAFETY: both are `byte_len` claimed bytes of host memory; an empty tensor is not compared.
-        let bytes = |start| unsafe { std::slice::from_raw_parts::<u8>(start, copy.byte_len()) };
-        Ok(!copy.is_empty() && bytes(before) != bytes(copy.address().pointer()))
+/// A randomly keyed hash of a staged copy. A device's memory gets none: the host would have to wait.
+fn digest(copy: &Tensor) -> Result<Option<u64>> {
+    static KEY: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
+    if !copy.device().is_host() {
+        return Ok(None);
     }
+    let _claim = copy.as_ref().claim(Use::CopyOut)?;
+    // SAFETY: the copy is compact pooled memory, and the claim keeps safe writers away.
+    Ok(Some(KEY.hash_one(unsafe {
+        std::slice::from_raw_parts(copy.as_ptr().cast::<u8>(), copy.byte_len())
+    })))
 }

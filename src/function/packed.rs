@@ -18,6 +18,12 @@ pub(crate) trait Callable: Send + Sync + Sized + 'static {
     const FROM_C: Option<SafeCall> = None;
 
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value>;
+
+    /// A call whose caller is C code, which can promise more about its arguments.
+    #[inline]
+    fn call_for_c(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        self.call(args)
+    }
 }
 
 impl<F: Fn(&[ValueRef<'_>]) -> Result<Value> + Send + Sync + 'static> Callable for F {
@@ -121,10 +127,18 @@ impl Function {
     }
 
     fn call_foreign(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        // SAFETY: whoever loaded the function's library vouched for it, and the tensors are claimed.
+        adapt::call(args, Policy::UNCHANGED, |args| unsafe { self.call_for_c(args) })
+    }
+
+    /// Calls the function as C code would.
+    ///
+    /// # Safety
+    /// The arguments are what the function's C callers may pass.
+    #[inline]
+    pub(crate) unsafe fn call_for_c(&self, args: &[ValueRef<'_>]) -> Result<Value> {
         // SAFETY: a function object starts with its entry, which takes the object as `self`.
-        adapt::call(args, Policy::UNCHANGED, |args| unsafe {
-            call_safe(self.0.cell::<SafeCall>().read(), self.0.as_ptr().cast(), args)
-        })
+        unsafe { call_safe(self.0.cell::<SafeCall>().read(), self.0.as_ptr().cast(), args) }
     }
 
     #[inline]
@@ -198,7 +212,7 @@ unsafe extern "C" fn call_from_c<T: Callable>(
 ) -> i32 {
     // SAFETY: the caller's contract.
     raised::status(|| unsafe {
-        let value = Function::body_at::<T>(object).call(arguments_from_c(args, count)?)?;
+        let value = Function::body_at::<T>(object).call_for_c(arguments_from_c(args, count)?)?;
         if !result.is_null() {
             result.write(value.into_raw());
         }

@@ -7,10 +7,10 @@ use crate::abi::classic::{self, ClassicKernel};
 use crate::abi::lookup::LibraryContext;
 use crate::base::{Reader, Result};
 use crate::function::adapt::{self, Policy};
-use crate::function::{Callable, Function, SafeCall, call_safe};
+use crate::function::{Callable, Function, Packed, SafeCall, call_safe};
 use crate::module::blob::{self, Generation};
 use crate::module::{Module, ModuleImpl};
-use crate::object::{Value, ValueRef};
+use crate::object::{Value, ValueKind, ValueRef, type_index};
 
 /// The name under which classic clients ask for a one-function library's function.
 pub(super) const CLASSIC_ENTRY: &str = "__tvm_main__";
@@ -21,6 +21,11 @@ pub(super) trait SymbolSource: Send + Sync + 'static {
     fn code(&self, generation: Generation, name: &str) -> Option<usize>;
 
     fn names(&self, generation: Generation) -> Vec<String>;
+
+    /// Where a function takes tensors, as far as that is known.
+    fn tensor_parameters(&self, _name: &str) -> &[usize] {
+        &[]
+    }
 
     fn callees(&self) -> Vec<String> {
         Vec::new()
@@ -76,6 +81,7 @@ impl ModuleImpl for Library {
         };
         Ok(Some(Function::from_callable(Kernel {
             name: name.into(),
+            tensors: self.symbols.tensor_parameters(name).into(),
             entry,
             policy,
             _library: this.clone(),
@@ -103,15 +109,32 @@ enum Entry {
 
 struct Kernel {
     name: Box<str>,
+    /// Generated code would read any object in these positions as a tensor.
+    tensors: Box<[usize]>,
     entry: Entry,
     policy: Policy,
     /// Keeps the imports that the code calls.
     _library: Module,
 }
 
+/// Whether the function is a library's, which its loader has vouched for.
+pub(crate) fn is_compiled(function: &Function) -> bool {
+    function.downcast::<Kernel>().is_some()
+}
+
 impl Callable for Kernel {
     #[inline]
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        for &position in &self.tensors {
+            if let Some(arg) = args.get(position).filter(|arg| {
+                arg.raw.type_index != type_index::TENSOR
+                    && arg.raw.type_index >= type_index::MOVABLE_OBJECT
+                    && arg.kind() != ValueKind::Tensor
+            }) {
+                return Err(Packed { name: &self.name, values: args }
+                    .at_fault(position, arg.mismatch("a tensor")));
+            }
+        }
         let _span = tracing::enabled!(tracing::Level::DEBUG)
             .then(|| tracing::debug_span!("kernel", name = &*self.name).entered());
         // SAFETY: whoever loaded the library vouched for its calls.

@@ -11,7 +11,8 @@ use std::path::Path;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::elf::{self, Image};
-use super::scratch::{self, Scratch};
+use super::hints::Hints;
+use super::scratch::Scratch;
 use super::{Mapped, shim};
 use crate::abi::symbols;
 use crate::base::{Result, ensure, error};
@@ -21,8 +22,8 @@ const PREFER_LOCAL_SYMBOLS: i32 = libc::RTLD_DEEPBIND;
 #[cfg(not(target_env = "gnu"))]
 const PREFER_LOCAL_SYMBOLS: i32 = 0;
 
-pub(super) fn anonymous_file() -> io::Result<File> {
-    scratch::memory_file().or_else(|_| tempfile::tempfile())
+pub(super) fn anonymous_file() -> Result<File> {
+    Ok(Scratch::new(Path::new(""))?.file)
 }
 
 /// `unchanged` is asked, before any code runs, whether the file stayed the same while it was read.
@@ -35,7 +36,7 @@ pub(super) unsafe fn map(
     in_place: bool,
     unchanged: &dyn Fn() -> Result<()>,
 ) -> Result<Mapped> {
-    let image = elf::parse(&object::ReadCache::new(file))?;
+    let mut image = elf::parse(&object::ReadCache::new(file))?;
     let definitions = symbols::for_imports(image.symbols.generation()?);
     ensure!(
         !(in_place && image.needs_tvm),
@@ -43,7 +44,8 @@ pub(super) unsafe fn map(
         "it links to TVM's runtime library, so it cannot be loaded in place"
     );
     let copy = (!in_place).then(|| private_copy(file, path, &image)).transpose()?;
-    let callees = builtins_named_in(file, &image)?;
+    image.symbols.hints = read_hints(file, &image)?;
+    let callees = std::mem::take(&mut image.symbols.hints.builtins);
     unchanged()?;
     let target = copy.as_ref().map_or(path, |copy| &copy.path);
 
@@ -105,25 +107,19 @@ fn private_copy(mut file: &File, path: &Path, image: &Image) -> Result<Scratch> 
     Ok(copy)
 }
 
-/// Compiled-mode Relax code keeps no table of its callees, but their names are among its strings.
-fn builtins_named_in(file: &File, image: &Image) -> Result<Vec<String>> {
-    let mut names = Vec::new();
-    if image.symbols.imports.iter().any(|name| name.starts_with("TVMBackendAnyList")) {
+fn read_hints(file: &File, image: &Image) -> Result<Hints> {
+    let imports = |start: &str| image.symbols.imports.iter().any(|name| name.starts_with(start));
+    let mut hints = Hints::default();
+    // Hand-written code has no use for this function, which generated code reports its errors with.
+    if imports("TVMFFIErrorSetRaisedFromCStrParts") || imports("TVMBackendAnyList") {
         for range in ranges_in_use(image) {
             let mut bytes = vec![0; (range.end - range.start) as usize];
             file.read_exact_at(&mut bytes, range.start)?;
-            let is_name_byte = |byte: &u8| byte.is_ascii_alphanumeric() || b"._".contains(byte);
-            let strings = bytes
-                .split(|byte| *byte == 0)
-                .filter_map(|string| string.rsplit(|byte| !is_name_byte(byte)).next());
-            names.extend(
-                strings
-                    .filter(|name| name.starts_with(b"vm.builtin."))
-                    .map(|name| String::from_utf8_lossy(name).into_owned()),
-            );
+            hints.scan(&bytes);
         }
     }
-    Ok(names)
+    hints.builtins.retain(|_| imports("TVMBackendAnyList"));
+    Ok(hints)
 }
 
 /// Whether something other than this runtime, such as TVM, offers the library's symbols globally.

@@ -202,6 +202,10 @@ impl SymbolSource for Mapped {
         names.map(str::to_owned).collect()
     }
 
+    fn tensor_parameters(&self, name: &str) -> &[usize] {
+        self.symbols.hints.tensor_parameters.get(name).map_or(&[], Vec::as_slice)
+    }
+
     fn callees(&self) -> Vec<String> {
         self.callees.clone()
     }

@@ -2,6 +2,7 @@
 
 #[cfg(target_os = "linux")]
 mod elf;
+mod hints;
 mod library;
 #[cfg(target_os = "linux")]
 mod linux;
@@ -20,6 +21,7 @@ pub use load::LoadOptions;
 #[cfg(not(target_os = "linux"))]
 use portable as platform;
 
+pub(crate) use library::is_compiled;
 pub(crate) use system::system_generation;
 
 use std::ffi::c_void;
@@ -53,6 +55,7 @@ struct Symbols {
     /// Whether each is code.
     exports: FastMap<String, bool>,
     imports: Vec<String>,
+    hints: hints::Hints,
 }
 
 /// A library in the address space, where it stays for good.

@@ -15,7 +15,7 @@ pub(super) struct Scratch {
     _deleted_on_drop: Option<tempfile::TempPath>,
 }
 
-pub(super) fn memory_file() -> io::Result<File> {
+fn memory_file() -> io::Result<File> {
     // SAFETY: the name is a C string, and a successful call returns a descriptor that is ours.
     unsafe {
         match libc::memfd_create(c"packrt".as_ptr(), libc::MFD_CLOEXEC) {

@@ -14,6 +14,7 @@ pub(super) fn input_policy(module: &Module, device: Device) -> Policy {
         is_model: true,
         copy_tuples: false,
         may_stage: module.may_stage(),
+        write_back: true,
         upload_to: Some(device).filter(|device| !device.is_host()),
     }
 }

@@ -144,8 +144,8 @@ impl Module {
         Ok(())
     }
 
-    /// This module and all that it imports, each once, parents first.
-    pub(crate) fn tree(&self) -> Vec<Module> {
+    /// This module and all that it imports, directly or not: each once, depth first.
+    pub fn tree(&self) -> Vec<Module> {
         super::imports::walk(vec![self.clone()]).collect()
     }
 

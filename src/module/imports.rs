@@ -1,16 +1,21 @@
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use super::Module;
+use super::blob::Generation;
 use crate::base::{Result, locked};
 use crate::function::Function;
+
+/// A handle's address, and its owner.
+type LentHandle = (usize, Box<dyn Send>);
 
 /// A module's imports. A library's code reaches them through a weak reference, since the code stays
 /// mapped after its module has gone.
 #[derive(Default)]
 pub(crate) struct Imports {
     modules: Mutex<Vec<Module>>,
-    /// Handles that the module's code has cached without owning them.
-    lent: Mutex<Vec<Box<dyn Send + Sync>>>,
+    /// What the module's code has looked up and cached without owning it.
+    pub(crate) lent: Mutex<BTreeMap<(Generation, String), LentHandle>>,
 }
 
 impl Imports {
@@ -26,10 +31,6 @@ impl Imports {
     /// The first function of that name, depth first.
     pub(crate) fn find(&self, name: &str) -> Result<Option<Function>> {
         walk(self.list()).find_map(|module| module.find(name, false).transpose()).transpose()
-    }
-
-    pub(crate) fn keep(&self, handle: impl Send + Sync + 'static) {
-        locked(&self.lent).push(Box::new(handle));
     }
 }
 

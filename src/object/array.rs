@@ -89,9 +89,15 @@ impl Value {
 impl ValueRef<'_> {
     #[inline]
     pub(crate) fn items(&self) -> Option<&[Value]> {
-        // SAFETY: an array starts with this cell, and holds `len` owned values.
+        self.items_of(ty::ARRAY)
+    }
+
+    /// A `List` has an array's layout too, but may change, so its items must be copied at once.
+    #[inline]
+    pub(super) fn items_of(&self, type_index: i32) -> Option<&[Value]> {
+        // SAFETY: both types start with this cell, and hold `len` owned values.
         unsafe {
-            let cell = self.cell::<Cell>(ty::ARRAY)?;
+            let cell = self.cell::<Cell>(type_index)?;
             Some(if cell.len > 0 {
                 slice::from_raw_parts(cell.items, cell.len as usize)
             } else {

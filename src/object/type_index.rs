@@ -25,6 +25,8 @@ pub(crate) const ARRAY: i32 = 71;
 pub(crate) const MAP: i32 = 72;
 pub(crate) const MODULE: i32 = 73;
 pub(crate) const OPAQUE: i32 = 74;
+pub(crate) const LIST: i32 = 75;
+pub(crate) const DICT: i32 = 76;
 
 pub(crate) const STORAGE: i32 = 128;
 /// Wraps an object that has the classic header.
@@ -58,8 +60,8 @@ pub(crate) const BUILT_IN: [(i32, &str); 30] = [
     (MAP, "ffi.Map"),
     (MODULE, "ffi.Module"),
     (OPAQUE, "ffi.OpaquePyObject"),
-    (75, "ffi.List"),
-    (76, "ffi.Dict"),
+    (LIST, "ffi.List"),
+    (DICT, "ffi.Dict"),
     (78, "ffi.BigInt"),
     (STORAGE, "packrt.Storage"),
     (CLASSIC_OBJECT, "packrt.ClassicObject"),

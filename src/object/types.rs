@@ -7,6 +7,9 @@ use std::ptr;
 use super::{ByteArray, RawValue, type_index as ty};
 use crate::base::{FastMap, Lock, LockGuard, Result, ensure, error};
 
+/// The attribute in which a C++ enum keeps its entries.
+pub(crate) const ENUM_STATE: &[u8] = b"__ffi_enum__";
+
 /// `TVMFFITypeInfo`.
 #[derive(Debug)]
 #[repr(C)]
@@ -67,6 +70,10 @@ impl Locked {
             for (index, key) in ty::BUILT_IN {
                 table.insert(index, key, (index > ty::OBJECT).then_some(ty::OBJECT), 0);
             }
+            // C++ code looks for these once, and expects them to exist.
+            for name in [ENUM_STATE, b"__any_hash__", b"__any_equal__"] {
+                table.column(name);
+            }
             table
         })
     }
@@ -93,6 +100,13 @@ impl Table {
         let spare = index + 1..index + 1 + child_slots;
         self.entries.insert(index, Entry { info, key, ancestors, spare });
         self.indices.insert(key, index);
+    }
+
+    fn column(&mut self, name: &[u8]) -> *mut Column {
+        let empty = || {
+            Box::into_raw(Box::new(Column { values: ptr::dangling_mut(), len: 0, first_index: 0 }))
+        };
+        *self.columns.entry(name.to_vec()).or_insert_with(empty)
     }
 
     fn entry(&mut self, index: i32) -> Result<&mut Entry> {
@@ -178,9 +192,7 @@ pub(crate) fn set_attribute(index: i32, name: &[u8], value: RawValue) -> Result<
     let mut table = Locked::new();
     let table = table.get();
     table.entry(index)?;
-    let column = *table.columns.entry(name.to_vec()).or_insert_with(|| {
-        Box::into_raw(Box::new(Column { values: ptr::dangling_mut(), len: 0, first_index: 0 }))
-    });
+    let column = table.column(name);
     // SAFETY: the column and its `len` values are leaked, and changed only under the lock.
     unsafe {
         let column = &mut *column;

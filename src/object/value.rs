@@ -103,7 +103,7 @@ pub enum ValueKind {
     Function,
     /// [`Module`](crate::Module).
     Module,
-    /// Any other object. It can be kept and passed on, but not read.
+    /// Any other object. It can be kept and passed on; see also [`Value::snapshot`].
     Object,
 }
 
@@ -309,6 +309,20 @@ impl Value {
     /// What the value holds.
     pub fn kind(&self) -> ValueKind {
         self.view().kind()
+    }
+
+    /// A C++ `List` or `Dict` as an array or a map of what it holds now; anything else unchanged.
+    ///
+    /// Native code may change those two at any time, so they cannot be read in place.
+    #[must_use]
+    pub fn snapshot(&self) -> Self {
+        let list =
+            self.view().items_of(ty::LIST).map(|items| Self::array(items.iter().cloned().map(Ok)));
+        let pair = |(key, value): (&Self, &Self)| Ok((key.clone(), value.clone()));
+        let dict = || {
+            self.view().entries_of(ty::DICT).map(|entries| Self::map(entries.into_iter().map(pair)))
+        };
+        list.or_else(dict).and_then(Result::ok).unwrap_or_else(|| self.clone())
     }
 
     /// Lends the value, as an argument for [`Function::call_packed`](crate::Function::call_packed).

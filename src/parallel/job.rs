@@ -1,5 +1,7 @@
 //! One launch: its tasks, who has claimed them, and how they ended.
 
+use std::cell::Cell;
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
@@ -78,7 +80,7 @@ impl<'a> Job<'a> {
             while (claimed.load(Relaxed) as usize) < tasks.len() {
                 let index = tasks.start + claimed.fetch_add(1, Relaxed) as usize;
                 if index < tasks.end {
-                    self.run(Task { job: self, index, count, threads });
+                    self.run(Task { job: self, index, count, threads, one_thread: PhantomData });
                 }
             }
         }
@@ -96,9 +98,14 @@ impl<'a> Job<'a> {
     #[cold]
     pub(super) fn fail(&self, index: usize, error: Error) {
         let mut failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
-        if failure.as_ref().is_none_or(|(first, _)| index < *first) {
-            *failure = Some((index, error));
-        }
+        let is_first = failure.as_ref().is_none_or(|(first, _)| index < *first);
+        let loser = if is_first { failure.replace((index, error)) } else { Some((index, error)) };
+        drop(failure);
+        // An error's source is the user's, and a launch must not unwind while others work on it.
+        let _ = catch_panic(|| {
+            drop(loser);
+            Ok(())
+        });
     }
 
     #[inline]
@@ -126,6 +133,8 @@ pub struct Task<'a> {
     index: usize,
     count: usize,
     threads: usize,
+    /// Not `Sync`: the barrier counts each task once.
+    one_thread: PhantomData<Cell<()>>,
 }
 
 impl Task<'_> {
@@ -150,7 +159,7 @@ impl Task<'_> {
     /// If the launch has more tasks than threads, so that waiting would never end. The launch then
     /// fails even if the task carries on.
     pub fn barrier(&self) -> Result<()> {
-        let Self { job, index, count, threads } = *self;
+        let Self { job, index, count, threads, .. } = *self;
         if count > threads {
             let error = error!(
                 RUNTIME,

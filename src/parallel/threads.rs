@@ -1,5 +1,6 @@
 //! The process's team, and the rayon pool that lends it threads.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
@@ -66,6 +67,17 @@ pub(super) fn team() -> &'static Team {
     current().unwrap_or_else(rebuild)
 }
 
+/// A task that waits in rayon runs other jobs meanwhile. If it served a second seat, that seat's task
+/// could wait at a barrier for the one beneath it, so it leaves the seat to another thread.
+fn serve(team: &'static Team, seat: usize) {
+    thread_local!(static SERVING: Cell<bool> = const { Cell::new(false) });
+    if SERVING.replace(true) {
+        return rayon::spawn_fifo(move || serve(team, seat));
+    }
+    team.serve(seat);
+    SERVING.set(false);
+}
+
 #[cold]
 fn rebuild() -> &'static Team {
     let wanted = configured();
@@ -86,7 +98,7 @@ fn rebuild() -> &'static Team {
         (pool.as_ref().map(Arc::downgrade), if pool.is_some() { workers } else { 0 });
     let summon = move |team: &'static Team, seat| {
         let pool = lender.as_ref().and_then(|pool| pool.upgrade());
-        pool.map(|pool| pool.spawn(move || team.serve(seat))).is_some()
+        pool.map(|pool| pool.spawn(move || serve(team, seat))).is_some()
     };
     let team: &'static Team = Box::leak(Box::new(Team::new(seats, Box::new(summon))));
     TEAM.store(std::ptr::from_ref(team).cast_mut(), Ordering::Release);

@@ -49,7 +49,7 @@ impl Use {
             Self::MutableSlice => !0,
             Self::CopyOut => Self::MutableSlice.field() | copy_in,
             Self::CopyIn => slices | copy_in | Self::CopyOut.field(),
-            Self::Native => slices,
+            Self::Native => slices | copy_in,
         }
     }
 }
@@ -65,7 +65,7 @@ impl Access {
     #[inline]
     fn enter(&self, how: Use) -> Result<u64> {
         let mut state = self.0.load(Ordering::Acquire);
-        if how == Use::Native && state & ALWAYS_NATIVE != 0 {
+        if how == Use::Native && state & (ALWAYS_NATIVE | how.excludes()) == ALWAYS_NATIVE {
             return Ok(0);
         }
         loop {
@@ -94,6 +94,11 @@ impl Access {
     #[inline]
     pub(crate) fn claim(&self, how: Use) -> Result<Claim<'_>> {
         Ok(Claim { access: self, amount: self.enter(how)? })
+    }
+
+    #[inline]
+    pub(crate) fn is_always_native(&self) -> bool {
+        self.0.load(Ordering::Acquire) & ALWAYS_NATIVE != 0
     }
 
     /// Rules out slices from now on.

@@ -108,14 +108,14 @@ pub unsafe extern "C" fn TVMFuncCall(
         let returned = match function.downcast::<Callback>() {
             // From one classic client to another, nothing needs converting.
             Some(callback) => callback.invoke(values, codes, count)?,
-            None if count == 0 => Returned::from_native(function.call_packed(&[])?)?,
+            None if count == 0 => Returned::from_native(function.call_for_c(&[])?)?,
             None => {
                 let (values, codes) = (
                     slice::from_raw_parts(values, count as usize),
                     slice::from_raw_parts(codes, count as usize),
                 );
                 Returned::from_native(values::with_native(values, codes, |args| {
-                    function.call_packed(args)
+                    function.call_for_c(args)
                 })?)?
             }
         };

@@ -178,6 +178,8 @@ pub extern "C" fn TVMFFITypeRegisterMethod(index: i32, method: Option<&MethodInf
 pub extern "C" fn TVMFFITypeRegisterMetadata(index: i32, metadata: Option<&TypeMetadata>) -> i32 {
     entry("TVMFFITypeRegisterMetadata", || {
         let metadata = *need(metadata, "metadata")?;
+        // A library that is loaded again defines its enums again, and would throw on finding them.
+        types::set_attribute(index, types::ENUM_STATE, RawValue::NONE)?;
         let kept = TypeMetadata { doc: keep_text(metadata.doc), ..metadata };
         types::update(index, |info| info.metadata = Box::into_raw(Box::new(kept)).cast())
     })

@@ -77,7 +77,7 @@ pub unsafe extern "C" fn TVMFFITensorCreateUnsafeView(
 ) -> i32 {
     produce("TVMFFITensorCreateUnsafeView", out, || {
         let source: Tensor = source.value().get()?;
-        let raw = DLTensor { data: source.as_ref().raw().data, ..*need(prototype, "a prototype")? };
+        let raw = *need(prototype, "a prototype")?;
         let claim = crate::tensor::OwnedClaim::new(source.storage(), crate::tensor::Use::Native)?;
         // SAFETY: the caller's contract; the claim keeps the source's memory and rules out slices.
         Ok(unsafe {

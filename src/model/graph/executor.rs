@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 use super::GraphModel;
 use super::linked::Plan;
 use crate::base::{Context, Reader, Result, ensure, error, locked};
-use crate::function::{Function, Packed};
+use crate::function::{Callable, Function, Packed};
 use crate::module::{Module, ModuleImpl};
-use crate::object::{Shape, Value, ValueKind};
+use crate::object::{Shape, Value, ValueKind, ValueRef};
 use crate::tensor::{Keeper, Tensor, TensorRef};
 use crate::weights::params;
 
@@ -34,7 +34,7 @@ const METHODS: [(&str, Method); 15] = [
         Value::new(this.output_position(args).map_or(-1, |position| position as i64))
     }),
     ("get_input_info", Executor::input_info),
-    ("get_output_info", |this, _| this.describe(this.plan.graph.outputs.iter())),
+    ("get_output_info", |this, _| this.output_info()),
 ];
 
 /// An input or output: the executor's own tensor, and one that the client has lent in its place.
@@ -142,16 +142,15 @@ impl Executor {
     /// The tensor that a client may write an input to.
     fn own_input(&self, position: usize) -> Result<Tensor> {
         let slot = &mut locked(&self.inputs)[position];
-        if slot.is_shared {
+        if slot.is_shared && slot.lent.is_none() {
             (slot.own, slot.is_shared) = (slot.own.copy_to(slot.own.device())?, false);
         }
-        Ok(slot.own.clone())
+        Ok(slot.active().clone())
     }
 
     fn write_input(&self, position: usize, tensor: TensorRef<'_>) -> Result<()> {
-        copy(tensor, self.own_input(position)?.as_ref(), &self.plan.graph.inputs[position].0)?;
         let _lent = locked(&self.inputs)[position].lent.take();
-        Ok(())
+        copy(tensor, self.own_input(position)?.as_ref(), &self.plan.graph.inputs[position].0)
     }
 
     /// As in TVM, an unknown name is ignored.
@@ -182,8 +181,7 @@ impl Executor {
             "{}: expected a contiguous tensor on {device}",
             args.name
         );
-        // SAFETY: only native code has bare tensors, and TVM's API has it keep them until `run`.
-        Ok(args.get(1).unwrap_or_else(|_| unsafe { tensor.wrap(Keeper::Nobody, false) }))
+        args.get(1)
     }
 
     fn lend_input(&self, args: Packed<'_>) -> Result<Value> {
@@ -269,6 +267,14 @@ impl Executor {
         )
     }
 
+    /// TVM leaves the position out of these names.
+    fn output_info(&self) -> Result<Value> {
+        let bare = |(name, entry): &(String, usize)| {
+            (name.rsplit_once(':').map_or(&**name, |(node, _)| node).to_owned(), *entry)
+        };
+        self.describe(self.plan.graph.outputs.iter().map(bare).collect::<Vec<_>>().iter())
+    }
+
     fn describe<'a>(
         &self,
         ports: impl Iterator<Item = &'a (String, usize)> + Clone,
@@ -288,6 +294,34 @@ impl Executor {
     }
 }
 
+struct BoundMethod {
+    executor: Arc<Executor>,
+    name: &'static str,
+    method: Method,
+}
+
+impl Callable for BoundMethod {
+    fn call(&self, values: &[ValueRef<'_>]) -> Result<Value> {
+        (self.method)(&self.executor, Packed { name: self.name, values })
+    }
+
+    /// TVM's API has a C client keep a bare tensor valid after lending it for zero-copy use.
+    fn call_for_c(&self, values: &[ValueRef<'_>]) -> Result<Value> {
+        match values {
+            [port, tensor] if self.name.ends_with("_zero_copy") && tensor.object().is_none() => {
+                // SAFETY: see above.
+                let kept = unsafe {
+                    Packed { name: self.name, values }
+                        .get::<TensorRef<'_>>(1)?
+                        .wrap(Keeper::Nobody, false)
+                };
+                self.call(&[*port, (&kept).into()])
+            }
+            _ => self.call(values),
+        }
+    }
+}
+
 impl ModuleImpl for ExecutorModule {
     fn kind(&self) -> &str {
         "GraphExecutor"
@@ -296,9 +330,8 @@ impl ModuleImpl for ExecutorModule {
     fn function(&self, _: &Module, name: &str) -> Result<Option<Function>> {
         let executor = self.0.clone();
         let method = METHODS.into_iter().find(|(method, _)| *method == name);
-        Ok(method.map(|(name, method)| {
-            Function::packed(move |values| method(&executor, Packed { name, values }))
-        }))
+        Ok(method
+            .map(|(name, method)| Function::from_callable(BoundMethod { executor, name, method })))
     }
 
     fn function_names(&self) -> Vec<String> {

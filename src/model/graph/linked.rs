@@ -69,7 +69,8 @@ impl Plan {
         };
         let buffer_of = graph.entries.iter().enumerate().map(assign).collect();
         // Inputs may be on different devices, so each is moved by itself.
-        let policy = Policy { upload_to: None, ..boundary::input_policy(library, first) };
+        let policy =
+            Policy { upload_to: None, write_back: false, ..boundary::input_policy(library, first) };
         Ok(Self { graph, kernels, devices, buffers, buffer_of, policy })
     }
 
@@ -174,12 +175,46 @@ impl GraphModel {
     pub(crate) fn link(graph: Arc<Graph>, library: &Module, devices: &[Device]) -> Result<Self> {
         let plan = Arc::new(Plan::new(graph, library, devices)?);
         // TVM 0.8 keeps linked weights in the library, and finds them by storage id.
-        let lookup = library.find("_lookup_linked_param", true)?;
+        let lookup = library.find("_lookup_linked_param", true)?.filter(crate::loader::is_compiled);
+        Self::with_linked_weights(plan, lookup.map(|lookup| move |id: usize| lookup.call((id,))))
+    }
+
+    /// As [`link`](Self::link), with a client's own function that finds linked weights.
+    ///
+    /// It takes the library, a storage id, a tensor of the wanted shape and type, and the device.
+    pub(crate) fn link_with(
+        graph: Arc<Graph>,
+        library: &Module,
+        devices: &[Device],
+        lookup: &Function,
+    ) -> Result<Self> {
+        let plan = Arc::new(Plan::new(graph, library, devices)?);
+        let find = |input: &(String, usize)| {
+            let (id, device) = (plan.graph.entries[input.1].storage_id, plan.devices[input.1]);
+            let found: Option<Tensor> =
+                lookup.call((library, id, plan.allocate(input.1)?, device))?;
+            found
+                .map(|tensor| {
+                    plan.check(input, tensor.as_ref()).and_then(|()| tensor.as_weight_on(device))
+                })
+                .transpose()
+        };
+        Ok(Self {
+            weights: plan.graph.inputs.iter().map(find).collect::<Result<_>>()?,
+            plan,
+            unused: Vec::new(),
+        })
+    }
+
+    fn with_linked_weights(
+        plan: Arc<Plan>,
+        lookup: Option<impl Fn(usize) -> Result<*mut std::ffi::c_void>>,
+    ) -> Result<Self> {
         let linked = |(_, index): &(String, usize)| {
             let (Some(lookup), entry) = (&lookup, &plan.graph.entries[*index]) else {
                 return Ok(None);
             };
-            let data: *mut std::ffi::c_void = lookup.call((entry.storage_id,))?;
+            let data = lookup(entry.storage_id)?;
             if data.is_null() {
                 return Ok(None);
             }

@@ -170,13 +170,7 @@ fn entries(attributes: &Json) -> Result<Vec<Entry>> {
 }
 
 fn parse_dtype(name: &str) -> Result<DataType> {
-    let dtype: DataType = match name {
-        "uint1" => "bool",
-        "e4m3_float8" => "float8_e4m3fn",
-        "e5m2_float8" => "float8_e5m2",
-        other => other,
-    }
-    .parse()?;
+    let dtype = if name == "uint1" { DataType::BOOL } else { name.parse()? };
     ensure!(
         dtype.item_size().is_some(),
         UNSUPPORTED,

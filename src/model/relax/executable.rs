@@ -102,7 +102,10 @@ fn declaration(reader: &mut Reader<'_>) -> Result<(Declaration, Range<i64>)> {
     // Compiled code leaves its result in the register after its arguments.
     let (needed, limit) =
         (arity.saturating_add(i64::from(body == Body::Compiled)), limits::REGISTERS);
-    let consistent = arity >= 0 && (needed..=limit as i64).contains(&registers);
+    // Only a program that was assembled by hand leaves its parameters without names.
+    let consistent = (0..=parameter_names.len().max(limits::UNNAMED_PARAMETERS) as i64)
+        .contains(&arity)
+        && (needed..=limit as i64).contains(&registers);
     ensure!(
         consistent || body == Body::External,
         VALUE,

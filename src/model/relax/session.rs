@@ -12,9 +12,10 @@ use crate::tensor::TensorRef;
 
 type Method = fn(&Session, Packed<'_>) -> Result<Value>;
 
-const METHODS: [(&str, Method); 8] = [
+const METHODS: [(&str, Method); 9] = [
     ("vm_initialization", Session::initialise),
     ("set_input", Session::set_input),
+    ("set_input_with_param_module", Session::set_input_with_weights),
     ("invoke_stateful", Session::invoke_stateful),
     ("get_output", Session::output),
     ("get_output_arity", |session, args| {
@@ -83,6 +84,16 @@ impl Session {
         let inputs = args.rest(1)?.iter().map(keep).collect::<Result<_>>()?;
         locked(&self.state).inputs.insert(name.to_owned(), inputs);
         Ok(Value::NONE)
+    }
+
+    /// The last argument is a module, whose `get_params` gives the last input.
+    fn set_input_with_weights(&self, args: Packed<'_>) -> Result<Value> {
+        let last = args.len().max(2) - 1;
+        let weights: Value = args.get::<Module>(last)?.function("get_params")?.call(())?;
+        self.set_input(Packed {
+            values: &[&args.values[..last], &[weights.as_ref()]].concat(),
+            ..args
+        })
     }
 
     fn invoke_stateful(&self, args: Packed<'_>) -> Result<Value> {

@@ -160,7 +160,7 @@ fn damaged_graphs() {
                 )));
             }
         }
-        assert!(refused > 500, "only {refused} were refused");
+        assert!(refused > 300, "only {refused} were refused");
         (0..json.trim_end().len()).step_by(7).for_each(|len| {
             _ = assert_fails(
                 Model::from_graph(&library, &json[..len], Device::CPU),

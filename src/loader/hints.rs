@@ -1,0 +1,48 @@
+//! What generated code only reveals in its strings.
+
+use crate::base::FastMap;
+
+#[derive(Default)]
+pub(super) struct Hints {
+    /// The built-ins that compiled-mode Relax code calls. It keeps no table of them.
+    pub(super) builtins: Vec<String>,
+    /// The positions of each kernel's tensors, from the signature in its error messages.
+    pub(super) tensor_parameters: FastMap<String, Vec<usize>>,
+}
+
+impl Hints {
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only ELF files are scanned"))]
+    pub(super) fn scan(&mut self, bytes: &[u8]) {
+        const SHORTEST: usize = 12;
+        for string in bytes.split(|byte| *byte == 0).filter(|string| string.len() >= SHORTEST) {
+            // Other data may run straight into the string.
+            let start = string
+                .iter()
+                .rposition(|byte| !(b' '..=b'~').contains(byte))
+                .map_or(0, |last| last + 1);
+            let Ok(text) = str::from_utf8(&string[start..]) else { continue };
+            if text.starts_with("vm.builtin.") {
+                self.builtins.push(text.to_owned());
+            } else if let Some((name, parameters)) =
+                text.strip_suffix(')').and_then(|text| text.split_once('('))
+                && parameters.contains(": Tensor(")
+            {
+                self.tensor_parameters.insert(name.to_owned(), tensor_positions(parameters));
+            }
+        }
+    }
+}
+
+/// Reads a list such as `a: Tensor([n, 4], float32), scale: float64`.
+fn tensor_positions(parameters: &str) -> Vec<usize> {
+    let mut depth = 0i32;
+    let is_separator = |letter: char| {
+        depth += i32::from("([".contains(letter)) - i32::from(")]".contains(letter));
+        letter == ',' && depth == 0
+    };
+    let positions = parameters.split(is_separator).enumerate();
+    positions
+        .filter(|(_, parameter)| parameter.contains(": Tensor("))
+        .map(|(position, _)| position)
+        .collect()
+}

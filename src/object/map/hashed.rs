@@ -1,0 +1,117 @@
+//! The layout of large maps: open addressing in blocks of sixteen slots.
+//!
+//! Keys with one home slot form a chain, which starts in that slot. Each slot's state byte says
+//! whether it starts a chain, and how far on the chain's next slot is. A second list links the
+//! slots in insertion order.
+
+use std::mem::MaybeUninit;
+
+use super::{Entry, Key};
+
+const BLOCK: usize = 16;
+const EMPTY: u8 = 0xFF;
+/// Marks a slot that continues a chain.
+const CONTINUES: u8 = 0x80;
+/// Jumps up to this are stored as they are.
+const LONGEST_JUMP: usize = 15;
+const NO_SLOT: u64 = u64::MAX;
+
+#[repr(C)]
+struct Slot {
+    entry: Entry,
+    previous: u64,
+    next: u64,
+}
+
+#[repr(C)]
+pub(super) struct Block {
+    states: [u8; BLOCK],
+    slots: [MaybeUninit<Slot>; BLOCK],
+}
+
+/// # Safety
+/// The list that starts at slot `first` of `blocks` links `len` occupied slots.
+pub(super) unsafe fn places(blocks: *mut Block, first: u64, len: usize) -> Vec<*mut Entry> {
+    let mut next = first as usize;
+    // SAFETY: the caller's contract.
+    let follow = |_| unsafe {
+        let slot = (&raw mut (*blocks.add(next / BLOCK)).slots[next % BLOCK]).cast::<Slot>();
+        next = (*slot).next as usize;
+        &raw mut (*slot).entry
+    };
+    (0..len).map(follow).collect()
+}
+
+/// The number that C++ code derives a key's home slot from: the top bits are used.
+fn spread(key: &Key<'_>) -> u64 {
+    let absorb = |state: u64, chunk: &[u8]| {
+        let word = chunk.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
+        state.wrapping_mul(1_099_511_628_211).wrapping_add(word) % 2_147_483_647
+    };
+    let (type_index, bits) = match *key {
+        Key::Content(type_index, bytes) => (type_index as u64, bytes.chunks(8).fold(0, absorb)),
+        Key::Bits(type_index, bits) => (type_index as u64, bits),
+    };
+    (type_index ^ bits.wrapping_add(0x9e37_79b9 + (type_index << 6) + (type_index >> 2)))
+        .wrapping_mul(11_400_714_819_323_198_485)
+}
+
+/// Every slot's state, and each key's slot.
+pub(super) struct Plan {
+    states: Vec<u8>,
+    slots: Vec<usize>,
+}
+
+impl Plan {
+    /// `None` if keys collide so badly that no reasonable table has short enough jumps.
+    pub(super) fn new<'a>(keys: impl Iterator<Item = Key<'a>>) -> Option<Self> {
+        let hashes: Vec<_> = keys.map(|key| spread(&key)).collect();
+        (1..5).find_map(|doublings| {
+            Self::with_size(&hashes, (hashes.len().next_power_of_two() << doublings).max(BLOCK))
+        })
+    }
+
+    fn with_size(hashes: &[u64], size: usize) -> Option<Self> {
+        let homes = hashes.iter().map(|hash| (hash >> (64 - size.ilog2())) as usize);
+        let mut states = vec![EMPTY; size];
+        homes.clone().for_each(|home| states[home] = 0);
+        let mut chain_ends = vec![None; size];
+        let place = |home: usize| {
+            let slot = match chain_ends[home] {
+                None => home,
+                Some(end) => {
+                    let jump =
+                        (1..=LONGEST_JUMP).find(|jump| states[(end + jump) % size] == EMPTY)?;
+                    states[end] |= jump as u8;
+                    states[(end + jump) % size] = CONTINUES;
+                    (end + jump) % size
+                }
+            };
+            Some(*chain_ends[home].insert(slot))
+        };
+        let slots = homes.map(place).collect::<Option<_>>()?;
+        Some(Self { states, slots })
+    }
+
+    pub(super) fn slot_count(&self) -> usize {
+        self.states.len()
+    }
+
+    /// The blocks, and the first and last slot in insertion order.
+    pub(super) fn fill(&self, entries: Vec<Entry>) -> (Vec<Block>, [u64; 2]) {
+        let block = |states: &[u8; BLOCK]| Block {
+            states: *states,
+            slots: [const { MaybeUninit::uninit() }; BLOCK],
+        };
+        let mut blocks: Vec<_> = self.states.as_chunks().0.iter().map(block).collect();
+        let link = |position: usize| self.slots.get(position).map_or(NO_SLOT, |slot| *slot as u64);
+        for (position, (entry, slot)) in entries.into_iter().zip(&self.slots).enumerate() {
+            blocks[slot / BLOCK].slots[slot % BLOCK].write(Slot {
+                entry,
+                previous: link(position.wrapping_sub(1)),
+                next: link(position + 1),
+            });
+        }
+        (blocks, [link(0), link(self.slots.len().wrapping_sub(1))])
+    }
+}

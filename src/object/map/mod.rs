@@ -1,0 +1,161 @@
+//! Maps. tvm-ffi's C++ headers work on them in place, so both of their layouts are binding.
+
+mod hashed;
+
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+
+use super::array::release_flat;
+use super::{Body, Ref, Value, ValueRef, type_index as ty};
+use crate::base::{FastMap, Result};
+
+/// Set in `slots` when the entries are a plain array, searched in order.
+const LINEAR: u64 = 1 << 63;
+/// C++ code cannot add to a linear map that is larger than this.
+const LARGEST_LINEAR: usize = 4;
+
+type Entry = [Value; 2];
+
+/// The last three fields only exist in a hashed map.
+#[repr(C)]
+struct Cell {
+    data: *mut c_void,
+    len: u64,
+    slots: u64,
+    data_deleter: Option<unsafe extern "C" fn(*mut c_void)>,
+    shift: u32,
+    first: u64,
+    last: u64,
+}
+
+/// Where each entry is, in insertion order.
+///
+/// # Safety
+/// `cell` belongs to a live map.
+unsafe fn places(cell: *const Cell) -> Vec<*mut Entry> {
+    // SAFETY: a linear map holds `len` entries in a row, and any other is hashed.
+    unsafe {
+        let (data, len) = ((*cell).data, (*cell).len as usize);
+        match (*cell).slots & LINEAR {
+            0 => hashed::places(data.cast(), (*cell).first, len),
+            _ => (0..len).map(|index| data.cast::<Entry>().add(index)).collect(),
+        }
+    }
+}
+
+/// C++ code with the only reference may add and erase entries, so the cell says which are live.
+#[repr(C)]
+struct Map {
+    cell: Cell,
+    _linear: Vec<ManuallyDrop<Entry>>,
+    _hashed: Vec<hashed::Block>,
+}
+
+// SAFETY: the cell points into one of the vectors, whose values are `Send + Sync`.
+unsafe impl Send for Map {}
+// SAFETY: as above.
+unsafe impl Sync for Map {}
+
+// SAFETY: the cell has tvm-ffi's layout for maps.
+unsafe impl Body for Map {
+    const TYPE_INDEX: i32 = ty::MAP;
+}
+
+impl Drop for Map {
+    fn drop(&mut self) {
+        // SAFETY: each live entry is owned, and is not used again.
+        unsafe { release_flat(places(&self.cell).into_iter().flat_map(|entry| entry.read())) }
+    }
+}
+
+/// What decides whether two keys are the same: a string's content, or else the value's bits.
+#[derive(PartialEq, Eq, Hash)]
+enum Key<'a> {
+    Content(i32, &'a [u8]),
+    Bits(i32, u64),
+}
+
+impl<'a> Key<'a> {
+    fn of(value: &'a ValueRef<'_>) -> Self {
+        let text = value.text_bytes().map(|text| Self::Content(ty::STRING, text));
+        let content = text.or_else(|| value.bytes().map(|bytes| Self::Content(ty::BYTES, bytes)));
+        content.unwrap_or(Self::Bits(value.raw.type_index, value.raw.payload))
+    }
+}
+
+impl Value {
+    /// A map in the given order. Of entries with equal keys, the last one's value stays.
+    pub(crate) fn map(pairs: impl IntoIterator<Item = Result<(Value, Value)>>) -> Result<Self> {
+        let pairs = pairs.into_iter().collect::<Result<Vec<_>>>()?;
+        let (mut positions, mut entries) = (FastMap::default(), Vec::<Entry>::new());
+        for (key, value) in &pairs {
+            let position = *positions.entry(Key::of(key.view())).or_insert(entries.len());
+            match entries.get_mut(position) {
+                Some(entry) => entry[1] = value.clone(),
+                None => entries.push([key.clone(), value.clone()]),
+            }
+        }
+        let len = entries.len() as u64;
+        // A C++ class may have a hash function of its own, which a linear map does not need.
+        let hashable = entries.len() > LARGEST_LINEAR
+            && entries.iter().all(|[key, _]| key.view().raw.type_index < ty::FIRST_REGISTERED);
+        let map = match hashable
+            .then(|| hashed::Plan::new(entries.iter().map(|[key, _]| Key::of(key.view()))))
+            .flatten()
+        {
+            Some(plan) => {
+                let (mut blocks, [first, last]) = plan.fill(entries);
+                let slots = plan.slot_count() as u64;
+                let cell = Cell {
+                    data: blocks.as_mut_ptr().cast(),
+                    len,
+                    slots,
+                    data_deleter: None,
+                    shift: 64 - slots.ilog2(),
+                    first,
+                    last,
+                };
+                Map { cell, _linear: Vec::new(), _hashed: blocks }
+            }
+            None => {
+                let mut linear: Vec<_> = entries.into_iter().map(ManuallyDrop::new).collect();
+                let cell = Cell {
+                    data: linear.as_mut_ptr().cast(),
+                    len,
+                    slots: len | LINEAR,
+                    data_deleter: None,
+                    shift: 0,
+                    first: 0,
+                    last: 0,
+                };
+                Map { cell, _linear: linear, _hashed: Vec::new() }
+            }
+        };
+        Ok(Self::from_object(Ref::new(map).into_object()))
+    }
+}
+
+impl ValueRef<'_> {
+    /// A map's keys and values, in insertion order.
+    ///
+    /// # Errors
+    /// If the value is not a map.
+    pub fn entries(&self) -> Result<Vec<(&Value, &Value)>> {
+        self.entries_of(ty::MAP).ok_or_else(|| self.mismatch("a map"))
+    }
+
+    /// A `Dict` has a map's layout too, but may change, so its entries must be copied at once.
+    pub(super) fn entries_of(&self, type_index: i32) -> Option<Vec<(&Value, &Value)>> {
+        let object = self.object().filter(|object| object.type_index() == type_index)?;
+        // SAFETY: the object is a map, and this borrow keeps it alive.
+        Some(unsafe {
+            places(object.cell()).into_iter().map(|entry| (&(*entry)[0], &(*entry)[1])).collect()
+        })
+    }
+
+    pub(crate) fn lookup(&self, key: &ValueRef<'_>) -> Result<Option<&Value>> {
+        let wanted = Key::of(key);
+        let found = self.entries()?.into_iter().find(|(key, _)| Key::of(key.view()) == wanted);
+        Ok(found.map(|(_, value)| value))
+    }
+}
