@@ -2,6 +2,7 @@
 
 mod argument;
 mod bench;
+mod cache;
 mod call;
 mod devices;
 mod inspect;
@@ -30,6 +31,8 @@ enum Command {
     Inspect(inspect::Options),
     /// List the devices of each back end, or say why it has none
     Devices,
+    /// List or clear the compiled programs that are kept between runs
+    Cache(cache::Options),
 }
 
 fn main() -> ExitCode {
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::run(&options, out),
         Command::Inspect(options) => inspect::run(&options, out),
         Command::Devices => devices::run(out),
+        Command::Cache(options) => cache::run(&options, out),
     };
     match outcome {
         Err(error) if !is_broken_pipe(&error) => {

@@ -5,6 +5,7 @@
 
 mod address;
 mod api;
+pub mod cache;
 mod info;
 pub(crate) mod pool;
 mod program;

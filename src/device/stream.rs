@@ -101,7 +101,7 @@ impl Stream {
         self.queue().runtime.device
     }
 
-    /// The driver's handle, valid while this stream lives. It is null on the CPU.
+    /// The driver's handle, valid while this stream lives. It is null on the CPU and on Vulkan.
     ///
     /// Work that the application enqueues on it is then waited for like the runtime's own.
     pub fn native_handle(&self) -> *mut c_void {

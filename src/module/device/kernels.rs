@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use super::formats;
 use super::launch::Launcher;
 use crate::base::{Context, Device, DeviceKind, FastMap, Result, locked};
+use crate::device::cache::{self, Id, Key};
 use crate::device::{KernelApi, Program, ProgramApi, Runtime};
 use crate::function::Function;
 use crate::module::{Module, ModuleImpl};
@@ -20,7 +21,15 @@ pub(crate) struct DeviceModule {
 pub(super) struct Code {
     pub(super) target: DeviceKind,
     pub(super) programs: Vec<Program>,
-    loaded: Mutex<FastMap<(Device, usize), Arc<dyn ProgramApi>>>,
+    loaded: Mutex<FastMap<Device, Loaded>>,
+}
+
+/// A module's state on one device.
+#[derive(Default)]
+struct Loaded {
+    /// Kept because it is a digest of all the code.
+    id: Option<Id>,
+    programs: FastMap<usize, Arc<dyn ProgramApi>>,
 }
 
 /// A kernel on one device. Dropping it waits for no launch, but outlasts them all.
@@ -45,20 +54,25 @@ impl Code {
     pub(super) fn load(
         &self,
         device: Device,
-        (program, kernel): (usize, usize),
+        (index, kernel): (usize, usize),
     ) -> Result<LoadedKernel> {
-        let (runtime, source) = (Runtime::of(device)?, &self.programs[program]);
+        let (runtime, source) = (Runtime::of(device)?, &self.programs[index]);
         let signature = &source.kernels[kernel];
         let mut loaded = locked(&self.loaded);
-        let program = match loaded.get(&(device, program)) {
+        let Loaded { id, programs } = loaded.entry(device).or_default();
+        let program = match programs.get(&index) {
             Some(found) => found.clone(),
             None => {
                 let _span =
                     tracing::info_span!("compile", kernel = signature.name, %device).entered();
+                let key = || {
+                    let known = id.map_or_else(|| Id::of(device, &self.programs), Ok)?;
+                    Ok(Key::new(*id.insert(known), index))
+                };
                 // SAFETY: whoever loaded or made the module vouched for its code.
-                let compiled = unsafe { runtime.api.load_program(source, None) }
+                let compiled = unsafe { cache::load(runtime, source, key) }
                     .context(|| format!("compiling for {device}"))?;
-                loaded.entry((device, program)).or_insert(compiled.into()).clone()
+                programs.entry(index).or_insert(compiled.into()).clone()
             }
         };
         Ok(LoadedKernel { runtime, parts: Some((program.kernel(signature)?, program)) })

@@ -1,0 +1,123 @@
+//! Where entries are kept, and the search that comes before compiling.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Entry, Folder, Key};
+use crate::base::{Lock, Result, catch_panic, ensure};
+use crate::device::{Program, ProgramApi, Runtime};
+
+/// Keeps bytes by key. The runtime checks what comes back, so a store may lose or damage entries.
+///
+/// A launch waits for [`get`](Self::get) and [`put`](Self::put), so they should give up soon.
+/// `Display` says where the store is. Methods added later will have defaults.
+pub trait Store: fmt::Display + Send + Sync {
+    /// The bytes that were last put under `key`, if they are still there.
+    fn get(&self, key: Key) -> Result<Option<Vec<u8>>>;
+
+    /// Keeps `bytes` in place of whatever `key` had.
+    fn put(&self, key: Key, bytes: &[u8]) -> Result<()>;
+
+    /// Forgets `key`, which need not be there.
+    fn remove(&self, key: Key) -> Result<()>;
+
+    /// Every key, in any order.
+    fn keys(&self) -> Result<Vec<Key>>;
+}
+
+static STORES: Lock<Option<Vec<Arc<dyn Store>>>> = Lock::new(None);
+
+/// The stores in the order in which they are searched: by default, those of the environment.
+pub fn stores() -> Vec<Arc<dyn Store>> {
+    if let Some(stores) = STORES.lock().clone() {
+        return stores;
+    }
+    let defaults = from_environment();
+    STORES.lock().get_or_insert(defaults).clone()
+}
+
+/// Replaces the stores. With none, every process compiles for itself.
+///
+/// # Safety
+/// Entries are code that drivers run, so whoever can write to the stores is trusted.
+pub unsafe fn set_stores(stores: Vec<Arc<dyn Store>>) {
+    let previous = STORES.lock().replace(stores);
+    drop(previous);
+}
+
+fn from_environment() -> Vec<Arc<dyn Store>> {
+    let mut stores = Vec::from_iter(Folder::from_environment().map(|folder| Arc::new(folder) as _));
+    if let Some(url) = std::env::var("PACKRT_CACHE_REDIS").ok().filter(|url| !url.is_empty()) {
+        stores.extend(tolerate(&"PACKRT_CACHE_REDIS", || server(&url)));
+    }
+    stores
+}
+
+#[cfg(feature = "redis")]
+fn server(url: &str) -> Result<Arc<dyn Store>> {
+    Ok(Arc::new(super::Redis::new(url)?))
+}
+
+#[cfg(not(feature = "redis"))]
+fn server(_: &str) -> Result<Arc<dyn Store>> {
+    crate::base::fail!(UNSUPPORTED, "this build lacks the feature `redis`")
+}
+
+fn tolerate<T>(source: &dyn fmt::Display, step: impl FnOnce() -> Result<T>) -> Option<T> {
+    catch_panic(step).inspect_err(|error| tracing::warn!(%source, %error, "program cache")).ok()
+}
+
+fn read(store: &dyn Store, key: Key) -> Option<Entry> {
+    let entry = tolerate(&store, || {
+        let entry = store.get(key)?.map(|bytes| Entry::from_bytes(&bytes)).transpose()?;
+        let found = entry.as_ref().map_or(key, |entry| entry.key);
+        ensure!(found == key, VALUE, "expected the entry {key}, got {found}");
+        Ok(entry)
+    });
+    entry.flatten()
+}
+
+fn write(stores: &[Arc<dyn Store>], entry: &Entry) {
+    if !stores.is_empty() {
+        let bytes = entry.to_bytes();
+        stores.iter().for_each(|store| _ = tolerate(store, || store.put(entry.key, &bytes)));
+    }
+}
+
+/// The entry under `key` in the first of the [`stores`] that has it intact.
+pub fn fetch(key: Key) -> Option<Entry> {
+    stores().iter().find_map(|store| read(&**store, key))
+}
+
+/// Loads `program` from the first entry that the driver accepts, or else compiles and stores it.
+///
+/// # Safety
+/// The program is trusted.
+pub(crate) unsafe fn load(
+    runtime: &Runtime,
+    program: &Program,
+    key: impl FnOnce() -> Result<Key>,
+) -> Result<Box<dyn ProgramApi>> {
+    // SAFETY: the caller's contract, and that of `set_stores` for a binary.
+    let load = |binary: Option<&[u8]>| unsafe { runtime.api.load_program(program, binary) };
+    let stores = stores();
+    if stores.is_empty() {
+        return load(None);
+    }
+    let key = key()?;
+    for (position, store) in stores.iter().enumerate() {
+        if let Some(entry) = read(&**store, key)
+            && let Some(loaded) = tolerate(store, || load(Some(&entry.binary)))
+        {
+            tracing::debug!(%key, %store, "found a compiled program");
+            write(&stores[..position], &entry);
+            return Ok(loaded);
+        }
+    }
+    let compiled = load(None)?;
+    if let Some(binary) = tolerate(&runtime.device, || compiled.binary()).flatten() {
+        let (device, format) = (runtime.api.info().name.clone(), program.format.clone());
+        write(&stores, &Entry { key, device, format, kernels: program.kernels.clone(), binary });
+    }
+    Ok(compiled)
+}
