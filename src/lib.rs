@@ -56,6 +56,9 @@ mod model;
 
 mod builtins;
 
+#[cfg(fuzzing)]
+pub mod fuzzing;
+
 #[doc(hidden)]
 pub use abi::symbols::prelude as __abi;
 #[cfg(feature = "opencl")]

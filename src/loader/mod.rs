@@ -76,3 +76,9 @@ impl Mapped {
         unsafe { self.handle.get::<*mut c_void>(name) }.ok().map(|symbol| *symbol)
     }
 }
+
+#[cfg(all(fuzzing, target_os = "linux"))]
+pub(crate) fn parse_only(bytes: &[u8]) -> crate::Result<()> {
+    hints::Hints::default().scan(bytes);
+    elf::parse(bytes)?.symbols.generation().map(drop)
+}

@@ -1,8 +1,8 @@
 //! Who is using a storage. A conflict is an error, never a wait.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
-use super::Storage;
+use super::{AtomicU64, Storage};
 
 use crate::base::{Error, Result, error};
 use crate::object::Ref;

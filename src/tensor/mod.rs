@@ -14,6 +14,9 @@ mod storage;
 mod strided;
 mod view;
 
+// `access` takes its atomic from here, so that the model checker can supply another.
+use std::sync::atomic::AtomicU64;
+
 pub(crate) use access::{Claim, OwnedClaim, Use};
 pub use borrowed::TensorRef;
 pub(crate) use dlpack::Managed;
