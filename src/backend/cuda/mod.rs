@@ -1,6 +1,11 @@
-use crate::base::{Result, fail};
-use crate::device::DeviceApi;
+//! NVIDIA GPUs, through the driver interface of CUDA 11 to 13.
 
-pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
-    fail!(UNSUPPORTED, "this build has no back end for cuda")
-}
+mod compiler;
+mod device;
+mod error;
+mod launch;
+mod sys;
+
+pub(crate) use device::discover;
+
+use super::cuda_family::functions;

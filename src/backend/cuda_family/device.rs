@@ -1,0 +1,163 @@
+use std::ffi::{c_int, c_void};
+use std::ptr::{NonNull, null_mut};
+
+use super::program::LoadedProgram;
+use super::stream::Stream;
+use super::{Handle, Vendor, count, sys, text_in};
+use crate::base::{Result, error};
+use crate::device::{
+    DeviceApi, DeviceClass, DeviceInfo, MemoryKind, Program, ProgramApi, StreamApi,
+};
+
+/// A vendor's numbers for the attributes that both drivers report.
+pub(in crate::backend) struct Attributes {
+    pub max_threads_per_block: c_int,
+    pub max_block: [c_int; 3],
+    pub max_grid: [c_int; 3],
+    pub max_shared_memory: c_int,
+    pub registers_per_block: c_int,
+    pub warp_size: c_int,
+    pub multiprocessors: c_int,
+    pub clock_rate: c_int,
+    pub l2_cache: c_int,
+    pub integrated: c_int,
+}
+
+pub(in crate::backend) fn attribute(
+    calls: &sys::Driver,
+    device: c_int,
+    attribute: c_int,
+) -> Result<usize> {
+    let mut value = 0;
+    // SAFETY: the driver checks both numbers, and writes one integer.
+    unsafe { calls.device_attribute(&mut value, attribute, device) }?;
+    Ok(count(value))
+}
+
+/// Starts the driver, and gives each device's handle and description. It creates no context.
+pub(in crate::backend) fn identify(
+    calls: &sys::Driver,
+    numbers: &Attributes,
+) -> Result<Vec<(c_int, DeviceInfo)>> {
+    let mut devices = 0;
+    // SAFETY: zero is the only valid flag, and the count is written to a local.
+    unsafe {
+        calls.init(0)?;
+        calls.device_count(&mut devices)?;
+    }
+    (0..devices).map(|ordinal| describe(calls, numbers, ordinal)).collect()
+}
+
+fn describe(
+    calls: &sys::Driver,
+    numbers: &Attributes,
+    ordinal: c_int,
+) -> Result<(c_int, DeviceInfo)> {
+    const NAME_LEN: c_int = 256;
+    let (mut device, mut name, mut memory) = (0, [0u8; NAME_LEN as usize], 0);
+    // SAFETY: each result is written to a local of its size.
+    unsafe {
+        calls.device(&mut device, ordinal)?;
+        calls.device_name(name.as_mut_ptr().cast(), NAME_LEN, device)?;
+        calls.device_memory(&mut memory, device)?;
+    }
+    let required = |number| attribute(calls, device, number);
+    let optional = |number| required(number).ok().filter(|value| *value > 0);
+    // HIP reports a grid limit of 2^32 - 1 as -1.
+    let limit = |number| required(number).map(|n| if n == 0 { u32::MAX as usize } else { n });
+    let axes = |[x, y, z]: [c_int; 3]| -> Result<_> { Ok([limit(x)?, limit(y)?, limit(z)?]) };
+
+    let mut info = DeviceInfo::new(text_in(&name));
+    info.class = match optional(numbers.integrated) {
+        Some(_) => DeviceClass::IntegratedGpu,
+        None => DeviceClass::DiscreteGpu,
+    };
+    info.memory_kinds.push(MemoryKind::Pinned);
+    info.total_memory = Some(memory as u64);
+    info.max_threads_per_block = required(numbers.max_threads_per_block)?;
+    info.max_block = axes(numbers.max_block)?;
+    info.max_grid = axes(numbers.max_grid)?;
+    info.max_shared_memory = required(numbers.max_shared_memory)?;
+    info.registers_per_block = optional(numbers.registers_per_block);
+    info.warp_size = optional(numbers.warp_size);
+    info.multiprocessors = optional(numbers.multiprocessors);
+    info.clock_rate_khz = optional(numbers.clock_rate).map(|rate| rate as u64);
+    info.l2_cache = optional(numbers.l2_cache).map(|bytes| bytes as u64);
+    Ok((device, info))
+}
+
+/// A CUDA or HIP device. Like every device, it lasts as long as the process.
+pub(in crate::backend) struct Gpu<V: Vendor>(pub(super) &'static V);
+
+impl<V: Vendor> Gpu<V> {
+    pub fn boxed(device: V) -> Box<dyn DeviceApi> {
+        Box::new(Self(Box::leak(Box::new(device))))
+    }
+}
+
+// SAFETY: each method is the driver's function of the same meaning, and both drivers align
+// allocations to at least 256 bytes.
+unsafe impl<V: Vendor> DeviceApi for Gpu<V> {
+    fn info(&self) -> &DeviceInfo {
+        self.0.info()
+    }
+
+    fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<NonNull<c_void>> {
+        let (mut address, pinned) = (null_mut(), kind == MemoryKind::Pinned);
+        // SAFETY: the address is written to a local.
+        self.0.with(|calls| unsafe {
+            match pinned {
+                true => calls.allocate_pinned(&mut address, bytes, sys::PINNED_FOR_ALL_DEVICES),
+                false => calls.allocate(&mut address, bytes),
+            }
+        })?;
+        let address = NonNull::new(address)
+            .ok_or_else(|| error!(OUT_OF_MEMORY, "the driver returned a null address"))?;
+        if pinned {
+            // SAFETY: this is new host memory of that size.
+            unsafe { address.cast::<u8>().write_bytes(0, bytes) };
+        }
+        Ok(address)
+    }
+
+    unsafe fn free(&self, handle: NonNull<c_void>, _: usize, kind: MemoryKind) -> Result<()> {
+        // SAFETY: the caller's contract.
+        self.0.with(|calls| unsafe {
+            match kind {
+                MemoryKind::Pinned => calls.free_pinned(handle.as_ptr()),
+                _ => calls.free(handle.as_ptr()),
+            }
+        })
+    }
+
+    fn create_stream(&self) -> Result<Box<dyn StreamApi>> {
+        Ok(Box::new(Stream::create(self.0)?))
+    }
+
+    /// The null stream, which is also where TVM and PyTorch put work by default.
+    fn default_stream(&self) -> Result<Box<dyn StreamApi>> {
+        // SAFETY: the null stream always exists.
+        unsafe { self.adopt_stream(null_mut()) }
+    }
+
+    unsafe fn adopt_stream(&self, native: *mut c_void) -> Result<Box<dyn StreamApi>> {
+        // SAFETY: the caller's contract.
+        Ok(Box::new(unsafe { Stream::adopt(self.0, Handle(native)) }))
+    }
+
+    unsafe fn load_program(
+        &self,
+        program: &Program,
+        binary: Option<&[u8]>,
+    ) -> Result<Box<dyn ProgramApi>> {
+        // SAFETY: the caller's contract.
+        Ok(Box::new(unsafe { LoadedProgram::new(self.0, program, binary) }?))
+    }
+
+    fn available_memory(&self) -> Option<u64> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: both results are written to locals.
+        self.0.with(|calls| unsafe { calls.memory_info(&mut free, &mut total) }).ok()?;
+        Some(free as u64)
+    }
+}

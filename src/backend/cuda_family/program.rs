@@ -1,0 +1,149 @@
+use std::ffi::{CString, c_void};
+use std::ptr::null_mut;
+
+use smallvec::SmallVec;
+
+use super::error::log_failed_release;
+use super::{Vendor, count, sys};
+use crate::base::{Result, ensure, error};
+use crate::device::{KernelApi, KernelArgument, KernelSignature, Program, ProgramApi};
+
+/// A driver's context, stream, event, module or function.
+#[derive(Clone, Copy)]
+pub(in crate::backend) struct Handle(pub *mut c_void);
+
+// SAFETY: both drivers allow any thread to use their objects.
+unsafe impl Send for Handle {}
+// SAFETY: as above, and at the same time.
+unsafe impl Sync for Handle {}
+
+pub(super) struct LoadedProgram<V: Vendor> {
+    device: &'static V,
+    module: Handle,
+    /// HIP reads the image again after it has been loaded.
+    image: Vec<u64>,
+    /// The image's size, if the run-time compiler made it.
+    compiled_len: Option<usize>,
+}
+
+impl<V: Vendor> LoadedProgram<V> {
+    /// # Safety
+    /// The program and the binary are trusted.
+    pub(super) unsafe fn new(
+        device: &'static V,
+        program: &Program,
+        binary: Option<&[u8]>,
+    ) -> Result<Self> {
+        let format = program.format.as_str();
+        let is_source = V::SOURCE_FORMATS.contains(&format);
+        ensure!(
+            is_source || V::BINARY_FORMATS.contains(&format),
+            UNSUPPORTED,
+            "expected one of the program formats {}, got `{format}`",
+            [V::SOURCE_FORMATS, V::BINARY_FORMATS].concat().join(", ")
+        );
+        let compiled =
+            (is_source && binary.is_none()).then(|| device.compile(program)).transpose()?;
+        let code = binary.or(compiled.as_deref()).unwrap_or(&program.code);
+        // Whole words align an ELF file, and the spare one ends PTX with a NUL.
+        let mut image = vec![0u64; code.len() / 8 + 1];
+        bytemuck::cast_slice_mut(&mut image)[..code.len()].copy_from_slice(code);
+        // SAFETY: the caller's contract, and the image is kept for as long as the module.
+        let module = device.with(|_| unsafe { device.load_module(image.as_ptr().cast()) })?;
+        Ok(Self { device, module, image, compiled_len: is_source.then_some(code.len()) })
+    }
+}
+
+impl<V: Vendor> Drop for LoadedProgram<V> {
+    fn drop(&mut self) {
+        // SAFETY: a program outlives its kernels and their launches.
+        log_failed_release(self.device.with(|calls| unsafe { calls.unload_module(self.module.0) }));
+    }
+}
+
+impl<V: Vendor> ProgramApi for LoadedProgram<V> {
+    fn kernel(&self, signature: &KernelSignature) -> Result<Box<dyn KernelApi>> {
+        let name = CString::new(signature.name.as_str())
+            .map_err(|_| error!(VALUE, "expected a name with no NUL, got {:?}", signature.name))?;
+        let (mut function, mut threads) = (null_mut(), 0);
+        // SAFETY: the module is live, and both results are written to locals.
+        self.device.with(|calls| unsafe {
+            calls.function(&mut function, self.module.0, name.as_ptr())?;
+            calls.function_attribute(&mut threads, sys::FUNCTION_MAX_THREADS, function)
+        })?;
+        let lower_limits = 1..self.device.info().max_threads_per_block;
+        Ok(Box::new(Kernel::<V> {
+            function: Handle(function),
+            state: Default::default(),
+            max_threads: Some(count(threads)).filter(|threads| lower_limits.contains(threads)),
+        }))
+    }
+
+    fn binary(&self) -> Result<Option<Vec<u8>>> {
+        Ok(self.compiled_len.map(|len| bytemuck::cast_slice(&self.image)[..len].to_vec()))
+    }
+}
+
+pub(super) struct Kernel<V: Vendor> {
+    pub(super) function: Handle,
+    pub(super) state: V::KernelState,
+    max_threads: Option<usize>,
+}
+
+impl<V: Vendor> KernelApi for Kernel<V> {
+    fn max_threads_per_block(&self) -> Option<usize> {
+        self.max_threads
+    }
+}
+
+/// A launch's arguments, laid out like the fields of a C struct.
+pub(in crate::backend) struct Parameters {
+    words: SmallVec<[u64; 24]>,
+    offsets: SmallVec<[usize; 24]>,
+    /// Where the last argument ends.
+    pub len: usize,
+}
+
+impl Parameters {
+    pub fn new(arguments: &[KernelArgument]) -> Self {
+        let mut words = SmallVec::from_elem(0, arguments.len());
+        let (mut offsets, mut len) = (SmallVec::new(), 0usize);
+        for argument in arguments {
+            let (bits, size) = match *argument {
+                KernelArgument::Buffer(address) => {
+                    (address.pointer().expose_provenance() as u64, 8)
+                }
+                KernelArgument::Bits32(bits) => (bits.into(), 4),
+                KernelArgument::Bits64(bits) => (bits, 8),
+            };
+            let offset = len.next_multiple_of(size);
+            words[offset / 8] |= bits << (offset % 8 * 8);
+            offsets.push(offset);
+            len = offset + size;
+        }
+        Self { words, offsets, len }
+    }
+
+    pub fn as_mut_ptr(&mut self) -> *mut c_void {
+        self.words.as_mut_ptr().cast()
+    }
+
+    /// The address of each argument, valid until `self` is moved.
+    pub fn addresses(&mut self) -> SmallVec<[*mut c_void; 24]> {
+        let start = self.as_mut_ptr();
+        self.offsets.iter().map(|offset| start.wrapping_byte_add(*offset)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use KernelArgument::{Bits32, Bits64};
+
+    #[test]
+    fn parameters_have_the_layout_of_a_c_struct() {
+        let packed = Parameters::new(&[Bits32(1), Bits64(2), Bits32(3), Bits32(4), Bits32(5)]);
+        assert_eq!((&packed.offsets[..], packed.len), (&[0, 8, 16, 20, 24][..], 28));
+        assert_eq!(bytemuck::cast_slice::<_, u32>(&packed.words)[..7], [1, 0, 2, 0, 3, 4, 5]);
+    }
+}

@@ -1,0 +1,34 @@
+//! Compiles HIP source with hiprtc, which is only loaded once a module needs it.
+
+use std::sync::OnceLock;
+
+use super::device::Version;
+use super::error;
+use crate::backend::cuda_family::{Compilation, Interface, Library, options_for, sys};
+use crate::base::Result;
+use crate::device::Program;
+
+static INTERFACE: Interface = Interface {
+    title: "hiprtc",
+    variable: "PACKRT_HIPRTC_LIBRARY",
+    prefix: "hiprtc",
+    out_of_memory: None,
+    status_name: error::compiler_status,
+};
+
+/// The compiler of the runtime's own release, whose code objects that runtime can load.
+fn load(Version { major, minor }: Version) -> Result<sys::Compiler> {
+    let names = match major {
+        _ if cfg!(windows) => vec![format!("hiprtc{major:02}{minor:02}.dll")],
+        // At first the compiler was part of the runtime's library.
+        5 => vec!["libhiprtc.so.5".into(), "libamdhip64.so.5".into()],
+        _ => vec![format!("libhiprtc.so.{major}")],
+    };
+    sys::Compiler::bind(Library::open(&INTERFACE, super::candidates(&names))?)
+}
+
+pub(super) fn compile(program: &Program, target: &str, version: Version) -> Result<Vec<u8>> {
+    static HIPRTC: OnceLock<Result<sys::Compiler>> = OnceLock::new();
+    let calls = HIPRTC.get_or_init(|| load(version)).as_ref().map_err(Clone::clone)?;
+    Compilation::new(calls, &program.code, &[], &options_for(program, &["-O3"], target))?.code()
+}

@@ -1,0 +1,172 @@
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use super::{compiler, error, sys};
+use crate::backend::cuda_family::{
+    self as family, Attributes, Gpu, Handle, Interface, Library, Vendor, text_in,
+};
+use crate::base::{Context, Result};
+use crate::device::{DeviceApi, DeviceInfo, Launch, Program};
+
+static INTERFACE: Interface = Interface {
+    title: "the HIP runtime",
+    variable: "PACKRT_HIP_LIBRARY",
+    prefix: "hip",
+    out_of_memory: Some(family::sys::OUT_OF_MEMORY),
+    status_name: error::driver_status,
+};
+
+const ATTRIBUTES: Attributes = Attributes {
+    max_threads_per_block: sys::hipDeviceAttributeMaxThreadsPerBlock,
+    max_block: [
+        sys::hipDeviceAttributeMaxBlockDimX,
+        sys::hipDeviceAttributeMaxBlockDimY,
+        sys::hipDeviceAttributeMaxBlockDimZ,
+    ],
+    max_grid: [
+        sys::hipDeviceAttributeMaxGridDimX,
+        sys::hipDeviceAttributeMaxGridDimY,
+        sys::hipDeviceAttributeMaxGridDimZ,
+    ],
+    max_shared_memory: sys::hipDeviceAttributeMaxSharedMemoryPerBlock,
+    registers_per_block: sys::hipDeviceAttributeMaxRegistersPerBlock,
+    warp_size: sys::hipDeviceAttributeWarpSize,
+    multiprocessors: sys::hipDeviceAttributeMultiprocessorCount,
+    clock_rate: sys::hipDeviceAttributeClockRate,
+    l2_cache: sys::hipDeviceAttributeL2CacheSize,
+    integrated: sys::hipDeviceAttributeIntegrated,
+};
+
+pub(super) struct Driver {
+    pub(super) common: family::sys::Driver,
+    pub(super) cooperative: Result<family::sys::Cooperative>,
+    own: sys::Driver,
+    version: Version,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Version {
+    pub(super) major: c_int,
+    pub(super) minor: c_int,
+}
+
+struct Hip {
+    driver: &'static Driver,
+    info: DeviceInfo,
+    device: c_int,
+    /// The architecture with its features, such as `gfx90a:sramecc+:xnack-`.
+    target: String,
+}
+
+pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
+    let names = match cfg!(windows) {
+        true => ["amdhip64_7.dll", "amdhip64_6.dll", "amdhip64.dll"],
+        false => ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"],
+    };
+    let library = Library::open(&INTERFACE, super::candidates(&names.map(String::from)))?;
+    let (common, own) = (family::sys::Driver::bind(library)?, sys::Driver::bind(library)?);
+    let found = family::identify(&common, &ATTRIBUTES).context(|| "HIP found no usable device")?;
+    let (mut runtime_version, mut driver_version) = (0, 0);
+    // SAFETY: both versions are written to locals.
+    unsafe {
+        own.runtime_version(&mut runtime_version)?;
+        common.driver_version(&mut driver_version)?;
+    }
+    let version =
+        Version { major: runtime_version / 10_000_000, minor: runtime_version / 100_000 % 100 };
+    let cooperative = family::sys::Cooperative::bind(library);
+    let driver = &*Box::leak(Box::new(Driver { common, cooperative, own, version }));
+    let complete = |(device, mut info): (c_int, DeviceInfo)| {
+        let target = target_of(library, device)?;
+        info.platform = "HIP".into();
+        info.platform_version = format!("{}.{}", version.major, version.minor);
+        info.driver_version = driver_version.to_string();
+        info.architecture = target.split(':').next().unwrap_or_default().into();
+        Ok(Gpu::boxed(Hip { driver, info, device, target }))
+    };
+    found.into_iter().map(complete).collect()
+}
+
+/// HIP 6 changed the layout of the properties, and gave the new layout a new symbol.
+fn target_of(library: &'static Library, device: c_int) -> Result<String> {
+    if let Ok(calls) = sys::Describe6::bind(library) {
+        let mut properties = sys::Properties6::default();
+        // SAFETY: the structure has the layout that this symbol writes.
+        unsafe { calls.properties(&mut properties, device) }?;
+        return Ok(text_in(&properties.architecture));
+    }
+    let (calls, mut properties) = (sys::Describe5::bind(library)?, sys::Properties5::default());
+    // SAFETY: as above.
+    unsafe { calls.properties(&mut properties, device) }?;
+    Ok(text_in(&properties.architecture))
+}
+
+impl Vendor for Hip {
+    /// The thread's device before.
+    type Previous = c_int;
+    type KernelState = ();
+
+    const SOURCE_FORMATS: &[&str] = &["hip"];
+    const BINARY_FORMATS: &[&str] = &["hsaco"];
+
+    fn calls(&self) -> &family::sys::Driver {
+        &self.driver.common
+    }
+
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn enter(&self) -> Result<Option<c_int>> {
+        let mut current = 0;
+        // SAFETY: the number is written to a local.
+        unsafe { self.driver.own.current_device(&mut current) }?;
+        if current == self.device {
+            return Ok(None);
+        }
+        // SAFETY: the call takes no pointer.
+        unsafe { self.driver.own.set_device(self.device) }?;
+        Ok(Some(current))
+    }
+
+    fn leave(&self, previous: c_int) -> Result<()> {
+        // SAFETY: the call takes no pointer.
+        Ok(unsafe { self.driver.own.set_device(previous) }?)
+    }
+
+    fn compile(&self, program: &Program) -> Result<Vec<u8>> {
+        compiler::compile(program, &self.target, self.driver.version)
+    }
+
+    unsafe fn load_module(&self, image: *const c_void) -> Result<Handle> {
+        let mut module = null_mut();
+        // SAFETY: the caller's contract.
+        unsafe { self.driver.own.load_module(&mut module, image) }
+            .context(|| format!("loading code for {}", self.target))?;
+        Ok(Handle(module))
+    }
+
+    unsafe fn launch(
+        &self,
+        function: Handle,
+        (): &(),
+        launch: &Launch<'_>,
+        stream: Handle,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { super::launch::launch(self.driver, function, launch, stream) }
+    }
+
+    unsafe fn copy_from_peer(
+        &self,
+        peer: &Self,
+        from: *const c_void,
+        to: *mut c_void,
+        bytes: usize,
+        stream: Handle,
+    ) -> Result<()> {
+        let (target, source) = (self.device, peer.device);
+        // SAFETY: the caller's contract.
+        Ok(unsafe { self.driver.own.copy_between(to, target, from, source, bytes, stream.0) }?)
+    }
+}
