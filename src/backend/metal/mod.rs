@@ -1,6 +1,28 @@
-use crate::base::{Result, fail};
-use crate::device::DeviceApi;
+//! Apple GPUs.
+//!
+//! Only `apple` speaks Objective-C. The rest is written against [`driver::Driver`], so its tests
+//! run on any system.
 
-pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
-    fail!(UNSUPPORTED, "this build has no back end for metal")
+#[cfg(target_vendor = "apple")]
+mod apple;
+#[cfg(any(target_vendor = "apple", test))]
+mod device;
+#[cfg(any(target_vendor = "apple", test))]
+mod driver;
+#[cfg(any(target_vendor = "apple", test))]
+mod memory;
+#[cfg(any(target_vendor = "apple", test))]
+mod program;
+#[cfg(any(target_vendor = "apple", test))]
+mod stream;
+#[cfg(test)]
+mod tests;
+
+#[cfg(target_vendor = "apple")]
+pub(crate) use apple::discover;
+
+#[cfg(not(target_vendor = "apple"))]
+pub(crate) fn discover() -> crate::Result<Vec<Box<dyn crate::device::DeviceApi>>> {
+    let system = std::env::consts::OS;
+    crate::base::fail!(UNSUPPORTED, "Metal.framework is only on Apple's systems, not on {system}")
 }

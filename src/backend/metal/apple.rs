@@ -1,0 +1,285 @@
+//! [`Driver`] over Metal.framework.
+//!
+//! Callers' threads have no autorelease pool, so each call that makes temporary objects opens one.
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+
+use dispatch2::DispatchData;
+use objc2::Message;
+use objc2::rc::{Retained, autoreleasepool};
+use objc2::runtime::ProtocolObject;
+use objc2_foundation::{NSError, NSProcessInfo, NSRange, NSString};
+use objc2_metal::{
+    MTLBlitCommandEncoder, MTLBuffer, MTLCommandBuffer, MTLCommandBufferStatus, MTLCommandEncoder,
+    MTLCommandQueue, MTLCompileOptions, MTLComputeCommandEncoder, MTLComputePipelineState,
+    MTLCopyAllDevices, MTLDevice, MTLGPUFamily, MTLLanguageVersion, MTLLibrary, MTLResource,
+    MTLResourceOptions, MTLSharedEvent, MTLSize,
+};
+
+use super::device::Gpu;
+use super::driver::{Command, Dispatch, Driver, Storage};
+use crate::base::{Error, Result, error};
+use crate::device::{DeviceApi, DeviceClass, DeviceInfo};
+
+type Id<P> = Retained<ProtocolObject<P>>;
+type Buffer = ProtocolObject<dyn MTLBuffer>;
+type CommandBuffer = ProtocolObject<dyn MTLCommandBuffer>;
+
+/// The value that marks an event as signalled. New ones hold zero.
+const SIGNALLED: u64 = 1;
+
+pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
+    let open = |device: Id<dyn MTLDevice>| -> Box<dyn DeviceApi> {
+        let info = describe(&device);
+        Box::new(Gpu::new(Metal(device), info))
+    };
+    Ok(autoreleasepool(|_| MTLCopyAllDevices().to_vec().into_iter().map(open).collect()))
+}
+
+fn describe(device: &ProtocolObject<dyn MTLDevice>) -> DeviceInfo {
+    let MTLSize { width, height, depth } = device.maxThreadsPerThreadgroup();
+    let mut info = DeviceInfo::new(device.name().to_string());
+    info.platform = "Metal".into();
+    info.driver_version = NSProcessInfo::processInfo().operatingSystemVersionString().to_string();
+    info.class = if device.hasUnifiedMemory() {
+        DeviceClass::IntegratedGpu
+    } else {
+        DeviceClass::DiscreteGpu
+    };
+    info.total_memory = Some(device.recommendedMaxWorkingSetSize());
+    info.max_threads_per_block = width;
+    info.max_block = [width, height, depth];
+    info.max_grid = [u32::MAX as usize; 3];
+    info.max_shared_memory = device.maxThreadgroupMemoryLength();
+    info.warp_size = device.supportsFamily(MTLGPUFamily::Apple1).then_some(32);
+    info
+}
+
+fn failure(call: &str, cause: &NSError) -> Error {
+    let (domain, code, text) = (cause.domain(), cause.code(), cause.localizedDescription());
+    error!(RUNTIME, "{call} failed with {domain} {code}: {text}")
+}
+
+fn made<T>(object: Option<T>, what: &str) -> Result<T> {
+    object.ok_or_else(|| error!(RUNTIME, "Metal could not create {what}"))
+}
+
+/// # Safety
+/// `handle` is an `id<MTLBuffer>` that lives for `'a`.
+unsafe fn buffer<'a>(handle: *mut c_void) -> &'a Buffer {
+    // SAFETY: the caller's contract.
+    unsafe { &*handle.cast() }
+}
+
+struct Metal(Id<dyn MTLDevice>);
+
+struct Committed(Id<dyn MTLCommandBuffer>);
+
+// SAFETY: only encoding is limited to one thread, and that ended with the commit.
+unsafe impl Send for Committed {}
+// SAFETY: as above.
+unsafe impl Sync for Committed {}
+
+// SAFETY: each method is Metal's call of the same meaning.
+unsafe impl Driver for Metal {
+    type Queue = Id<dyn MTLCommandQueue>;
+    type Submission = Committed;
+    type Event = Id<dyn MTLSharedEvent>;
+    type Library = Id<dyn MTLLibrary>;
+    type Pipeline = Id<dyn MTLComputePipelineState>;
+
+    fn new_buffer(&self, bytes: usize, storage: Storage) -> Option<NonNull<c_void>> {
+        let options = match storage {
+            Storage::Private => MTLResourceOptions::StorageModePrivate,
+            Storage::Shared => MTLResourceOptions::StorageModeShared,
+        };
+        // Metal's validation layer aborts on a larger request.
+        if bytes > self.0.maxBufferLength() {
+            return None;
+        }
+        let buffer = autoreleasepool(|_| self.0.newBufferWithLength_options(bytes, options))?;
+        NonNull::new(Retained::into_raw(buffer).cast())
+    }
+
+    unsafe fn release(&self, handle: NonNull<c_void>) {
+        // SAFETY: this undoes the `into_raw` in `new_buffer`.
+        autoreleasepool(|_| drop(unsafe { Retained::<Buffer>::from_raw(handle.as_ptr().cast()) }));
+    }
+
+    unsafe fn contents(&self, handle: NonNull<c_void>) -> NonNull<u8> {
+        // SAFETY: the caller's contract.
+        autoreleasepool(|_| unsafe { buffer(handle.as_ptr()) }.contents().cast())
+    }
+
+    unsafe fn length(&self, handle: NonNull<c_void>) -> Option<usize> {
+        // SAFETY: the caller's contract.
+        let buffer = unsafe { buffer(handle.as_ptr()) };
+        (buffer.device().registryID() == self.0.registryID()).then(|| buffer.length())
+    }
+
+    fn allocated_bytes(&self) -> u64 {
+        self.0.currentAllocatedSize() as u64
+    }
+
+    fn new_queue(&self) -> Result<Self::Queue> {
+        made(autoreleasepool(|_| self.0.newCommandQueue()), "a command queue")
+    }
+
+    unsafe fn retain_queue(&self, queue: NonNull<c_void>) -> Option<Self::Queue> {
+        // SAFETY: the caller's contract.
+        let queue = unsafe { queue.cast::<ProtocolObject<dyn MTLCommandQueue>>().as_ref() };
+        (queue.device().registryID() == self.0.registryID()).then(|| queue.retain())
+    }
+
+    fn queue_handle(queue: &Self::Queue) -> *mut c_void {
+        Retained::as_ptr(queue).cast_mut().cast()
+    }
+
+    fn new_event(&self) -> Result<Self::Event> {
+        made(autoreleasepool(|_| self.0.newSharedEvent()), "a shared event")
+    }
+
+    fn compile(&self, source: &str, fast_math: bool) -> Result<Self::Library> {
+        autoreleasepool(|_| {
+            // Left alone, the language version follows the SDK that the program was linked with.
+            let options = MTLCompileOptions::new();
+            if self.0.supportsFamily(MTLGPUFamily::Metal4) {
+                options.setLanguageVersion(MTLLanguageVersion::Version4_0);
+            } else if options.languageVersion() < MTLLanguageVersion::Version2_3 {
+                options.setLanguageVersion(MTLLanguageVersion::Version2_3);
+            }
+            #[allow(deprecated, reason = "its replacement needs macOS 15")]
+            options.setFastMathEnabled(fast_math);
+            self.0
+                .newLibraryWithSource_options_error(&NSString::from_str(source), Some(&options))
+                .map_err(|cause| failure("newLibraryWithSource", &cause))
+        })
+    }
+
+    fn load_library(&self, metallib: &[u8]) -> Result<Self::Library> {
+        autoreleasepool(|_| {
+            self.0
+                .newLibraryWithData_error(&DispatchData::from_bytes(metallib))
+                .map_err(|cause| failure("newLibraryWithData", &cause))
+        })
+    }
+
+    fn new_pipeline(&self, library: &Self::Library, name: &str) -> Result<(Self::Pipeline, usize)> {
+        autoreleasepool(|_| {
+            let function = library
+                .newFunctionWithName(&NSString::from_str(name))
+                .ok_or_else(|| error!(RUNTIME, "the Metal library has no function `{name}`"))?;
+            let pipeline = self
+                .0
+                .newComputePipelineStateWithFunction_error(&function)
+                .map_err(|cause| failure("newComputePipelineStateWithFunction", &cause))?;
+            let max_threads = pipeline.maxTotalThreadsPerThreadgroup();
+            Ok((pipeline, max_threads))
+        })
+    }
+
+    unsafe fn commit(
+        &self,
+        queue: &Self::Queue,
+        commands: &[Command<'_, Self>],
+    ) -> Result<Committed> {
+        autoreleasepool(|_| {
+            let target = made(queue.commandBuffer(), "a command buffer")?;
+            // SAFETY: the caller's contract.
+            commands.iter().try_for_each(|command| unsafe { encode(&target, command) })?;
+            target.commit();
+            Ok(Committed(target))
+        })
+    }
+
+    fn has_ended(Committed(commands): &Committed) -> bool {
+        matches!(
+            commands.status(),
+            MTLCommandBufferStatus::Completed | MTLCommandBufferStatus::Error
+        )
+    }
+
+    fn wait(Committed(commands): &Committed) -> Result<f64> {
+        autoreleasepool(|_| {
+            commands.waitUntilCompleted();
+            match commands.error() {
+                Some(cause) => Err(failure("a command buffer", &cause)),
+                None => Ok(commands.GPUEndTime()),
+            }
+        })
+    }
+}
+
+/// # Safety
+/// The command's buffers are live, and it stays within them.
+unsafe fn encode(target: &CommandBuffer, command: &Command<'_, Metal>) -> Result<()> {
+    let blit = || made(target.blitCommandEncoder(), "a blit encoder");
+    match *command {
+        Command::Copy { from, to, bytes } => {
+            let encoder = blit()?;
+            // SAFETY: the caller's contract.
+            unsafe {
+                encoder.copyFromBuffer_sourceOffset_toBuffer_destinationOffset_size(
+                    buffer(from.handle),
+                    from.offset,
+                    buffer(to.handle),
+                    to.offset,
+                    bytes,
+                );
+            }
+            encoder.endEncoding();
+        }
+        Command::Zero { to, bytes } => {
+            let encoder = blit()?;
+            // SAFETY: the caller's contract.
+            encoder.fillBuffer_range_value(
+                unsafe { buffer(to.handle) },
+                NSRange::new(to.offset, bytes),
+                0,
+            );
+            encoder.endEncoding();
+        }
+        // SAFETY: the caller's contract.
+        Command::Dispatch(ref dispatch) => unsafe { encode_dispatch(target, dispatch) }?,
+        Command::Signal(event) => {
+            target.encodeSignalEvent_value(ProtocolObject::from_ref(&**event), SIGNALLED)
+        }
+        Command::Wait(event) => {
+            target.encodeWaitForEvent_value(ProtocolObject::from_ref(&**event), SIGNALLED)
+        }
+    }
+    Ok(())
+}
+
+/// # Safety
+/// As for [`encode`].
+unsafe fn encode_dispatch(target: &CommandBuffer, dispatch: &Dispatch<'_, Metal>) -> Result<()> {
+    let Dispatch { pipeline, buffers, scalars, grid, block, shared_memory } = *dispatch;
+    let encoder = made(target.computeCommandEncoder(), "a compute encoder")?;
+    encoder.setComputePipelineState(pipeline);
+    // SAFETY: the caller's contract. Metal copies the scalars before `setBytes` returns.
+    unsafe {
+        for (index, address) in buffers.iter().enumerate() {
+            encoder.setBuffer_offset_atIndex(
+                address.handle.cast::<Buffer>().as_ref(),
+                address.offset,
+                index,
+            );
+        }
+        if !scalars.is_empty() {
+            encoder.setBytes_length_atIndex(
+                NonNull::from(scalars).cast(),
+                size_of_val(scalars),
+                buffers.len(),
+            );
+        }
+        if shared_memory > 0 {
+            encoder.setThreadgroupMemoryLength_atIndex(shared_memory, 0);
+        }
+    }
+    let size = |[width, height, depth]: [usize; 3]| MTLSize { width, height, depth };
+    encoder.dispatchThreadgroups_threadsPerThreadgroup(size(grid), size(block));
+    encoder.endEncoding();
+    Ok(())
+}
