@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use super::classic::ClassicObject;
 use super::pointers::{Out, Text, produce};
-use crate::base::{Lock, Result, error, locked};
+use crate::base::{Lock, Result, error, forever, locked};
 use crate::function::{Function, registry};
 use crate::module::blob::Generation;
 use crate::module::{Imports, Module};
@@ -26,7 +26,7 @@ pub(crate) struct LibraryContext {
 impl LibraryContext {
     /// It lasts as long as the code that holds it.
     pub(crate) fn leak(generation: Generation, library: &Module) -> &'static Self {
-        Box::leak(Box::new(Self {
+        forever(Box::new(Self {
             mark: MARK,
             generation,
             imports: Arc::downgrade(library.import_table()),

@@ -6,6 +6,7 @@ mod dtype;
 mod element;
 mod error;
 pub(crate) mod file;
+mod forever;
 pub(crate) mod fork;
 pub(crate) mod limits;
 mod lock;
@@ -16,6 +17,7 @@ pub use dtype::DataType;
 pub use element::Element;
 pub(crate) use error::{Context, catch_panic, ensure, error, fail};
 pub use error::{Error, ErrorKind, Result};
+pub(crate) use forever::forever;
 pub(crate) use lock::{Lock, LockGuard, locked};
 pub(crate) use reader::Reader;
 

@@ -15,7 +15,7 @@ use super::hints::Hints;
 use super::scratch::Scratch;
 use super::{Mapped, shim};
 use crate::abi::symbols;
-use crate::base::{Result, ensure, error};
+use crate::base::{Result, ensure, error, forever};
 
 #[cfg(target_env = "gnu")]
 const PREFER_LOCAL_SYMBOLS: i32 = libc::RTLD_DEEPBIND;
@@ -79,7 +79,7 @@ pub(super) unsafe fn map(
     };
     // Neither is ever closed: objects keep deleters inside the library.
     std::mem::forget(open(&parent.path, binding)?);
-    let handle = Box::leak(Box::new(open(target, libc::RTLD_NOLOAD)?.into()));
+    let handle = forever(Box::new(open(target, libc::RTLD_NOLOAD)?.into()));
     Ok(Mapped { handle, symbols: image.symbols, blob: image.blob, callees })
 }
 

@@ -5,7 +5,7 @@
 use std::ptr;
 
 use super::{ByteArray, RawValue, type_index as ty};
-use crate::base::{FastMap, Lock, LockGuard, Result, ensure, error};
+use crate::base::{FastMap, Lock, LockGuard, Result, ensure, error, forever};
 
 /// The attribute in which a C++ enum keeps its entries.
 pub(crate) const ENUM_STATE: &[u8] = b"__ffi_enum__";
@@ -196,12 +196,12 @@ pub(crate) fn set_attribute(index: i32, name: &[u8], value: RawValue) -> Result<
     // SAFETY: the column and its `len` values are leaked, and changed only under the lock.
     unsafe {
         let column = &mut *column;
-        if index != ty::NONE {
+        if index != ty::NONE && (index < column.len || value.type_index != ty::NONE) {
             if index >= column.len {
                 let mut values =
                     std::slice::from_raw_parts(column.values, column.len as usize).to_vec();
                 values.resize((index as usize + 1).next_power_of_two(), RawValue::NONE);
-                let values = values.leak();
+                let values = forever(values.into_boxed_slice());
                 (column.values, column.len) = (values.as_mut_ptr(), values.len() as i32);
             }
             column.values.add(index as usize).write(value);

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::team::Team;
-use crate::base::{Lock, Result, ensure, limits};
+use crate::base::{Lock, Result, ensure, forever, limits};
 
 /// Teams are leaked, since a launch may still use an earlier one.
 static TEAM: AtomicPtr<Team> = AtomicPtr::new(std::ptr::null_mut());
@@ -100,7 +100,7 @@ fn rebuild() -> &'static Team {
         let pool = lender.as_ref().and_then(|pool| pool.upgrade());
         pool.map(|pool| pool.spawn(move || serve(team, seat))).is_some()
     };
-    let team: &'static Team = Box::leak(Box::new(Team::new(seats, Box::new(summon))));
+    let team: &'static Team = forever(Box::new(Team::new(seats, Box::new(summon))));
     TEAM.store(std::ptr::from_ref(team).cast_mut(), Ordering::Release);
     let retired = std::mem::replace(&mut state.pool, pool);
     drop(state);

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::{mem, slice};
 
 use crate::abi::pointers::{Bytes, Out, entry, need, produce};
-use crate::base::{Result, error};
+use crate::base::{Result, error, forever};
 use crate::function::raised;
 use crate::object::types::{self, Column, TypeInfo};
 use crate::object::{ByteArray, Object, RawValue, ValueRef};
@@ -66,11 +66,13 @@ fn view(raw: &RawValue) -> ValueRef<'_> {
 }
 
 fn keep_text(text: ByteArray) -> ByteArray {
-    ByteArray::new(&[content(&text), &[0]].concat().leak()[..content(&text).len()])
+    ByteArray::new(
+        &forever([content(&text), &[0]].concat().into_boxed_slice())[..content(&text).len()],
+    )
 }
 
 fn keep_value(raw: &RawValue) -> Result<RawValue> {
-    Ok(view(raw).keep()?.into_raw())
+    Ok(forever(Box::new(view(raw).keep()?)).view().raw)
 }
 
 impl MethodInfo {
@@ -101,7 +103,7 @@ unsafe fn add_member<T: Copy>(list: &mut *const (), count: &mut i32, member: T) 
         None => members.push(member),
     }
     // Readers take no lock, so the earlier list stays valid.
-    let members = members.leak();
+    let members = forever(members.into_boxed_slice());
     (*list, *count) = (members.as_ptr().cast(), members.len() as i32);
 }
 
@@ -181,7 +183,9 @@ pub extern "C" fn TVMFFITypeRegisterMetadata(index: i32, metadata: Option<&TypeM
         // A library that is loaded again defines its enums again, and would throw on finding them.
         types::set_attribute(index, types::ENUM_STATE, RawValue::NONE)?;
         let kept = TypeMetadata { doc: keep_text(metadata.doc), ..metadata };
-        types::update(index, |info| info.metadata = Box::into_raw(Box::new(kept)).cast())
+        types::update(index, |info| {
+            info.metadata = std::ptr::from_ref(forever(Box::new(kept))).cast()
+        })
     })
 }
 
@@ -191,11 +195,7 @@ pub extern "C" fn TVMFFITypeRegisterAttr(
     value: Option<&ValueRef<'_>>,
 ) -> i32 {
     entry("TVMFFITypeRegisterAttr", || {
-        types::set_attribute(
-            index,
-            name.need("a name")?,
-            need(value, "a value")?.keep()?.into_raw(),
-        )
+        types::set_attribute(index, name.need("a name")?, keep_value(&need(value, "a value")?.raw)?)
     })
 }
 
