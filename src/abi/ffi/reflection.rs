@@ -90,7 +90,7 @@ impl MethodInfo {
 ///
 /// # Safety
 /// `list` holds `count` leaked `T`s, each of which starts with its [`Labels`].
-unsafe fn add_member<T: Copy>(list: &mut *const (), count: &mut i32, member: T) {
+unsafe fn add_member<T: Copy + 'static>(list: &mut *const (), count: &mut i32, member: T) {
     // SAFETY: the caller's contract.
     let (earlier, name) = unsafe {
         let earlier =
