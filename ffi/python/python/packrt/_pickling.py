@@ -1,0 +1,64 @@
+"""Pickled forms.
+
+Stored pickles name this module and its `restore_*` functions, so those keep their names. Each takes
+the form's version first, and goes on reading every version that was ever written.
+"""
+
+import pickle
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ._native import Model, Module, Tensor, _tensor_over_buffer, load_module, tensor
+
+_VERSION = 1
+
+_Reduced = tuple[Any, tuple[Any, ...]]
+
+
+def _check(what: str, version: object) -> None:
+    if version != _VERSION:
+        raise pickle.UnpicklingError(
+            f"expected a pickled {what} of version {_VERSION}, got version {version!r}; "
+            "a newer packrt may read it"
+        )
+
+
+def reduce_tensor(source: Tensor, protocol: int) -> _Reduced:
+    packed = memoryview(source._packed())
+    data = pickle.PickleBuffer(packed) if protocol >= 5 else packed.tobytes()
+    return restore_tensor, (_VERSION, source.shape, str(source.dtype), str(source.device), data)
+
+
+def restore_tensor(version: int, *fields: Any) -> Tensor:
+    _check("tensor", version)
+    shape, dtype, device, data = fields
+    shared = _tensor_over_buffer(data, shape, dtype)
+    # Data from within the pickle is not aligned for kernels. Out-of-band data is meant for sharing.
+    return tensor(shared, device) if isinstance(data, bytes | bytearray) else shared.to(device)
+
+
+def reduce_module(content: bytes, forbid_staging: bool) -> _Reduced:
+    return restore_module, (_VERSION, content, forbid_staging)
+
+
+def restore_module(version: int, *fields: Any) -> Module:
+    _check("module", version)
+    content, forbid_staging = fields
+    # The module keeps the deleted file open, so it can be pickled again without holding the bytes.
+    with tempfile.TemporaryDirectory(prefix="packrt-") as folder:
+        path = Path(folder, "unpickled.so")
+        path.write_bytes(content)
+        return load_module(path, forbid_staging=forbid_staging)
+
+
+def reduce_model(
+    module: Module, device: str, graph: str | None, weights: dict[str, Tensor] | None
+) -> _Reduced:
+    return restore_model, (_VERSION, module, device, graph, weights)
+
+
+def restore_model(version: int, *fields: Any) -> Model:
+    _check("model", version)
+    module, device, graph, weights = fields
+    return Model(module, device, graph=graph, weights=weights)

@@ -1,0 +1,170 @@
+//! Host memory without DLPack: the buffer protocol, in both directions.
+
+use std::ffi::{CStr, c_int, c_long, c_void};
+use std::ptr::NonNull;
+
+use packrt::{DataType, Device, Tensor};
+use pyo3::exceptions::{PyBufferError, PyValueError};
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
+
+use crate::dlpack::{self, Managed};
+use crate::error::OrRaise;
+use crate::owner::Owner;
+use crate::tensor::{PyTensor, extents};
+use crate::value::dtype_from_python;
+
+/// Elements in host memory. Strides count elements; `None` is compact.
+pub struct HostArray<'a> {
+    pub data: *mut c_void,
+    pub shape: &'a [usize],
+    pub strides: Option<&'a [isize]>,
+    pub dtype: DataType,
+    pub read_only: bool,
+}
+
+impl HostArray<'_> {
+    /// # Safety
+    /// The elements are valid for as long as `owner` lives.
+    #[inline]
+    pub unsafe fn wrap(self, owner: impl Send + Sync + 'static) -> packrt::Result<Tensor> {
+        let Self { data, shape, strides, dtype, read_only } = self;
+        // SAFETY: the caller's contract.
+        let tensor =
+            unsafe { Tensor::from_raw_parts(data, 0, shape, strides, dtype, Device::CPU, owner) }?;
+        if read_only { frozen(&tensor) } else { Ok(tensor) }
+    }
+}
+
+/// The same memory, marked read-only, which the runtime only learns through DLPack's flag.
+fn frozen(tensor: &Tensor) -> packrt::Result<Tensor> {
+    let managed: NonNull<Managed> = tensor.to_dlpack()?.cast();
+    // SAFETY: the export is new, and is either taken over or released.
+    unsafe {
+        (*managed.as_ptr()).flags |= dlpack::FLAG_READ_ONLY;
+        Tensor::from_dlpack(managed.cast()).inspect_err(|_| dlpack::release(managed.as_ptr()))
+    }
+}
+
+/// A compact tensor that shares the bytes of any buffer, for unpickling.
+#[pyfunction]
+pub fn _tensor_over_buffer(
+    buffer: &Bound<'_, PyAny>,
+    shape: &Bound<'_, PyAny>,
+    dtype: &Bound<'_, PyAny>,
+) -> PyResult<PyTensor> {
+    let (py, shape, dtype) = (buffer.py(), extents(shape)?, dtype_from_python(dtype)?);
+    // Nobody else has this view, so nobody can release it while the tensor lives.
+    let view = PyMemoryView::from(buffer)?;
+    let mut raw = ffi::Py_buffer::new();
+    // SAFETY: a simple request gives `len` contiguous bytes, which last as long as the view.
+    let bytes = unsafe {
+        if ffi::PyObject_GetBuffer(view.as_ptr(), &raw mut raw, ffi::PyBUF_SIMPLE) != 0 {
+            return Err(PyErr::fetch(py));
+        }
+        let (data, len, read_only) = (raw.buf, raw.len as usize, raw.readonly != 0);
+        ffi::PyBuffer_Release(&raw mut raw);
+        HostArray { data, shape: &[len], strides: None, dtype: DataType::U8, read_only }
+            .wrap(Owner::new(&view))
+            .or_raise(py)?
+    };
+    let tensor = bytes.view(shape, dtype, 0).or_raise(py)?;
+    let (needed, given) = (tensor.byte_len(), bytes.byte_len());
+    if needed != given {
+        return Err(PyValueError::new_err(format!("expected {needed} bytes of data, got {given}")));
+    }
+    Ok(PyTensor(tensor))
+}
+
+/// The `struct` module's code for a type.
+pub fn format(dtype: DataType) -> Option<&'static CStr> {
+    // NumPy's `int64` is `long` wherever that is wide enough.
+    let long_is_wide = size_of::<c_long>() == 8;
+    Some(match dtype {
+        DataType::BOOL => c"?",
+        DataType::I8 => c"b",
+        DataType::U8 => c"B",
+        DataType::I16 => c"h",
+        DataType::U16 => c"H",
+        DataType::I32 => c"i",
+        DataType::U32 => c"I",
+        DataType::I64 if long_is_wide => c"l",
+        DataType::U64 if long_is_wide => c"L",
+        DataType::I64 => c"q",
+        DataType::U64 => c"Q",
+        DataType::F16 => c"e",
+        DataType::F32 => c"f",
+        DataType::F64 => c"d",
+        DataType::COMPLEX64 => c"Zf",
+        DataType::COMPLEX128 => c"Zd",
+        _ => return None,
+    })
+}
+
+/// Fills `view`, which [`release`] must be given later.
+///
+/// # Safety
+/// `view` has room for a `Py_buffer`.
+pub unsafe fn lend(
+    owner: Bound<'_, PyTensor>,
+    view: *mut ffi::Py_buffer,
+    flags: c_int,
+) -> PyResult<()> {
+    // SAFETY: the caller's contract. A refusal must leave `obj` null.
+    let view = unsafe {
+        view.write(ffi::Py_buffer::new());
+        &mut *view
+    };
+    let (tensor, wants) = (&owner.get().0, |request| flags & request == request);
+    let (dtype, device) = (tensor.dtype(), tensor.device());
+    let refuse = |why: &str| Err(PyBufferError::new_err(format!("cannot lend a buffer: {why}")));
+    let Some((format, size)) = format(dtype).zip(dtype.item_size()) else {
+        return refuse(&format!("the protocol has no format for {dtype}"));
+    };
+    let rank = tensor.shape().len();
+    let in_columns = || {
+        let transposed = tensor.permute((0..rank).rev().collect::<Vec<_>>());
+        transposed.is_ok_and(|transposed| transposed.is_contiguous())
+    };
+    let layout_suits = if wants(ffi::PyBUF_ANY_CONTIGUOUS) {
+        tensor.is_contiguous() || in_columns()
+    } else if wants(ffi::PyBUF_F_CONTIGUOUS) {
+        in_columns()
+    } else {
+        tensor.is_contiguous() || wants(ffi::PyBUF_STRIDES) && !wants(ffi::PyBUF_C_CONTIGUOUS)
+    };
+    if !device.is_host() {
+        return refuse(&format!("the tensor is on {device}"));
+    } else if wants(ffi::PyBUF_WRITABLE) && tensor.is_read_only() {
+        return refuse("the tensor is read-only");
+    } else if !layout_suits {
+        return refuse("the tensor is not contiguous in the order asked for");
+    }
+    // Only the stride of an axis that is never stepped along can wrap.
+    let in_bytes = tensor.strides().iter().map(|stride| stride.wrapping_mul(size as isize));
+    let mut strides = Box::new(in_bytes.collect::<Vec<_>>());
+    view.buf = tensor.as_ptr();
+    (view.len, view.itemsize) = (tensor.byte_len() as isize, size as isize);
+    view.readonly = tensor.is_read_only().into();
+    view.ndim = if wants(ffi::PyBUF_ND) { rank as c_int } else { 1 };
+    if wants(ffi::PyBUF_FORMAT) {
+        view.format = format.as_ptr().cast_mut();
+    }
+    if wants(ffi::PyBUF_ND) && rank > 0 {
+        view.shape = tensor.shape().as_ptr().cast_mut().cast();
+    }
+    if wants(ffi::PyBUF_STRIDES) && rank > 0 {
+        view.strides = strides.as_mut_ptr();
+    }
+    view.internal = Box::into_raw(strides).cast();
+    view.obj = owner.into_ptr();
+    Ok(())
+}
+
+/// # Safety
+/// [`lend`] filled `view`, and it has not been released.
+pub unsafe fn release(view: *mut ffi::Py_buffer) {
+    // SAFETY: the caller's contract.
+    drop(unsafe { Box::from_raw((*view).internal.cast::<Vec<isize>>()) });
+}

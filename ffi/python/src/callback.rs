@@ -1,0 +1,71 @@
+//! Calls from the runtime into Python, on any thread.
+
+use packrt::{Error, ErrorKind, Function, Tensor, TensorRef, Value, ValueKind, ValueRef};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::error::{OrRaise, from_exception};
+use crate::owner::Owner;
+use crate::stream::Lenders;
+use crate::tensor::PyTensor;
+use crate::value;
+
+pub fn wrap(callable: &Bound<'_, PyAny>) -> Function {
+    let callable = Owner::new(callable);
+    Function::packed(move |args| {
+        Python::try_attach(|py| {
+            call(callable.bind(py), args).map_err(|exception| from_exception(py, exception))
+        })
+        .unwrap_or_else(|| {
+            Err(Error::new(ErrorKind::RUNTIME, "cannot call Python, which is shutting down"))
+        })
+    })
+}
+
+fn call(callable: &Bound<'_, PyAny>, args: &[ValueRef<'_>]) -> PyResult<Value> {
+    let py = callable.py();
+    let (mut objects, mut stand_ins) = (Vec::with_capacity(args.len()), Vec::new());
+    for arg in args {
+        objects.push(if arg.kind() == ValueKind::Tensor && arg.get::<Tensor>().is_err() {
+            let stand_in = arg.get().and_then(StandIn::new).or_raise(py)?;
+            let object = Bound::new(py, PyTensor(stand_in.copy.clone()))?.into_any();
+            stand_ins.push(stand_in);
+            object
+        } else {
+            value::to_python(py, *arg)?
+        });
+    }
+    let result = callable.call1(PyTuple::new(py, objects)?)?;
+    stand_ins.iter().try_for_each(StandIn::write_back).or_raise(py)?;
+    value::from_python(&result, &mut Lenders::default())
+}
+
+/// A copy of a tensor that is only lent for the call, since Python code can keep any argument.
+struct StandIn<'a> {
+    original: TensorRef<'a>,
+    copy: Tensor,
+    before: Vec<u8>,
+}
+
+impl<'a> StandIn<'a> {
+    fn new(original: TensorRef<'a>) -> packrt::Result<Self> {
+        let copy = original.copy_to(original.device())?;
+        Ok(Self { original, before: copy.to_bytes()?, copy })
+    }
+
+    /// Applies only the bytes that changed, under the GIL, so that callbacks on several threads
+    /// can each fill their own part of one tensor.
+    fn write_back(&self) -> packrt::Result<()> {
+        let after = self.copy.to_bytes()?;
+        if after == self.before {
+            return Ok(());
+        }
+        let mut merged = self.original.to_bytes()?;
+        for ((byte, before), after) in merged.iter_mut().zip(&self.before).zip(after) {
+            if after != *before {
+                *byte = after;
+            }
+        }
+        self.original.copy_from(&Tensor::from_bytes(&merged, self.copy.shape(), self.copy.dtype())?)
+    }
+}

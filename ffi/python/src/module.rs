@@ -1,0 +1,102 @@
+//! Compiled libraries.
+
+use std::path::PathBuf;
+
+use packrt::{LoadOptions, Module};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::error::OrRaise;
+use crate::function::PyFunction;
+use crate::library_file::LibraryFile;
+
+pyo3::import_exception!(pickle, PicklingError);
+
+/// A loaded library: `module["name"]` is one of its functions. `load_module` makes one.
+///
+/// It pickles by content, so the receiver needs no copy of the file.
+#[pyclass(name = "Module", module = "packrt", frozen, mapping)]
+pub struct Library {
+    pub module: Module,
+    file: Option<LibraryFile>,
+    forbid_staging: bool,
+}
+
+impl Library {
+    pub fn without_file(module: Module) -> Self {
+        Self { module, file: None, forbid_staging: false }
+    }
+}
+
+#[pymethods]
+impl Library {
+    /// TVM's name for this sort of module, such as "library" or "relax.VMExecutable".
+    #[getter]
+    fn kind(&self) -> &str {
+        self.module.kind()
+    }
+
+    /// The names of the module's own functions, in order.
+    fn function_names(&self) -> Vec<String> {
+        self.module.function_names()
+    }
+
+    fn __getitem__(&self, py: Python<'_>, name: &str) -> PyResult<PyFunction> {
+        Ok(PyFunction::new(py.detach(|| self.module.function(name)).or_raise(py)?, name))
+    }
+
+    fn __contains__(&self, py: Python<'_>, name: &str) -> bool {
+        py.detach(|| self.module.function(name).is_ok())
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let file = self.file.as_ref().ok_or_else(|| {
+            PicklingError::new_err("cannot pickle a module that has no file from load_module")
+        })?;
+        let content = PyBytes::new_with(py, file.len(), |content| {
+            if py.detach(|| file.read(content))? {
+                return Ok(());
+            }
+            Err(PicklingError::new_err(format!(
+                "cannot pickle the module: {} has been overwritten since it was loaded",
+                file.path.display()
+            )))
+        })?;
+        py.import("packrt._pickling")?.call_method1("reduce_module", (content, self.forbid_staging))
+    }
+
+    fn __repr__(&self) -> String {
+        let names = summary(&self.module.function_names());
+        format!("<packrt.Module {}: {names}>", self.module.kind())
+    }
+}
+
+/// The first few names, for a `repr`.
+pub fn summary(names: &[String]) -> String {
+    match names.split_at_checked(6) {
+        Some((shown, rest @ [_, ..])) => format!("{} and {} more", shown.join(", "), rest.len()),
+        _ if names.is_empty() => "no functions".into(),
+        _ => names.join(", "),
+    }
+}
+
+/// Load a library that TVM exported. It is native code, so load only what you trust.
+///
+/// The module is a private copy, and the file may be replaced at once. `in_place` maps the file
+/// itself, which profilers need; it must then never change. `forbid_staging` makes a misaligned
+/// argument an error, instead of copying it for the call.
+#[pyfunction]
+#[pyo3(signature = (path, *, in_place = false, forbid_staging = false))]
+pub fn load_module(
+    py: Python<'_>,
+    path: PathBuf,
+    in_place: bool,
+    forbid_staging: bool,
+) -> PyResult<Library> {
+    let mut options = LoadOptions::default();
+    (options.in_place, options.forbid_staging) = (in_place, forbid_staging);
+    // SAFETY: the docstring passes the contract on, as that of `ctypes.CDLL` would.
+    let load = || unsafe { Module::load_with(&path, &options) };
+    let (module, file) = py.detach(|| LibraryFile::keep(&path, load)).or_raise(py)?;
+    Ok(Library { module, file, forbid_staging })
+}

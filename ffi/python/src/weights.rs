@@ -1,0 +1,47 @@
+//! Weight files, as dictionaries of tensors.
+
+use std::path::PathBuf;
+
+use packrt::Weights;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict, PyMapping};
+
+use crate::device::DeviceLike;
+use crate::dlpack::import;
+use crate::error::OrRaise;
+use crate::stream::Lenders;
+use crate::tensor::PyTensor;
+
+pub fn from_python(operation: &str, weights: &Bound<'_, PyMapping>) -> PyResult<Weights> {
+    let entries = weights.items()?.into_iter().map(|entry| {
+        let (name, array): (String, Bound<'_, PyAny>) = entry.extract()?;
+        let subject = format!("{operation}: the weight `{name}`");
+        Ok((name, import::share(&subject, &array, &mut Lenders::default())?))
+    });
+    entries.collect()
+}
+
+pub fn to_python<'py>(py: Python<'py>, weights: &Weights) -> PyResult<Bound<'py, PyDict>> {
+    weights.iter().map(|(name, tensor)| (name, PyTensor(tensor.clone()))).into_py_dict(py)
+}
+
+/// Read a `.params` file, a safetensors file or TVM's tensor cache onto `device`.
+///
+/// Names are in natural order, `p_2` before `p_10`, so `tuple(weights.values())` is the argument
+/// that a Relax program takes.
+#[pyfunction]
+#[pyo3(signature = (path, device = DeviceLike::CPU), text_signature = "(path, device='cpu')")]
+pub fn load_weights(
+    py: Python<'_>,
+    path: PathBuf,
+    device: DeviceLike,
+) -> PyResult<Bound<'_, PyDict>> {
+    to_python(py, &py.detach(|| Weights::load(path)?.to_device(device.0)).or_raise(py)?)
+}
+
+/// Write named arrays as safetensors if `path` ends in `.safetensors`, and otherwise as `.params`.
+#[pyfunction]
+pub fn save_weights(path: PathBuf, weights: &Bound<'_, PyMapping>) -> PyResult<()> {
+    let (py, weights) = (weights.py(), from_python("save_weights", weights)?);
+    py.detach(|| weights.save(path)).or_raise(py)
+}
