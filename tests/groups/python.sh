@@ -1,0 +1,33 @@
+# The Python package: lints, types, and the installed wheel against NumPy, PyTorch, JAX, TVM and Ray.
+need_apt gcc g++ iproute2 util-linux ocl-icd-libopencl1 pocl-opencl-icd \
+    libvulkan1 mesa-vulkan-drivers >/dev/null
+tools/export/real-models "$PACKRT_TOOLS/models" minilm
+
+# conda-forge's PyTorch, unlike PyPI's, comes without gigabytes of CUDA.
+prefix=$(need_conda pytorch python=3.11 pip pytorch-cpu=2.13.0 numpy=2.4.6)
+python=$prefix/bin/python
+pip=("$python" -m pip --quiet --disable-pip-version-check)
+export PIP_ROOT_USER_ACTION=ignore PYO3_PYTHON=$python PYTHONDONTWRITEBYTECODE=1
+for list in python tvm-0.27 lint; do
+    requirements+=(-r "$PACKRT_SETUP/requirements/$list.txt")
+done
+flock "$PACKRT_TOOLS/.pytorch.lock" "${pip[@]}" install "${requirements[@]}"
+
+cargo fmt --manifest-path ffi/python/Cargo.toml --check
+cargo clippy --manifest-path ffi/python/Cargo.toml -- -D warnings
+cargo build --example tutorial
+
+PATH=$prefix/bin:$PATH "${pip[@]}" wheel --no-build-isolation --wheel-dir "$SCRATCH" ./ffi/python
+"${pip[@]}" install --no-index --target "$SCRATCH/site" "$SCRATCH"/packrt-*.whl
+size=$(stat -c %s "$SCRATCH"/packrt-*.whl)
+echo "the wheel has $size bytes"
+((size < 2000000))
+
+MYPYPATH=ffi/python/python "$python" -m mypy --cache-dir target/mypy-python \
+    ffi/python/python/packrt examples/python benches/python_calls.py
+
+export PYTHONPATH=$SCRATCH/site PACKRT_MODELS=$PACKRT_TOOLS/models
+export PACKRT_TUTORIAL=$CARGO_TARGET_DIR/debug/examples/tutorial
+cd "$SCRATCH"
+"$python" -m mypy.stubtest packrt
+"$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests"
