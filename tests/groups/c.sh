@@ -1,0 +1,57 @@
+# The installed C library: headers, exports, the example, and tests under Address and LeakSanitizer.
+need_apt g++ cmake pkg-config binutils >/dev/null
+ffi_package=$(echo "$(need_tvm)"/lib/python3*/site-packages/tvm_ffi)
+prefix=$SCRATCH/prefix tests=$ROOT/ffi/c/tests
+ffi/c/install "$prefix"
+export PKG_CONFIG_PATH=$prefix/lib/pkgconfig
+cd tests/fixtures
+
+for header in dlpack/dlpack.h tvm/runtime/c_{runtime,backend}_api.h; do
+    strict=(-Wall -Wextra -pedantic -Werror -fsyntax-only -I"$prefix/include" "$prefix/include/$header")
+    cc -x c -std=c99 "${strict[@]}"
+    c++ -x c++ -std=c++11 "${strict[@]}"
+done
+
+# The exports are our headers' functions and tvm-ffi's, less those that docs/c.md lists as left out.
+declared() { grep -hE '^TVM(_FFI)?_DLL' "$@" | grep -oE 'TVM[A-Za-z0-9]+\(' | tr -d '('; }
+left_out=$(sed -n '/^## Left out/,/^## /p' "$ROOT/docs/c.md" | grep -oE '^\| [^|]*' | grep -oE 'TVM[A-Za-z]+')
+exports=$(nm -D --defined-only "$prefix/lib/libpackrt_c.so" | awk '{ print $3 }' | sort)
+diff <(echo "$exports") <({
+    declared "$prefix"/include/tvm/runtime/*.h
+    declared "$ffi_package"/include/tvm/ffi/{c_api.h,extra/c_env_api.h} | grep -vxF "$left_out"
+    printf '%s\n' __gnu_f2h_ieee __gnu_h2f_ieee __truncdfhf2
+} | sort)
+for name in $exports; do
+    grep -qw "$name" "$tests"/*.c || { echo "no C test calls $name" && false; }
+done
+
+cmake -S "$ROOT/ffi/c/example" -B "$SCRATCH/example" -DCMAKE_PREFIX_PATH="$prefix" >/dev/null
+cmake --build "$SCRATCH/example" >/dev/null
+# shellcheck disable=SC2046
+cc "$ROOT/ffi/c/example/add.c" $(pkg-config --cflags --libs packrt) -Wl,-rpath,"$prefix/lib" -o "$SCRATCH/example/add_pc"
+for program in add add_static add_pc; do
+    [[ $("$SCRATCH/example/$program" classic/kernels.so vector_add) == '2 4 6' ]]
+    [[ $("$SCRATCH/example/$program" modern/kernels.so add_f32) == '2 4 6' ]]
+done
+
+checked=(-g -fsanitize=address -pthread)
+linked=(-L"$prefix/lib" -ltvm_runtime -lm "-Wl,-rpath,$prefix/lib")
+cc -Wall -Werror "${checked[@]}" -I"$prefix/include" "$tests/classic_api.c" classic/kernels_sys.o "${linked[@]}" -o "$SCRATCH/classic_api"
+cc "${checked[@]}" -I"$prefix/include" "$tests/backend_api.c" "${linked[@]}" -o "$SCRATCH/backend_api"
+cc "${checked[@]}" -I"$ffi_package/include" "$tests/ffi_api.c" modern/system_mlp/*.o "${linked[@]}" -o "$SCRATCH/ffi_api"
+c++ -std=c++17 -shared -fPIC -I"$ffi_package/include" "$tests/cpp_styles.cc" -L"$ffi_package/lib" -ltvm_ffi -o "$SCRATCH/styles.so"
+c++ -std=c++17 "${checked[@]}" -I"$ffi_package/include" "$tests/cpp_host.cc" "${linked[@]}" -o "$SCRATCH/cpp_host"
+for program in classic_api backend_api ffi_api cpp_host; do
+    ASAN_OPTIONS=detect_leaks=1:detect_stack_use_after_return=1 timeout 300 "$SCRATCH/$program" "$SCRATCH/styles.so"
+done
+
+# The same kernels from Rust, where nothing exports their symbols.
+cd "$ROOT"
+diff - <(cargo run -q --locked -p packrt-cli -- run "$SCRATCH/styles.so" --function styles out:float32:4) <<'END'
+0: float32[4] [0.0, 0.0, 0.0, 0.0]
+1: float32[4] [1.0, 1.0, 1.0, 1.0]
+2: float32[2] [1.0, 1.0]
+3: float32[1] [7.0]
+4: int64[] 8
+5: int64[] 9
+END
