@@ -19,7 +19,7 @@ pub fn library(flavour: &str, case: &str) -> Module {
 
 /// Runs `test` with the library `case` in each form that each device runs.
 ///
-/// TVM generates no device code for the CPU or the simulator.
+/// TVM generates no device code for the CPU or for an extension.
 fn with_library(case: &str, test: impl Fn(&Module, Device)) {
     on_each_device(|device| {
         let flavours = match device.kind() {

@@ -1,7 +1,7 @@
 //! What every device must do, and how the shared layer treats a back end.
 //!
 //! `PACKRT_TEST_DEVICES` names the devices, as in `cuda:0,cuda:1`; by default they are the CPU and
-//! the example's simulator. `PACKRT_TEST_FIXTURES` replaces the folder `tests/fixtures`.
+//! two of the example's simulators. `PACKRT_TEST_FIXTURES` replaces the folder `tests/fixtures`.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -10,10 +10,17 @@ mod support;
 #[path = "../../examples/custom_device.rs"]
 mod custom_device;
 
+#[cfg(target_os = "linux")]
+mod c_api;
+mod cache;
 mod conformance;
+#[cfg(all(unix, feature = "opencl", feature = "vulkan"))]
+mod discovery;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod exported;
 mod simulated;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod stand_in;
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 
@@ -23,12 +30,20 @@ use crate::custom_device::Simulator;
 
 fn devices() -> &'static [Device] {
     static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
-    DEVICES.get_or_init(|| match std::env::var("PACKRT_TEST_DEVICES") {
-        Ok(names) => names.split(',').map(|name| name.trim().parse().unwrap()).collect(),
-        Err(_) => {
-            let simulator = device::register(DeviceKind::EXTENSION, Simulator::new(1 << 30));
-            vec![Device::CPU, simulator.unwrap()]
+    DEVICES.get_or_init(|| {
+        if std::env::var_os("PACKRT_CACHE_DIR").is_none() {
+            // SAFETY: there is no store to trust. This keeps the tests out of the user's cache.
+            unsafe { device::cache::set_stores(Vec::new()) };
         }
+        if let Ok(names) = std::env::var("PACKRT_TEST_DEVICES") {
+            return names.split(',').map(|name| name.trim().parse().unwrap()).collect();
+        }
+        vec![
+            Device::CPU,
+            device::register(DeviceKind::EXTENSION, Simulator::new(1 << 30)).unwrap(),
+            #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+            device::register(DeviceKind::METAL, stand_in::for_metal()).unwrap(),
+        ]
     })
 }
 
