@@ -30,8 +30,13 @@ fn describe(device: Device, out: &mut impl Write) -> Result<()> {
         ("threads", device.is_host().then(|| packrt::parallel::thread_count().to_string())),
         ("multiprocessors", info.multiprocessors.map(|count| count.to_string())),
         ("threads per block", limit(info.max_threads_per_block)),
+        ("largest block", limit(info.max_block[0]).map(|_| format!("{:?}", info.max_block))),
+        ("largest grid", limit(info.max_grid[0]).map(|_| format!("{:?}", info.max_grid))),
         ("shared memory", limit(info.max_shared_memory)),
         ("warp size", info.warp_size.map(|size| size.to_string())),
+        ("block registers", info.registers_per_block.map(|count| count.to_string())),
+        ("clock rate", info.clock_rate_khz.map(|rate| format!("{} MHz", rate / 1000))),
+        ("cache", info.l2_cache.map(|bytes| format!("{:.1} MiB", mebibytes(bytes)))),
     ];
     for (label, value) in rows {
         if let Some(value) = value {

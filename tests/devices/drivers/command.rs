@@ -50,9 +50,12 @@ pub fn run_all_cases(kind: &str) {
     let folder = tempfile::tempdir().unwrap();
     let cache = folder.path();
     let round = || {
-        for case in ["vadd", "scale", "polynomial", "two_stage", "matmul", "mlp"] {
-            run_case(&mut packrt(cache), kind, case);
-        }
+        // All at once, and two of them for the same entry.
+        std::thread::scope(|scope| {
+            for case in ["vadd", "vadd", "scale", "polynomial", "two_stage", "matmul", "mlp"] {
+                scope.spawn(move || run_case(&mut packrt(cache), kind, case));
+            }
+        });
         // Compiling a program again would replace its file.
         let files = std::fs::read_dir(cache).unwrap().map(Result::unwrap);
         let mut inodes: Vec<_> =
