@@ -18,10 +18,10 @@ use packrt::device::{
 use packrt::{DataType, DeviceKind, Error, ErrorKind, Module, Result, Stream, Tensor};
 
 /// What a kernel does with its arguments and its number of threads.
-pub type Body = Arc<dyn Fn(&[KernelArgument], usize) -> Result<()> + Send + Sync>;
+type Body = Arc<dyn Fn(&[KernelArgument], usize) -> Result<()> + Send + Sync>;
 
 /// The device. Its programs only name kernels, whose bodies are closures.
-pub struct Simulator {
+pub(crate) struct Simulator {
     /// What the device reports, and so what the runtime enforces.
     pub info: DeviceInfo,
     kernels: Vec<(String, Body)>,

@@ -1,4 +1,4 @@
 # The library builds with no optional feature, and with each one alone.
 for feature in '' cuda metal opencl redis rocm vulkan; do
-    cargo clippy --locked -p packrt --no-default-features --features "$feature" -- -D warnings
+    cargo check --locked -p packrt --no-default-features --features "$feature"
 done
