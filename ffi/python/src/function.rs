@@ -80,9 +80,10 @@ impl PyFunction {
                 ordered?;
             }
         }
-        match result {
-            Ok(value) if value.kind() == ValueKind::None => Ok(py.None()),
-            result => value::to_python(py, result.or_raise(py)?.as_ref()).map(Bound::unbind),
+        let result = result.or_raise(py)?;
+        match result.kind() {
+            ValueKind::None => Ok(py.None()),
+            _ => value::to_python(py, result.as_ref()).map(Bound::unbind),
         }
     }
 

@@ -8,6 +8,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyTuple};
 
+use crate::buffer::HostArray;
 use crate::device::{self, DeviceLike, PyDevice};
 use crate::dlpack::{exchange, export, import};
 use crate::error::OrRaise;
@@ -179,6 +180,20 @@ impl PyTensor {
     }
 }
 
+/// Presents a new, compact CPU tensor as imported memory.
+///
+/// The runtime counts the kernels that use its own memory, to keep Rust slices away from them.
+/// Python takes no slices, and the counting would be a fifth of a small kernel's call.
+fn untracked(tensor: Tensor) -> packrt::Result<PyTensor> {
+    if tensor.device() != Device::CPU {
+        return Ok(PyTensor(tensor));
+    }
+    let (data, shape, dtype) = (tensor.as_ptr(), tensor.shape(), tensor.dtype());
+    let array = HostArray { data, shape, strides: None, dtype, read_only: false };
+    // SAFETY: the clone keeps the memory, and is the only other handle that remains.
+    unsafe { array.wrap(tensor.clone()) }.map(PyTensor)
+}
+
 /// Reads a sequence of extents, or a single one.
 pub fn extents(shape: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
     let signed: Vec<i64> =
@@ -202,7 +217,7 @@ pub fn empty(
 ) -> PyResult<PyTensor> {
     let (py, shape) = (shape.py(), extents(shape)?);
     let dtype = dtype.map_or(Ok(DataType::F32), value::dtype_from_python)?;
-    py.detach(|| Tensor::empty(shape, dtype, device.0)).map(PyTensor).or_raise(py)
+    py.detach(|| Tensor::empty(shape, dtype, device.0).and_then(untracked)).or_raise(py)
 }
 
 /// A contiguous, aligned copy of any array, on `device` or else where the array is.
@@ -212,6 +227,6 @@ pub fn copy_array(array: &Bound<'_, PyAny>, device: Option<DeviceLike>) -> PyRes
     let (py, mut lenders) = (array.py(), Lenders::default());
     let source = import::share("tensor", array, &mut lenders)?;
     let device = device.map_or(source.device(), |device| device.0);
-    let copy = py.detach(|| source.copy_to(device)).or_raise(py)?;
-    lenders.hand_back(py).map(|()| PyTensor(copy))
+    let copy = py.detach(|| source.copy_to(device).and_then(untracked)).or_raise(py)?;
+    lenders.hand_back(py).map(|()| copy)
 }

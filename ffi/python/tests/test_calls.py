@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import subprocess
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,11 +13,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import tvm_ffi
 
 import packrt
 
 from conftest import Register
-from support import CLASSIC, MODERN, ROOT, LegacyProducer, Producer, placed, read_case
+from support import CLASSIC, MODERN, ROOT, TESTS, LegacyProducer, Producer, placed, read_case
 
 CPU = packrt.device("cpu")
 
@@ -103,10 +105,23 @@ def test_any_number_of_arguments(register: Register, count: int) -> None:
     assert register("test.all", lambda *args: args)(*range(count)) == tuple(range(count))
 
 
-def test_an_opaque_object_can_be_passed_back() -> None:
-    closure = packrt.get_global_func("vm.builtin.make_closure")(lambda *args: len(args), 7)
-    assert isinstance(closure, packrt.Object | packrt.Function)
-    assert type(packrt.get_global_func("vm.builtin.copy")(closure)) is type(closure)
+def test_objects_that_cpp_makes() -> None:
+    library = packrt.load_module(MODERN / "cpp_objects.so")
+    assert library["reverse_ints"]([1, 2, 3]) == (3, 2, 1)
+    assert library["describe"](np.eye(2)) == {"ndim": 2}
+    assert library["call_twice"](library["make_adder"](5), 1) == 11
+    assert library["iota"](3).numpy().tolist() == [0, 1, 2]
+
+
+def test_an_opaque_object_can_be_passed_back(echo: packrt.Function, tmp_path: Path) -> None:
+    source, library = TESTS / "token.c", tmp_path / "token.so"
+    headers = f"-I{Path(tvm_ffi.__file__).parent}/include"
+    subprocess.run(["gcc", "-shared", "-fPIC", headers, source, "-o", library], check=True)
+    tokens = packrt.load_module(library)
+    token = tokens["make"]()
+    assert repr(token) == "<packrt.Object ffi.Object>"
+    assert tokens["is_token"](echo(token))
+    assert not tokens["is_token"](tokens)
 
 
 def test_bad_arguments_are_named(kernels: packrt.Module, echo: packrt.Function) -> None:

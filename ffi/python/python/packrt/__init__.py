@@ -1,10 +1,12 @@
 """Run what Apache TVM compiles, on NumPy, PyTorch and JAX arrays.
 
-kernels = packrt.load_module("kernels.so")
-kernels["add"](a, b, out)
+For example::
 
-model = packrt.Model(packrt.load_module("model.so"))
-scores = model["main"](images).numpy()
+    kernels = packrt.load_module("kernels.so")
+    kernels["add"](a, b, out)
+
+    model = packrt.Model(packrt.load_module("model.so"))
+    scores = model["main"](images).numpy()
 """
 
 from ._native import (
