@@ -10,7 +10,7 @@ pub(crate) const VERSION: Version = Version { major: 1, minor: 3 };
 pub(crate) const FLAG_READ_ONLY: u64 = 1;
 pub(crate) const FLAG_SUBBYTE_PADDED: u64 = 4;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct DLTensor {
     pub(crate) data: *mut c_void,

@@ -117,6 +117,9 @@ impl DataType {
     /// The type that classic TVM means by these numbers.
     #[inline]
     pub(crate) fn out_of_classic(self) -> Self {
+        if self.code < Self::CODE_BOOL && self.bits != 1 {
+            return self;
+        }
         match Self::CLASSIC_CODES.iter().find(|(classic, _)| *classic == self.code) {
             Some(&(_, code)) => Self { code, ..self },
             None if (self.code, self.bits) == (Self::CODE_UINT, 1) => {
@@ -129,6 +132,9 @@ impl DataType {
     /// The numbers that classic TVM uses for this type.
     #[inline]
     pub(crate) fn into_classic(self) -> Self {
+        if self.code < Self::CODE_BOOL {
+            return self;
+        }
         match Self::CLASSIC_CODES.iter().find(|(_, code)| *code == self.code) {
             Some(&(code, _)) => Self { code, ..self },
             None if self.code == Self::CODE_BOOL => {

@@ -28,7 +28,7 @@ impl<T> Lock<T> {
         Self { flag: Flag::new(), value: UnsafeCell::new(value) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&'static self) -> LockGuard<T> {
         if !self.flag.enrolled.load(Ordering::Acquire) {
             fork::enrol(&self.flag);

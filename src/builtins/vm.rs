@@ -41,8 +41,9 @@ fn alloc_storage(args: Packed<'_>) -> Result<Value> {
     let context = unsafe { args.get::<*mut c_void>(0)?.cast::<VmContext>().as_ref() };
     let context =
         context.ok_or_else(|| args.at_fault(0, error!(TYPE, "expected a VM, got null")))?;
-    let (extents, index, dtype, scope) =
-        (args.extents(1)?, args.get(2)?, args.get(3)?, args.optional(4)?);
+    let (extents, index, dtype) = (args.extents(1)?, args.get(2)?, args.get(3)?);
+    let is_global = args.values.get(4).and_then(ValueRef::text_bytes) == Some(b"global");
+    let scope = if is_global { None } else { args.optional(4)? };
     let allocate = || {
         expect_global_scope(scope)?;
         Storage::allocate(

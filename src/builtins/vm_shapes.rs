@@ -124,30 +124,25 @@ fn alloc_shape_heap(args: Packed<'_>) -> Result<Value> {
 struct Heap<'a>(&'a [Cell<i64>]);
 
 impl<'a> Heap<'a> {
-    #[inline]
+    #[inline(always)]
     fn at(args: Packed<'a>, position: usize) -> Result<Self> {
-        let Some(tensor) =
-            args.optional::<TensorRef<'_>>(position)?.filter(|tensor| !tensor.is_empty())
-        else {
-            return Ok(Self(&[]));
+        let value = args.at(position)?;
+        let Some(tensor) = value.object().and_then(Tensor::downcast) else {
+            return args.get::<()>(position).map(|()| Self(&[]));
         };
-        let start = tensor.address().pointer().cast::<Cell<i64>>();
-        let usable = tensor.dtype() == DataType::I64
-            && tensor.device().is_host()
-            && tensor.shape().len() == 1;
-        let own = tensor.owner().is_none_or(|owner| {
-            owner.storage().access.is_always_native()
-                && !owner.storage().is_weight
-                && !owner.is_read_only()
-        });
+        let (storage, raw) = (tensor.storage(), tensor.as_ref().raw());
+        let is_vector = (raw.dtype, raw.device, raw.ndim) == (DataType::I64, Device::CPU, 1)
+            && tensor.as_ref().is_kernel_ready();
+        let is_writable =
+            storage.access.is_always_native() && !storage.is_weight && !storage.read_only;
         ensure!(
-            usable && own && tensor.is_contiguous() && start.is_aligned(),
+            is_vector && is_writable && !raw.data.is_null(),
             TYPE,
             "{}: expected a shape heap",
             args.name
         );
         // SAFETY: no slice of these elements can exist, and a heap belongs to one running function.
-        Ok(Self(unsafe { std::slice::from_raw_parts(start, tensor.len()) }))
+        Ok(Self(unsafe { std::slice::from_raw_parts(raw.data.cast(), tensor.shape()[0]) }))
     }
 
     #[inline]

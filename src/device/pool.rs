@@ -49,7 +49,7 @@ impl Block {
 }
 
 impl Drop for Block {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.arena.give_back(self.raw);
     }
@@ -75,7 +75,9 @@ struct Idle {
 
 #[derive(Default)]
 struct Bin {
-    blocks: Vec<Idle>,
+    /// Blocks that no stream was using when they came back: on the host, all of them.
+    ready: Vec<RawBlock>,
+    fenced: Vec<Idle>,
     /// The pool's count of fresh allocations when a block last came back.
     last_use: u64,
 }
@@ -89,16 +91,38 @@ struct Shard {
 }
 
 impl Shard {
-    #[inline]
-    fn take(&mut self, class: usize, viewer: Option<&Arc<Clock>>) -> Option<RawBlock> {
-        let blocks = &mut self.bins.get_mut(class)?.blocks;
-        let position = blocks.iter().rposition(|idle| idle.fence.has_passed(viewer))?;
-        let block = blocks.swap_remove(position).block;
+    #[inline(always)]
+    fn take_ready(&mut self, class: usize) -> Option<RawBlock> {
+        let block = self.bins.get_mut(class)?.ready.pop()?;
         self.cached -= block.capacity;
         Some(block)
     }
 
-    #[inline]
+    fn take(&mut self, class: usize, viewer: Option<&Arc<Clock>>) -> Option<RawBlock> {
+        self.take_ready(class).or_else(|| {
+            let fenced = &mut self.bins.get_mut(class)?.fenced;
+            let position = fenced.iter().rposition(|idle| idle.fence.has_passed(viewer))?;
+            let block = fenced.swap_remove(position).block;
+            self.cached -= block.capacity;
+            Some(block)
+        })
+    }
+
+    /// Caches a block if that needs neither more credit nor more memory.
+    #[inline(always)]
+    fn put_ready(&mut self, block: RawBlock, now: u64) -> bool {
+        let bin = block.class.and_then(|class| self.bins.get_mut(usize::from(class)));
+        let has_credit = self.cached + block.capacity <= self.credit;
+        let Some(bin) = bin.filter(|bin| has_credit && bin.ready.len() < bin.ready.capacity())
+        else {
+            return false;
+        };
+        bin.ready.push(block);
+        bin.last_use = now;
+        self.cached += block.capacity;
+        true
+    }
+
     fn put(&mut self, class: usize, idle: Idle, now: u64) {
         if self.bins.len() <= class {
             self.bins.resize_with(class + 1, Bin::default);
@@ -106,7 +130,18 @@ impl Shard {
         self.cached += idle.block.capacity;
         let bin = &mut self.bins[class];
         bin.last_use = now;
-        bin.blocks.push(idle);
+        if idle.fence.has_passed(None) { bin.ready.push(idle.block) } else { bin.fenced.push(idle) }
+    }
+
+    fn evict(&mut self, class: usize) -> Option<Idle> {
+        let bin = &mut self.bins[class];
+        let idle = bin
+            .ready
+            .pop()
+            .map(|block| Idle { block, fence: Fence::default() })
+            .or_else(|| bin.fenced.pop())?;
+        self.cached -= idle.block.capacity;
+        Some(idle)
     }
 }
 
@@ -138,7 +173,7 @@ impl Pool {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn own_shard() -> usize {
     thread_local!(static SHARD: Cell<usize> = const { Cell::new(usize::MAX) });
     static THREADS: AtomicUsize = AtomicUsize::new(0);
@@ -168,14 +203,14 @@ impl Arena {
     }
 
     /// A block of at least `bytes`; a real one even if that is zero.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn allocate(self, bytes: usize, purpose: Purpose) -> Result<Block> {
         if self.runtime.device.is_host()
             && purpose != Purpose::Lasting
             && bytes <= isize::MAX as usize
         {
             let cached =
-                self.pool.shards[own_shard()].lock().take(size_class::class_of(bytes), None);
+                self.pool.shards[own_shard()].lock().take_ready(size_class::class_of(bytes));
             if let Some(raw) = cached {
                 return Ok(Block { raw, arena: self });
             }
@@ -253,8 +288,18 @@ impl Arena {
         Ok(RawBlock { data, capacity, class })
     }
 
-    #[inline]
+    #[inline(always)]
     fn give_back(self, block: RawBlock) {
+        let now = self.pool.allocations.load(Relaxed);
+        if !(self.runtime.device.is_host()
+            && self.pool.shards[own_shard()].lock().put_ready(block, now))
+        {
+            self.cache_or_release(block);
+        }
+    }
+
+    #[inline(never)]
+    fn cache_or_release(self, block: RawBlock) {
         let idle = Idle { block, fence: self.runtime.fence() };
         let Some(class) = block.class.map(usize::from) else { return self.release(idle) };
         let mut shard = self.pool.shards[own_shard()].lock();
@@ -296,15 +341,18 @@ impl Arena {
         for (index, shard) in pool.shards.iter().enumerate() {
             let mut shard = shard.lock();
             settle(&mut shard);
-            let filled = shard.bins.iter().enumerate().filter(|(_, bin)| !bin.blocks.is_empty());
+            let filled = shard
+                .bins
+                .iter()
+                .enumerate()
+                .filter(|(_, bin)| bin.ready.len() + bin.fenced.len() > 0);
             bins.extend(filled.map(|(class, bin)| (bin.last_use, index, class)));
         }
         bins.sort_unstable();
         for (_, index, class) in bins {
             while pool.credit.load(Relaxed) > target {
                 let mut shard = pool.shards[index].lock();
-                let Some(idle) = shard.bins[class].blocks.pop() else { break };
-                shard.cached -= idle.block.capacity;
+                let Some(idle) = shard.evict(class) else { break };
                 settle(&mut shard);
                 drop(shard);
                 self.release(idle);

@@ -43,19 +43,24 @@ pub(crate) fn allocate(device: Device, bytes: usize) -> Result<*mut c_void> {
 
 #[inline]
 pub(crate) fn free(device: Device, data: *mut c_void) -> Result<()> {
-    let remove = |blocks: &mut Vec<Block>| {
-        let matches =
-            |block: &Block| block.data() == data && (device.is_host() || block.device() == device);
-        match blocks.last() {
-            Some(last) if matches(last) => blocks.pop(),
-            _ => Some(blocks.remove(blocks.iter().rposition(matches)?)),
-        }
-    };
-    let block =
-        LIVE.with(|live| remove(&mut live.borrow_mut())).or_else(|| remove(&mut ORPHANS.lock()));
-    block.map(drop).ok_or_else(|| {
-        error!(VALUE, "freeing a workspace: this thread holds none at {data:?} on {device}")
-    })
+    let matches =
+        |block: &Block| block.data() == data && (device.is_host() || block.device() == device);
+    // Kernels free in reverse order.
+    match LIVE.with(|live| live.borrow_mut().pop_if(|last| matches(last))) {
+        Some(block) => drop(block),
+        None => free_out_of_order(&matches).ok_or_else(|| {
+            error!(VALUE, "freeing a workspace: this thread holds none at {data:?} on {device}")
+        })?,
+    }
+    Ok(())
+}
+
+#[cold]
+fn free_out_of_order(matches: &dyn Fn(&Block) -> bool) -> Option<()> {
+    let remove = |blocks: &mut Vec<Block>| Some(blocks.remove(blocks.iter().rposition(matches)?));
+    LIVE.with(|live| remove(&mut live.borrow_mut()))
+        .or_else(|| remove(&mut ORPHANS.lock()))
+        .map(drop)
 }
 
 /// Runs native code, and frees the workspaces that it leaves behind if it fails.

@@ -65,6 +65,28 @@ pub(crate) fn call(
     policy: Policy,
     native: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>,
 ) -> Result<Value> {
+    // Usually every argument is plain data or a tensor of ours that is ready as it is.
+    let mut claims = SmallVec::<[Claim<'_>; 12]>::new();
+    for arg in args.iter().filter(|arg| arg.raw.type_index >= ty::TENSOR_POINTER) {
+        let ours =
+            arg.object().filter(|_| arg.raw.type_index == ty::TENSOR).and_then(Tensor::downcast);
+        let ready =
+            ours.filter(|tensor| tensor.as_ref().is_kernel_ready() && policy.upload_to.is_none());
+        match ready.map(|tensor| policy.claim.then(|| tensor.storage().access.claim(Use::Native))) {
+            Some(Some(Ok(claim))) => claims.push(claim),
+            Some(None) => {}
+            _ => return call_adapted(args, policy, native),
+        }
+    }
+    native(args)
+}
+
+#[inline(never)]
+fn call_adapted(
+    args: &[ValueRef<'_>],
+    policy: Policy,
+    native: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>,
+) -> Result<Value> {
     let mut adapter = Adapter { policy, claims: SmallVec::new(), staged: Vec::new() };
     let mut replacements = SmallVec::<[(usize, Value); 4]>::new();
     for (position, arg) in args.iter().enumerate() {

@@ -85,7 +85,7 @@ impl<'a> Packed<'a> {
             .ok_or_else(|| self.wrong_count("at least ", position.saturating_add(1)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get<T: FromValue<'a>>(self, position: usize) -> Result<T> {
         self.at(position)?.get().map_err(|cause| self.at_fault(position, cause))
     }

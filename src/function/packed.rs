@@ -39,7 +39,7 @@ struct Entries {
     /// C++ callers use this in place of `from_c` unless it is null.
     from_cpp: usize,
     from_rust: unsafe fn(&Object, &[ValueRef<'_>]) -> Result<Value>,
-    body_type: fn() -> TypeId,
+    body_type: TypeId,
 }
 
 #[repr(C)]
@@ -90,7 +90,7 @@ impl Function {
             from_c: T::FROM_C.unwrap_or(call_from_c::<T>),
             from_cpp: 0,
             from_rust: call_from_rust::<T>,
-            body_type: TypeId::of::<T>,
+            body_type: TypeId::of::<T>(),
         };
         Self(Ref::new(FunctionBody { entries, callable }).into_object())
     }
@@ -148,19 +148,17 @@ impl Function {
 
     /// The function in `value`, without counting a reference.
     #[inline]
-    pub(crate) fn borrow<'a>(value: &'a ValueRef<'_>) -> Result<&'a Self> {
+    pub(crate) fn of<'a>(value: &'a ValueRef<'_>) -> Option<&'a Self> {
         let object = value.object().filter(|object| object.type_index() == type_index::FUNCTION);
         // SAFETY: `Function` is a transparent wrapper of a function object.
-        object
-            .map(|object| unsafe { &*ptr::from_ref(object).cast() })
-            .ok_or_else(|| value.mismatch("a function"))
+        object.map(|object| unsafe { &*ptr::from_ref(object).cast() })
     }
 
     /// The function's body, if it is a `T`.
     #[inline]
     pub(crate) fn downcast<T: Callable>(&self) -> Option<&T> {
         // SAFETY: the body's type was just compared.
-        ((self.entries()?.body_type)() == TypeId::of::<T>())
+        (self.entries()?.body_type == TypeId::of::<T>())
             .then(|| unsafe { Self::body_at(self.0.as_ptr().cast()) })
     }
 
@@ -266,7 +264,7 @@ object_conversions!(Function);
 impl sealed::FromValue<'_> for Function {
     #[inline]
     fn from_value(value: &ValueRef<'_>) -> Result<Self> {
-        Self::borrow(value).cloned()
+        Self::of(value).cloned().ok_or_else(|| value.mismatch("a function"))
     }
 }
 

@@ -22,7 +22,7 @@ struct Cell {
 struct Array {
     /// C++ code that holds the only reference may move items out and lower `len`.
     cell: Cell,
-    backing: SmallVec<[ManuallyDrop<Value>; 4]>,
+    backing: ManuallyDrop<SmallVec<[Value; 4]>>,
 }
 
 // SAFETY: the cell points into `backing`, whose values are `Send + Sync`.
@@ -37,9 +37,12 @@ unsafe impl Body for Array {
 
 impl Drop for Array {
     fn drop(&mut self) {
-        let live = self.backing.iter_mut().take(self.cell.len as usize);
-        // SAFETY: the first `len` items are still owned, and are not used again.
-        release_flat(live.map(|item| unsafe { ManuallyDrop::take(item) }));
+        // SAFETY: only the first `len` items are still owned, and the vector is not used again.
+        unsafe {
+            let live = self.backing.len().min(self.cell.len as usize);
+            self.backing.set_len(live);
+            release_flat(ManuallyDrop::take(&mut self.backing).into_iter());
+        }
     }
 }
 
@@ -71,14 +74,12 @@ pub(super) fn release_flat(items: impl Iterator<Item = Value>) {
 impl Value {
     pub(crate) fn array(items: impl IntoIterator<Item = Result<Value>>) -> Result<Self> {
         let mut owned = SmallVec::<[Value; 4]>::new();
-        let items = items.into_iter();
-        owned.reserve(items.size_hint().0);
         for item in items {
             owned.push(item?);
         }
         let len = owned.len() as i64;
         let cell = Cell { items: ptr::null_mut(), len, capacity: len, items_deleter: None };
-        let backing = owned.into_iter().map(ManuallyDrop::new).collect();
+        let backing = ManuallyDrop::new(owned);
         let array = Ref::pinned(Array { cell, backing }, |array| {
             array.cell.items = array.backing.as_mut_ptr().cast();
         });

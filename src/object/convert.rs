@@ -188,8 +188,13 @@ plain!(Device, |device| RawValue::device(device), |value| match value.raw.type_i
 });
 plain!(DataType, |dtype| RawValue::dtype(dtype), |value| match value.raw.type_index {
     ty::DATA_TYPE => value.raw.as_dtype().checked(),
-    _ => value.get::<&str>().map_err(|_| value.mismatch("a data type"))?.parse(),
+    _ => named_dtype(value),
 });
+
+#[inline(never)]
+fn named_dtype(value: &ValueRef<'_>) -> Result<DataType> {
+    value.get::<&str>().map_err(|_| value.mismatch("a data type"))?.parse()
+}
 
 owned_parameters!(*mut c_void, String, Value, Shape);
 

@@ -9,6 +9,7 @@ use crate::base::catch_panic;
 
 const ONE_STRONG: u64 = 1;
 const ONE_WEAK: u64 = 1 << 32;
+const UNIQUE: u64 = ONE_STRONG + ONE_WEAK;
 const DESTROY: i32 = 1;
 const FREE: i32 = 2;
 /// Marks the objects made here, in a field that C and C++ code sets to zero.
@@ -105,13 +106,14 @@ impl Object {
 
     /// # Safety
     /// The caller released the last strong reference; `before` is the counts before that.
+    #[inline]
     unsafe fn destroy(header: NonNull<Header>, before: u64) {
         // SAFETY: the weak reference that all strong ones share still holds the header.
         let (counts, deleter) = unsafe { (&header.as_ref().counts, header.as_ref().deleter) };
         let Some(deleter) = deleter else { return };
         // SAFETY: each flag is passed once, when the last reference of its kind has gone.
         unsafe {
-            if before == ONE_STRONG + ONE_WEAK {
+            if before == UNIQUE {
                 return deleter(header.as_ptr(), DESTROY | FREE);
             }
             deleter(header.as_ptr(), DESTROY);
@@ -136,7 +138,12 @@ impl Clone for Object {
 impl Drop for Object {
     #[inline]
     fn drop(&mut self) {
-        let before = self.header().counts.fetch_sub(ONE_STRONG, Ordering::AcqRel);
+        let counts = &self.header().counts;
+        // The only reference of any kind has nobody to race with.
+        let before = match counts.load(Ordering::Acquire) {
+            UNIQUE => UNIQUE,
+            _ => counts.fetch_sub(ONE_STRONG, Ordering::AcqRel),
+        };
         if before as u32 == 1 {
             // SAFETY: that was the last strong reference.
             unsafe { Self::destroy(self.0, before) }
@@ -159,7 +166,7 @@ impl<T: Body> Ref<T> {
     pub(crate) fn pinned(body: T, link: impl FnOnce(&mut T)) -> Self {
         const { assert!(align_of::<T>() <= 8, "the body must follow the header directly") };
         let header = Header {
-            counts: AtomicU64::new(ONE_STRONG + ONE_WEAK),
+            counts: AtomicU64::new(UNIQUE),
             type_index: T::TYPE_INDEX,
             mark: OWN_MARK,
             deleter: Some(delete::<T>),

@@ -58,7 +58,12 @@ impl Value {
     pub(crate) fn shape(extents: &[i64]) -> Self {
         let cell = Cell { extents: ptr::null(), rank: extents.len() };
         let shape = Ref::pinned(ShapeBody { cell, extents: SmallVec::new() }, |shape| {
-            shape.extents.extend(extents.iter().copied());
+            shape.extents = match *extents {
+                // The usual ranks, without a call to `memcpy`.
+                [a] => SmallVec::from_buf_and_len([a, 0, 0, 0, 0, 0, 0, 0], 1),
+                [a, b] => SmallVec::from_buf_and_len([a, b, 0, 0, 0, 0, 0, 0], 2),
+                _ => SmallVec::from_slice(extents),
+            };
             shape.cell.extents = shape.extents.as_ptr();
         });
         Self::from_object(shape.into_object())

@@ -137,6 +137,18 @@ pub(crate) struct Claim<'a> {
     amount: u64,
 }
 
+impl Claim<'_> {
+    /// For a structure that holds both a tensor and a claim on it.
+    ///
+    /// # Safety
+    /// The result is dropped before the storage.
+    #[inline]
+    pub(crate) unsafe fn unbound(self) -> Claim<'static> {
+        // SAFETY: the caller's contract.
+        unsafe { std::mem::transmute(self) }
+    }
+}
+
 impl Drop for Claim<'_> {
     #[inline]
     fn drop(&mut self) {

@@ -174,7 +174,15 @@ impl<'a> TensorRef<'a> {
     /// Whether the elements lie in row-major order with no gaps.
     #[inline]
     pub fn is_contiguous(self) -> bool {
-        self.given_strides().is_none_or(|strides| layout::is_contiguous(self.shape(), strides))
+        self.is_known_ready()
+            || self
+                .given_strides()
+                .is_none_or(|strides| layout::is_contiguous(self.shape(), strides))
+    }
+
+    #[inline]
+    fn is_known_ready(self) -> bool {
+        self.owner.is_some_and(|owner| owner.0.kernel_ready)
     }
 
     /// Whether the tensor is contiguous, aligned and without an offset, as kernels assume.
@@ -183,8 +191,7 @@ impl<'a> TensorRef<'a> {
         // Kernels check the strides of an empty tensor too.
         let strides_pass =
             || self.given_strides().is_none() || !self.is_empty() && self.is_contiguous();
-        self.owner.is_some_and(|owner| owner.0.kernel_ready)
-            || starts_aligned(self.raw) && strides_pass()
+        self.is_known_ready() || starts_aligned(self.raw) && strides_pass()
     }
 
     /// Whether both describe the same elements in the same way.
@@ -249,11 +256,17 @@ impl<'a> From<TensorRef<'a>> for ValueRef<'a> {
 }
 
 impl<'a> sealed::FromValue<'a> for TensorRef<'a> {
-    #[inline]
+    #[inline(always)]
     fn from_value(value: &'a ValueRef<'_>) -> Result<Self> {
-        if let Some(tensor) = value.object().and_then(Tensor::downcast) {
-            return Ok(Self::of(tensor));
+        match value.object().and_then(Tensor::downcast) {
+            Some(tensor) => Ok(Self::of(tensor)),
+            None => Self::from_foreign(value),
         }
+    }
+}
+
+impl<'a> TensorRef<'a> {
+    fn from_foreign(value: &'a ValueRef<'_>) -> Result<Self> {
         // SAFETY: both indices lead to a description that outlives the borrow.
         unsafe {
             let raw = match value.raw.type_index {

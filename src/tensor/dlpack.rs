@@ -1,10 +1,10 @@
 //! Zero-copy exchange with other libraries.
 
 use std::ffi::c_void;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use super::{Keeper, OwnedClaim, Tensor, TensorRef, Use};
+use super::{Claim, Keeper, Tensor, TensorRef, Use};
 use crate::base::dlpack::{self, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
 use crate::base::{Context, DataType, Result, ensure, fail};
 use crate::device::{Address, Descriptor, Runtime};
@@ -74,9 +74,9 @@ impl Managed for DLManagedTensorVersioned {
 #[repr(C)]
 struct Export<M> {
     managed: M,
-    _claim: OwnedClaim,
-    /// Owns the extents and strides.
-    _tensor: Tensor,
+    _claim: Claim<'static>,
+    /// Owns the memory, the extents and the strides.
+    tensor: Tensor,
 }
 
 /// # Safety
@@ -161,9 +161,10 @@ impl Tensor {
             raw.byte_offset = offset as u64;
         }
         let managed = M::new(raw, if self.is_read_only() { dlpack::FLAG_READ_ONLY } else { 0 });
-        let claim = OwnedClaim::new(self.storage(), Use::Native)?;
+        // SAFETY: the export drops its claim before its tensor.
+        let claim = unsafe { self.storage().access.claim(Use::Native)?.unbound() };
         let mut managed =
-            slab::allocate(Export { managed, _claim: claim, _tensor: self.clone() }).cast::<M>();
+            slab::allocate(Export { managed, _claim: claim, tensor: self.clone() }).cast::<M>();
         // SAFETY: nothing else refers to the new structure.
         unsafe { managed.as_mut().set_manager(managed.as_ptr().cast()) };
         Ok(managed)
@@ -191,11 +192,25 @@ impl Tensor {
             let flags = managed.as_ref().flags()?;
             let mut raw = *managed.as_ref().tensor();
             raw.dtype = translate(raw.dtype);
+            let (own, read_only) = (M::new(raw, 0).deleter(), flags & dlpack::FLAG_READ_ONLY != 0);
+            // One of our own exports, if nobody has edited it, is simply its tensor again.
+            if managed
+                .as_ref()
+                .deleter()
+                .zip(own)
+                .is_some_and(|(its, own)| ptr::fn_addr_eq(its, own))
+                && let Export { tensor, .. } = managed.cast::<Export<M>>().as_ref()
+                && (tensor.0.raw, tensor.is_read_only()) == (raw, read_only)
+            {
+                let tensor = tensor.clone();
+                delete_export(managed.as_ptr());
+                return Ok(tensor);
+            }
             if flags & dlpack::FLAG_SUBBYTE_PADDED != 0 && raw.dtype.item_size().is_none() {
                 fail!(UNSUPPORTED, "expected packed {} elements, got padded ones", raw.dtype);
             }
             let keeper = || Keeper::deleter(managed.as_ptr().cast(), call_deleter::<M>);
-            Self::import(&raw, keeper, flags & dlpack::FLAG_READ_ONLY != 0)
+            Self::import(&raw, keeper, read_only)
         };
         import().context(|| "importing a DLPack tensor")
     }

@@ -225,7 +225,7 @@ pub extern "C" fn TVMArrayToDLPack(
             "expected an array, got an object of type {}",
             object.type_index()
         );
-        object.to_value()?.get::<Tensor>()?.export()
+        object.tensor().map_or_else(|| object.to_value()?.get::<Tensor>()?.export(), Tensor::export)
     })
 }
 

@@ -10,7 +10,7 @@ use super::values;
 pub use super::values::Returned;
 use crate::abi::ffi::{Finalizer, Resource};
 use crate::abi::pointers::{Out, Text, entry, need, produce};
-use crate::base::{Context, Result, ensure};
+use crate::base::{Result, ensure};
 use crate::device::workspace;
 use crate::function::adapt::{self, Policy};
 use crate::function::{Callable, Function, raised, registry};
@@ -54,11 +54,17 @@ impl Callback {
     /// # Safety
     /// Both arrays hold `count` valid items.
     #[inline]
-    unsafe fn invoke(&self, values: *mut u64, codes: *mut i32, count: i32) -> Result<Returned> {
+    unsafe fn invoke<T>(
+        &self,
+        values: *mut u64,
+        codes: *mut i32,
+        count: i32,
+        convert: impl FnOnce(&mut Returned) -> Result<T>,
+    ) -> Result<T> {
         let mut returned = Returned::NONE;
         // SAFETY: the caller's contract, and that of the C code that made the function.
         match unsafe { (self.entry)(values, codes, count, &mut returned, self.resource.pointer) } {
-            0 => Ok(returned),
+            0 => convert(&mut returned),
             status => Err(take_error(status)),
         }
     }
@@ -69,8 +75,12 @@ impl Callable for Callback {
         adapt::call(args, Policy::UNCHANGED, |args| {
             // SAFETY: the arrays were just built from valid values.
             values::with_classic(args, false, |values, codes| unsafe {
-                self.invoke(values.as_mut_ptr(), codes.as_mut_ptr(), values.len() as i32)?
-                    .into_native()
+                self.invoke(
+                    values.as_mut_ptr(),
+                    codes.as_mut_ptr(),
+                    values.len() as i32,
+                    |returned| std::mem::replace(returned, Returned::NONE).into_native(),
+                )
             })
         })
     }
@@ -87,47 +97,93 @@ pub unsafe extern "C" fn TVMFuncCall(
     result: *mut u64,
     result_code: *mut i32,
 ) -> i32 {
-    let check = || {
-        let has_arguments = count == 0 || count > 0 && !values.is_null() && !codes.is_null();
-        ensure!(
-            has_arguments,
-            VALUE,
-            "expected arrays of values and codes, got {count} at {values:?} and {codes:?}"
-        );
-        ensure!(
-            !result.is_null() && !result_code.is_null(),
-            VALUE,
-            "expected places for the result and its code, got null"
-        );
-        let value = need(function.object().and_then(ClassicObject::native), "a function")?;
-        Function::borrow(value.view())
+    let has_arguments = count == 0 || count > 0 && !values.is_null() && !codes.is_null();
+    let callee = function
+        .object()
+        .and_then(ClassicObject::native)
+        .and_then(|value| Function::of(value.view()));
+    let Some(callee) =
+        callee.filter(|_| has_arguments && !result.is_null() && !result_code.is_null())
+    else {
+        return refuse_call(&function, has_arguments, count);
     };
     // SAFETY: the caller's contract. The result may overlap the arguments, so it is written last.
     raised::status(|| unsafe {
-        let function = check().context(|| "TVMFuncCall")?;
-        let returned = match function.downcast::<Callback>() {
+        (*result, *result_code) = match callee.downcast::<Callback>() {
             // From one classic client to another, nothing needs converting.
-            Some(callback) => callback.invoke(values, codes, count)?,
-            None if count == 0 => Returned::from_native(function.call_for_c(&[])?)?,
-            None => {
-                let (values, codes) = (
-                    slice::from_raw_parts(values, count as usize),
-                    slice::from_raw_parts(codes, count as usize),
-                );
-                Returned::from_native(values::with_native(values, codes, |args| {
-                    function.call_for_c(args)
-                })?)?
+            Some(callback) => {
+                callback.invoke(values, codes, count, |returned| Ok(returned.take_coded()))?
             }
+            None => call_native(callee, values, codes, count as usize)?,
         };
-        (*result, *result_code) = returned.into_coded();
         Ok(())
     })
+}
+
+#[cold]
+fn refuse_call(function: &ClassicHandle, has_arguments: bool, count: i32) -> i32 {
+    entry("TVMFuncCall", || {
+        function.need::<Function>("a function")?;
+        ensure!(
+            has_arguments,
+            VALUE,
+            "expected arrays of values and codes, got null or a count of {count}"
+        );
+        need(None, "places for the result and its code")
+    })
+}
+
+/// # Safety
+/// As for [`TVMFuncCall`].
+#[inline(never)]
+unsafe fn call_native(
+    function: &Function,
+    values: *const u64,
+    codes: *const i32,
+    count: usize,
+) -> Result<(u64, i32)> {
+    // SAFETY: the caller's contract.
+    let value = unsafe {
+        match count {
+            0 => function.call_for_c(&[]),
+            _ => values::with_native(
+                slice::from_raw_parts(values, count),
+                slice::from_raw_parts(codes, count),
+                |args| function.call_for_c(args),
+            ),
+        }
+    };
+    Ok(Returned::from_native(value?)?.take_coded())
 }
 
 /// # Safety
 /// The value is valid for its code.
 #[inline]
 pub unsafe extern "C" fn TVMCFuncSetReturn(
+    slot: Option<&mut Returned>,
+    value: Option<&u64>,
+    code: Option<&i32>,
+    count: i32,
+) -> i32 {
+    match (slot, value, code, count) {
+        (
+            Some(Returned::Plain(slot, slot_code)),
+            Some(value),
+            Some(&code @ (values::INT | values::FLOAT)),
+            1,
+        ) => {
+            (*slot, *slot_code) = (*value, code);
+            0
+        }
+        // SAFETY: the caller's contract.
+        (slot, ..) => unsafe { set_return(slot, value, code, count) },
+    }
+}
+
+/// # Safety
+/// As for [`TVMCFuncSetReturn`].
+#[inline(never)]
+unsafe fn set_return(
     slot: Option<&mut Returned>,
     value: Option<&u64>,
     code: Option<&i32>,
@@ -190,9 +246,7 @@ pub extern "C" fn TVMFuncRegisterGlobal(
 #[inline]
 pub extern "C" fn TVMFuncGetGlobal(name: Text, out: Out<'_, Option<ClassicObject>>) -> i32 {
     produce("TVMFuncGetGlobal", out, || {
-        registry::lookup(need(name.bytes(), "a name")?)
-            .map(|function| ClassicObject::from_value(function.into()))
-            .transpose()
+        Ok(registry::lookup(need(name.bytes(), "a name")?).map(ClassicObject::from_function))
     })
 }
 

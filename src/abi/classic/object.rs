@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use crate::abi::pointers::need;
 use crate::base::Result;
 use crate::base::dlpack::DLTensor;
+use crate::function::Function;
 use crate::object::{Body, ByteArray, FromValue, Ref, Value, ValueKind, slab, type_index as ty};
-use crate::tensor::{Keeper, OwnedClaim, Tensor, TensorRef, Use};
+use crate::tensor::{Claim, Keeper, Tensor, TensorRef, Use};
 
 /// Classic type keys, by index.
 pub(super) const KEYS: [&str; 8] = [
@@ -59,9 +60,9 @@ union Visible {
 struct Boxed {
     header: ClassicHeader,
     visible: Visible,
-    value: Value,
     /// C code may use an array's memory at any time.
-    _claim: Option<OwnedClaim>,
+    _claim: Option<Claim<'static>>,
+    value: Value,
 }
 
 /// One address for the deleter, by which our boxes are told from clients' own objects.
@@ -133,8 +134,14 @@ impl ClassicObject {
     }
 
     #[inline]
+    pub(super) fn from_function(function: Function) -> Self {
+        Self::boxed(FUNCTION, Visible { sequence: ByteArray::EMPTY }, function.into(), None)
+    }
+
+    #[inline]
     pub(super) fn from_tensor(tensor: Tensor) -> Result<Self> {
-        let claim = OwnedClaim::new(tensor.storage(), Use::Native)?;
+        // SAFETY: the box drops its claim before its tensor.
+        let claim = unsafe { tensor.storage().access.claim(Use::Native)?.unbound() };
         let visible = Visible {
             array: ArrayFields { description: describe(tensor.as_ref()), manager: ptr::null_mut() },
         };
@@ -142,7 +149,12 @@ impl ClassicObject {
     }
 
     #[inline]
-    fn boxed(type_index: u32, visible: Visible, value: Value, claim: Option<OwnedClaim>) -> Self {
+    fn boxed(
+        type_index: u32,
+        visible: Visible,
+        value: Value,
+        claim: Option<Claim<'static>>,
+    ) -> Self {
         let header =
             ClassicHeader { type_index, count: AtomicI32::new(1), deleter: Some(DELETE_BOX) };
         Self(slab::allocate(Boxed { header, visible, value, _claim: claim }).cast())
@@ -173,7 +185,7 @@ impl ClassicObject {
         // SAFETY: the type index says which fields follow the header, and the object keeps their memory.
         unsafe {
             Ok(match (self.native(), self.type_index()) {
-                (Some(value), index) if index != ND_ARRAY || self.is_unedited(value) => {
+                (Some(value), index) if index != ND_ARRAY || self.tensor().is_some() => {
                     value.clone()
                 }
                 (_, ND_ARRAY) => {
@@ -197,15 +209,12 @@ impl ClassicObject {
         }
     }
 
-    /// Clients may point one of our arrays at other memory by writing to its description.
+    /// The tensor of one of our arrays, unless a client has pointed its description elsewhere.
     #[inline]
-    fn is_unedited(&self, tensor: &Value) -> bool {
-        // SAFETY: an array's description follows its header.
-        let seen = unsafe { self.array_handle().read() };
-        let key = |raw: DLTensor| {
-            (raw.data, raw.device, raw.ndim, raw.dtype, raw.shape, raw.strides, raw.byte_offset)
-        };
-        tensor.get().is_ok_and(|tensor| key(describe(tensor)) == key(seen))
+    pub(super) fn tensor(&self) -> Option<&Tensor> {
+        let tensor = Tensor::downcast(self.native()?.view().object()?)?;
+        // SAFETY: a box with a tensor is an array, whose description follows its header.
+        (describe(tensor.as_ref()) == unsafe { self.array_handle().read() }).then_some(tensor)
     }
 
     /// # Safety
@@ -250,7 +259,8 @@ impl Drop for ClassicObject {
     #[inline]
     fn drop(&mut self) {
         let ClassicHeader { count, deleter, .. } = self.header();
-        if count.fetch_sub(1, Ordering::AcqRel) == 1
+        // The only reference has nobody to race with.
+        if (count.load(Ordering::Acquire) == 1 || count.fetch_sub(1, Ordering::AcqRel) == 1)
             && let Some(delete) = *deleter
         {
             // SAFETY: that was the last reference.

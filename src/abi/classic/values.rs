@@ -12,9 +12,9 @@ use crate::base::dlpack::DLTensor;
 use crate::base::{Context, Result, error, fail};
 use crate::object::{ByteArray, RawValue, Value, ValueKind, ValueRef, type_index as ty};
 
-const INT: i32 = 0;
+pub(super) const INT: i32 = 0;
 const UINT: i32 = 1;
-const FLOAT: i32 = 2;
+pub(super) const FLOAT: i32 = 2;
 const POINTER: i32 = 3;
 pub(super) const NULL: i32 = 4;
 const DATA_TYPE: i32 = 5;
@@ -213,9 +213,6 @@ impl Returned {
     /// The value is valid for its code.
     #[inline]
     pub(super) unsafe fn copy_of(coded: Coded) -> Result<Self> {
-        if matches!(coded.1, INT | FLOAT) {
-            return Ok(Self::Plain(coded.0, coded.1));
-        }
         // SAFETY: the caller's contract.
         unsafe {
             if let Some(object) = object_of(coded) {
@@ -273,7 +270,14 @@ impl Returned {
 
     /// Hands the result to a C caller. Text lasts until this thread's next such result.
     #[inline]
-    pub(super) fn into_coded(self) -> Coded {
+    pub(super) fn take_coded(&mut self) -> Coded {
+        match *self {
+            Self::Plain(payload, code) if code != DATA_TYPE => (payload, code),
+            _ => std::mem::replace(self, Self::NONE).into_coded(),
+        }
+    }
+
+    fn into_coded(self) -> Coded {
         match self {
             Self::Plain(payload, DATA_TYPE) => {
                 let dtype = RawValue::new(ty::DATA_TYPE, payload).as_dtype().out_of_classic();

@@ -73,7 +73,12 @@ pub unsafe extern "C" fn TVMFFIFunctionCall(
     match function.object() {
         // SAFETY: a function object starts with its entry; the rest is the caller's contract.
         Some(object) if object.type_index() == ty::FUNCTION && !result.is_null() => unsafe {
-            object.cell::<SafeCall>().read()(object.as_ptr().cast(), args, count, result)
+            let (entry, this) = (object.cell::<SafeCall>().read(), object.as_ptr().cast());
+            // A C callback then costs one indirect jump, not two.
+            match std::ptr::fn_addr_eq(entry, forward as SafeCall) {
+                true => forward(this, args, count, result),
+                false => entry(this, args, count, result),
+            }
         },
         _ => refuse(function),
     }

@@ -6,9 +6,9 @@ use super::bytecode::Instruction;
 use super::executable::Body;
 use super::vm::{REGISTER, Vm};
 use crate::base::{Context, Result, ensure, limits};
-use crate::function::Function;
+
 use crate::model::scratch::Scratch;
-use crate::object::{Value, ValueRef};
+use crate::object::{RawValue, Value, ValueRef};
 
 /// Where a caller goes on once its callee returns.
 pub(in crate::model) struct Frame {
@@ -28,18 +28,22 @@ impl Vm {
             match *instruction {
                 Instruction::Clear(register) => registers[base + register] = Value::NONE,
                 Instruction::Call { result, callee, ref operands } => {
-                    arguments.clear();
-                    arguments.extend(self.operands[operands.clone()].iter().map(|operand| {
-                        match operand.type_index {
-                            REGISTER => registers[base + operand.payload as usize].view().raw,
-                            _ => *operand,
-                        }
-                    }));
+                    let operands = &self.operands[operands.clone()];
+                    if arguments.len() < operands.len() {
+                        arguments.resize(operands.len(), RawValue::NONE);
+                    }
+                    let own = &registers[base..];
+                    for (argument, operand) in arguments.iter_mut().zip(operands) {
+                        *argument = *match operand.type_index {
+                            REGISTER => &own[operand.payload as usize].view().raw,
+                            _ => operand,
+                        };
+                    }
                     // SAFETY: each is owned by the VM, or by a register that stays set during the call.
                     let args = unsafe {
                         slice::from_raw_parts(
                             arguments.as_ptr().cast::<ValueRef<'_>>(),
-                            arguments.len(),
+                            operands.len(),
                         )
                     };
                     let declaration = &self.program.functions[callee];
@@ -61,8 +65,7 @@ impl Vm {
                         }
                         registers.resize_with(end, Value::default);
                     } else {
-                        let value =
-                            Function::borrow(self.functions[callee].view())?.call_packed(args)?;
+                        let value = self.callees[callee].call_packed(args)?;
                         if let Some(register) = result {
                             registers[base + register] = value;
                         }

@@ -35,10 +35,12 @@ impl VmContext {
 
 pub(crate) struct Vm {
     pub(super) program: Arc<Program>,
-    /// The program's operands as values. They borrow from the next three fields.
+    /// The program's operands as values, which borrow from `functions`, `constants` and `context`.
     pub(super) operands: Vec<RawValue>,
     /// A function for each declaration. The program's own hold the VM weakly.
-    pub(super) functions: Vec<Value>,
+    functions: Vec<Value>,
+    /// The same, typed.
+    pub(super) callees: Vec<Function>,
     constants: Vec<Value>,
     context: Box<VmContext>,
     /// The machine code of compiled functions, by declaration.
@@ -89,12 +91,10 @@ impl Vm {
         };
         Ok(Arc::new_cyclic(|vm: &Weak<Self>| {
             let function = |index| {
-                external
-                    .remove(&index)
-                    .unwrap_or_else(|| Self::weak_function(vm.clone(), index))
-                    .into()
+                external.remove(&index).unwrap_or_else(|| Self::weak_function(vm.clone(), index))
             };
-            let functions: Vec<Value> = (0..program.functions.len()).map(function).collect();
+            let callees: Vec<_> = (0..program.functions.len()).map(function).collect();
+            let functions: Vec<_> = callees.iter().cloned().map(Value::from).collect();
             let link = |operand: &Operand| match *operand {
                 Operand::Register(number) => RawValue::new(REGISTER, number as u64),
                 Operand::Immediate(number) => RawValue::new(ty::INT, number as u64),
@@ -108,6 +108,7 @@ impl Vm {
                 program: program.clone(),
                 operands,
                 functions,
+                callees,
                 constants,
                 context,
                 compiled,
