@@ -9,6 +9,7 @@ use crate::argument::Argument;
 use crate::{about, invalid, npy};
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Options {
     /// A library that TVM exported
     #[arg(value_name = "LIB")]

@@ -1,0 +1,207 @@
+//! The `packrt` command, run as a user runs it.
+#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+use std::path::Path;
+use std::process::Command;
+
+use packrt::Tensor;
+use support::{assert_close, fixture, npy};
+
+/// Runs in the fixtures' folder, and gives the exit status and everything printed.
+fn packrt(words: &str) -> (i32, String) {
+    let output = Command::new(env!("CARGO_BIN_EXE_packrt"))
+        .current_dir(fixture(""))
+        .args(words.split_whitespace())
+        .output()
+        .unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
+}
+
+#[track_caller]
+fn expect(words: &str, status: i32, phrases: &[&str]) {
+    let (found, printed) = packrt(words);
+    assert!(
+        found == status && phrases.iter().all(|phrase| printed.contains(phrase)),
+        "{words}: status {found}\n{printed}"
+    );
+}
+
+fn results(words: &str) -> Vec<Tensor> {
+    let folder = tempfile::tempdir().unwrap();
+    expect(&format!("run {words} --out {}/new", folder.path().display()), 0, &["0: "]);
+    (0..)
+        .map(|index| folder.path().join(format!("new/{index}.npy")))
+        .take_while(|path| path.exists())
+        .map(npy)
+        .collect()
+}
+
+fn expect_results(words: &str, expected: &[&str]) {
+    let results = results(words);
+    assert_eq!(results.len(), expected.len());
+    results
+        .iter()
+        .zip(expected)
+        .for_each(|(result, name)| assert_close(result, &npy(fixture(name)), 1e-6, name));
+}
+
+#[test]
+fn kernels_take_files_outputs_and_scalars() {
+    let case = "modern/cases/kernels/add_bf16";
+    let inputs = format!("{case}.in0.npy:bfloat16 {case}.in1.npy:bfloat16");
+    expect_results(
+        &format!("modern/kernels.so --function add_bf16 {inputs} out:bfloat16:37"),
+        &[&format!("{case}.out0.npy")],
+    );
+    assert_eq!(
+        results("modern/kernels.so --function scale_int -4 -3")[0].to_vec::<i64>().unwrap(),
+        [12]
+    );
+    assert_eq!(
+        results("modern/kernels.so -5e-1 true --function halve_if")[0].to_vec::<f64>().unwrap(),
+        [-0.25]
+    );
+    assert_eq!(
+        results("modern/kernels.so --function is_even 2")[0].to_vec::<bool>().unwrap(),
+        [true]
+    );
+}
+
+#[test]
+fn results_are_flattened_after_the_outputs() {
+    let results = results("modern/control.so --function flat_and_shape out:float32:2x3");
+    let printed: Vec<_> =
+        results.iter().map(|tensor| format!("{}{:?}", tensor.dtype(), tensor.shape())).collect();
+    assert_eq!(printed, ["float32[2, 3]", "float32[6]", "int64[2]", "int64[]"]);
+    expect(
+        "run modern/control.so --function factorial out:int64:",
+        0,
+        &["0: int64[] 0", "1: int64[] 1"],
+    );
+}
+
+#[test]
+fn models_of_both_generations_take_their_weights() {
+    let case = "modern/cases/mlp_params/batch3";
+    expect_results(
+        &format!("modern/mlp_params.so --params modern/mlp_params.params {case}.in0.npy params"),
+        &[&format!("{case}.out0.npy")],
+    );
+    for library in [
+        "classic/mlp_factory.so",
+        "classic/mlp.so --graph classic/mlp.graph.json --params classic/mlp.params",
+    ] {
+        expect_results(
+            &format!("{library} classic/data/mlp.data.npy"),
+            &["classic/data/mlp.out0.npy", "classic/data/mlp.out1.npy"],
+        );
+    }
+}
+
+fn write_npy(path: &Path, version: u8, header: &str, data: &[u8]) {
+    let header = format!("{{{header}, }}\n");
+    let length = &header.len().to_le_bytes()[..if version == 1 { 2 } else { 4 }];
+    std::fs::write(
+        path,
+        [b"\x93NUMPY", &[version, 0][..], length, header.as_bytes(), data].concat(),
+    )
+    .unwrap();
+}
+
+#[test]
+fn every_form_of_npy_gives_the_same_result() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("x.npy");
+    let call = format!("modern/control.so --function flat_and_shape {}", path.display());
+    for (version, order, fortran) in
+        [(1, '<', "False"), (1, '>', "True"), (2, '<', "True"), (3, '>', "False")]
+    {
+        let values: [f32; 6] =
+            if fortran == "True" { [1., 4., 2., 5., 3., 6.] } else { [1., 2., 3., 4., 5., 6.] };
+        let data =
+            values.map(if order == '<' { f32::to_le_bytes } else { f32::to_be_bytes }).concat();
+        write_npy(
+            &path,
+            version,
+            &format!("'descr': '{order}f4', 'fortran_order': {fortran}, 'shape': (2, 3)"),
+            &data,
+        );
+        assert_eq!(results(&call)[0].to_vec::<f32>().unwrap(), [1., 2., 3., 4., 5., 6.]);
+    }
+    for (header, phrase) in [
+        ("'descr': '<f4', 'fortran_order': False, 'shape': (2, 3)", "24 bytes"),
+        ("'descr': '<f4', 'fortran_order': False, 'shape': (4294967296, 4294967296)", "x.npy"),
+        ("'descr': '<U1', 'fortran_order': False, 'shape': (1,)", "numbers"),
+        ("'descr': '<f4'", "x.npy"),
+    ] {
+        write_npy(&path, 1, header, &[0; 4]);
+        expect(&format!("run {call}"), 1, &[phrase]);
+    }
+}
+
+#[test]
+fn failures_name_their_cause_and_exit_with_1() {
+    for (words, phrase) in [
+        ("run classic/mlp.graph.json", "text file"),
+        ("run modern/kernels_aarch64.so", "aarch64"),
+        ("run modern/kernels.so", "no function `main`"),
+        ("run modern/needs_kv_cache.so", "attention_kv_cache_create"),
+        ("run modern/mlp.so absent.npy", "absent.npy"),
+        ("run modern/mlp.so seven", "seven"),
+        ("run modern/mlp.so out:float32:2y3", "2y3"),
+        ("run modern/mlp.so params", "--params"),
+        ("run modern/mlp.so classic/data/mlp.data.npy:int8", "int8"),
+        ("run modern/mlp.so --device hexagon:0", "hexagon"),
+        ("run modern/kernels.so --function check_positive out:float32:8", "not positive"),
+        ("run --bogus", "--bogus"),
+    ] {
+        expect(words, 1, &[phrase]);
+    }
+}
+
+#[test]
+fn bench_reports_figures_and_the_time_in_each_kernel() {
+    let (status, printed) =
+        packrt("bench modern/mlp.so out:float32:4x16 --runs 20 --json --profile");
+    let report: serde_json::Value = serde_json::from_str(&printed).unwrap();
+    let figure = |name: &str| report[name].as_f64().unwrap();
+    assert!(
+        status == 0
+            && figure("runs") == 20.0
+            && figure("load_ms") > 0.0
+            && figure("peak_memory_bytes") > 0.0
+    );
+    assert!(figure("min_ms") <= figure("median_ms") && figure("median_ms") <= figure("p99_ms"));
+    let softmax =
+        report["kernels"].as_array().unwrap().iter().find(|kernel| kernel["name"] == "softmax");
+    assert_eq!(softmax.unwrap()["calls"], 1);
+    expect(
+        "bench classic/mlp_factory.so classic/data/mlp.data.npy --runs 2 --profile",
+        0,
+        &["median", "peak memory", "fused_nn_softmax"],
+    );
+}
+
+#[test]
+fn inspect_and_devices_describe_what_there_is() {
+    expect(
+        "inspect modern/mlp.so",
+        0,
+        &[
+            "module relax.VMExecutable",
+            "  module library",
+            "softmax",
+            "main(x)",
+            "vm.builtin.match_shape",
+        ],
+    );
+    expect("inspect modern/needs_kv_cache.so", 0, &["attention_kv_cache_view (missing)"]);
+    expect("inspect classic/mlp_factory.so", 0, &["main(data: float32[2, 8, 8])"]);
+    expect("devices", 0, &["cpu", "threads"]);
+}
