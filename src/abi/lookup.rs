@@ -34,7 +34,7 @@ impl LibraryContext {
     }
 }
 
-/// Null, a [`LibraryContext`], or a module handle of the function's own generation.
+/// Null, a library's context, or a module handle of the function's own generation.
 #[derive(Debug)]
 #[repr(transparent)]
 pub struct Scope(*mut c_void);

@@ -1,8 +1,8 @@
 //! Tracks how far a stream has got, so that memory is not reused or freed under it.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use smallvec::SmallVec;
 
@@ -30,7 +30,9 @@ pub(super) struct Queue {
     pub(super) runtime: &'static Runtime,
     pub(super) clock: Arc<Clock>,
     /// The application may enqueue work too, so the stream never counts as idle.
-    shared: AtomicU64,
+    shared: AtomicBool,
+    /// An event may outlive its stream, whose adopted handle must then be left alone.
+    closed: RwLock<bool>,
 }
 
 impl Queue {
@@ -39,14 +41,22 @@ impl Queue {
         api: Box<dyn StreamApi>,
         shared: bool,
     ) -> Arc<Self> {
-        let (pending, clock, shared) = (Mutex::default(), Arc::default(), u64::from(shared).into());
-        let queue = Arc::new(Self { pending, api, runtime, clock, shared });
+        let (pending, clock, shared) = (Mutex::default(), Arc::default(), shared.into());
+        let queue = Arc::new(Self { pending, api, runtime, clock, shared, closed: false.into() });
         runtime.track(&queue);
         queue
     }
 
-    pub(super) fn set_shared(&self, shared: bool) {
-        self.shared.store(shared.into(), Ordering::Relaxed);
+    pub(super) fn share(&self) {
+        self.shared.store(true, Ordering::Relaxed);
+    }
+
+    /// Waits for the stream, and never calls the driver on it again.
+    pub(super) fn close(&self) -> Result<()> {
+        self.shared.store(false, Ordering::Relaxed);
+        let outcome = self.drain();
+        *self.closed.write().unwrap_or_else(PoisonError::into_inner) = true;
+        outcome
     }
 
     /// Counts an operation that has been handed to the driver.
@@ -57,7 +67,7 @@ impl Queue {
 
     /// A tick that comes after all the work enqueued so far, the application's included.
     pub(super) fn now(&self) -> u64 {
-        let unseen = self.shared.load(Ordering::Relaxed);
+        let unseen = u64::from(self.shared.load(Ordering::Relaxed));
         self.clock.enqueued.fetch_add(unseen, Ordering::AcqRel) + unseen
     }
 
@@ -78,8 +88,14 @@ impl Queue {
 
     /// Blocks until the stream is idle.
     pub(super) fn drain(&self) -> Result<()> {
-        let tick = self.now();
-        let outcome = self.api.synchronize();
+        // The host has nothing to wait for, and taking no lock keeps it usable after a fork.
+        if self.runtime.device.is_host() {
+            return Ok(());
+        }
+        let (tick, closed) =
+            (self.now(), self.closed.read().unwrap_or_else(PoisonError::into_inner));
+        let outcome = if *closed { Ok(()) } else { self.api.synchronize() };
+        drop(closed);
         self.reached(tick);
         outcome
     }

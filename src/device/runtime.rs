@@ -242,7 +242,8 @@ impl Runtime {
 
     /// The result of a wait: its own outcome or a kept fault, whichever is nearer the cause.
     pub(super) fn report(&self, outcome: Result<()>) -> Result<()> {
-        let outcome = match locked(&self.fault).take() {
+        let kept = if self.device.is_host() { None } else { locked(&self.fault).take() };
+        let outcome = match kept {
             Some(fault) if fault.from_wait || outcome.is_ok() => Err(fault.error),
             _ => outcome,
         };

@@ -27,8 +27,7 @@ struct Owner(Arc<Queue>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.set_shared(false);
-        self.0.runtime.keep_fault(self.0.drain(), true);
+        self.0.runtime.keep_fault(self.0.close(), true);
     }
 }
 
@@ -105,7 +104,7 @@ impl Stream {
     ///
     /// Work that the application enqueues on it is then waited for like the runtime's own.
     pub fn native_handle(&self) -> *mut c_void {
-        self.queue().set_shared(true);
+        self.queue().share();
         self.queue().api.native_handle()
     }
 

@@ -272,3 +272,30 @@ impl Tensor {
         }
     }
 }
+
+#[cfg(any(feature = "opencl", feature = "vulkan"))]
+impl Tensor {
+    /// A compact tensor over the back end's handle that `wrap` makes for that many bytes.
+    ///
+    /// # Safety
+    /// The device uses descriptors, and the handle is valid while what comes with it lives.
+    pub(crate) unsafe fn over_handle<K: Send + Sync + 'static>(
+        device: crate::Device,
+        shape: &[usize],
+        dtype: DataType,
+        wrap: impl FnOnce(usize) -> Result<(NonNull<c_void>, K)>,
+    ) -> Result<Self> {
+        let (handle, keeper) = wrap(super::layout::byte_len(shape, dtype)?)?;
+        let raw = DLTensor {
+            data: handle.as_ptr(),
+            device,
+            ndim: shape.len() as i32,
+            dtype,
+            shape: shape.as_ptr().cast(),
+            strides: ptr::null(),
+            byte_offset: 0,
+        };
+        // SAFETY: the shape has `ndim` extents, and the caller vouches for the handle.
+        unsafe { Self::from_handle(&raw, || keeper, false) }
+    }
+}

@@ -1,5 +1,6 @@
 //! The library's behaviour, through its public API, on artifacts that TVM compiled.
 #![cfg(target_os = "linux")]
+#![allow(clippy::unit_arg, reason = "a task whose body is one statement reads best as `Ok(body)`")]
 
 #[path = "../support/mod.rs"]
 mod support;
