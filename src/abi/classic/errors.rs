@@ -91,9 +91,7 @@ pub unsafe extern "C" fn TVMAPISetLastPythonError(exception: *mut c_void) {
 }
 
 pub extern "C" fn TVMGetLastPythonError() -> *mut c_void {
-    raised::peek()
-        .and_then(|error| source(&error).map(PythonException::as_ptr))
-        .unwrap_or(ptr::null_mut())
+    raised::peek().and_then(|error| source(&error).map(PythonException::as_ptr)).unwrap_or_default()
 }
 
 pub extern "C" fn TVMDropLastPythonError() {

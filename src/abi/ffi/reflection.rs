@@ -200,5 +200,5 @@ pub extern "C" fn TVMFFITypeRegisterAttr(
 }
 
 pub extern "C" fn TVMFFIGetTypeAttrColumn(name: Bytes) -> *const Column {
-    name.need("a name").ok().and_then(types::column).unwrap_or(std::ptr::null())
+    name.need("a name").ok().and_then(types::column).unwrap_or_default()
 }

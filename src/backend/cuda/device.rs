@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use super::launch::KernelState;
 use super::{compiler, error, sys};
 use crate::backend::cuda_family::{
-    self as family, Attributes, Gpu, Handle, Interface, Library, Vendor, attribute, text_in,
+    self as family, Attributes, Gpu, Handle, Interface, Library, Vendor, text_in,
 };
 use crate::base::{Error, Result};
 use crate::device::{DeviceApi, DeviceInfo, Launch, Program};
@@ -76,7 +76,7 @@ pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
 
 impl Cuda {
     fn new(driver: &'static Driver, device: c_int, mut info: DeviceInfo) -> Result<Self> {
-        let query = |number| attribute(&driver.common, device, number);
+        let query = |number| driver.common.attribute(device, number);
         let major = query(sys::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = query(sys::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         // Drivers from before clusters do not know the attribute.

@@ -23,15 +23,13 @@ pub(in crate::backend) struct Attributes {
     pub integrated: c_int,
 }
 
-pub(in crate::backend) fn attribute(
-    calls: &sys::Driver,
-    device: c_int,
-    attribute: c_int,
-) -> Result<usize> {
-    let mut value = 0;
-    // SAFETY: the driver checks both numbers, and writes one integer.
-    unsafe { calls.device_attribute(&mut value, attribute, device) }?;
-    Ok(count(value))
+impl sys::Driver {
+    pub(in crate::backend) fn attribute(&self, device: c_int, attribute: c_int) -> Result<usize> {
+        let mut value = 0;
+        // SAFETY: the driver checks both numbers, and writes one integer.
+        unsafe { self.device_attribute(&mut value, attribute, device) }?;
+        Ok(count(value))
+    }
 }
 
 /// Starts the driver, and gives each device's handle and description. It creates no context.
@@ -61,7 +59,7 @@ fn describe(
         calls.device_name(name.as_mut_ptr().cast(), NAME_LEN, device)?;
         calls.device_memory(&mut memory, device)?;
     }
-    let required = |number| attribute(calls, device, number);
+    let required = |number| calls.attribute(device, number);
     let optional = |number| required(number).ok().filter(|value| *value > 0);
     // HIP reports a grid limit of 2^32 - 1 as -1.
     let limit = |number| required(number).map(|n| if n == 0 { u32::MAX as usize } else { n });

@@ -14,7 +14,7 @@ pub(super) mod sys;
 use std::ffi::{c_int, c_void};
 
 pub(super) use compiler::{Compilation, options_for};
-pub(super) use device::{Attributes, Gpu, attribute, identify};
+pub(super) use device::{Attributes, Gpu, identify};
 pub(super) use error::{Failure, text_at, text_in};
 pub(super) use library::{Interface, Library, functions};
 pub(super) use program::{Handle, Parameters};

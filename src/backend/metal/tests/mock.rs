@@ -79,8 +79,11 @@ fn scale_kernel(buffers: &[Binding], scalars: &[u64], i: usize, _: usize) {
 
 type Step = Box<dyn FnOnce() + Send>;
 
+/// A command buffer, and whether it is going to fail.
+type Pending = (Vec<Step>, Submission, Result<()>);
+
 #[derive(Default)]
-pub(super) struct Queue(Mutex<VecDeque<(Vec<Step>, Submission, Result<()>)>>);
+pub(super) struct Queue(Mutex<VecDeque<Pending>>);
 
 #[derive(Clone)]
 pub(super) struct Submission(Arc<Queue>, Arc<OnceLock<Result<f64>>>, Mock);
