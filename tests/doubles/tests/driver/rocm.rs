@@ -1,0 +1,35 @@
+//! What only ROCm does.
+
+use crate::support::{assert_fails, isolated};
+use crate::*;
+
+#[test]
+fn launches_that_the_hardware_cannot_express_are_refused() {
+    isolated(|| {
+        let out = integers(4, gpu(0));
+        let clustered = reverse(&["clusterCtaIdx.x"]).run((0, &out, 2, 2, 2, 8));
+        assert_fails(clustered, "NotImplementedError", &["no cluster launch"]);
+        let wide = reverse(&[]).run((0, &out, 1 << 30, 4, 16));
+        assert_fails(wide, "ValueError", &["fewer than 2^32 threads"]);
+    });
+}
+
+/// TVM makes no HIP source, so this is its CUDA source without what only NVRTC accepts.
+#[test]
+fn hiprtc_compiles_the_fixtures() {
+    isolated(|| {
+        let cases = ["vadd", "scale", "polynomial", "two_stage", "matmul", "mlp"];
+        let kernels = cases.map(|case| {
+            let source =
+                std::fs::read_to_string(format!("{}/{case}", variable("DOUBLE_FIXTURES"))).unwrap();
+            source[source.find("extern \"C\"").unwrap()..]
+                .replace("int64_t", "long long")
+                .replace("alignas(64) ", "")
+        });
+        let image = compiled_image(&format!("{}{REVERSE}", kernels.concat()));
+        let image = String::from_utf8_lossy(&image);
+        for name in ["vadd", "scale", "polynomial", "two_stage", "matmul", "fused_matmul_relu"] {
+            assert!(image.contains(&format!("{name}_kernel.kd")), "{name}");
+        }
+    });
+}
