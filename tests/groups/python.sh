@@ -26,6 +26,11 @@ echo "the wheel has $size bytes"
 MYPYPATH=ffi/python/python "$python" -m mypy --cache-dir target/mypy-python \
     ffi/python/python/packrt examples/python benches/python_calls.py
 
+nvidia=$(need_venv nvrtc "$PACKRT_SETUP/requirements/nvrtc.txt")
+export PACKRT_CUDA_DOUBLE=$SCRATCH/libcuda.so.1 PACKRT_CACHE_DIR=$SCRATCH/cache
+gcc -shared -fPIC -Wl,-Bsymbolic -isystem "$nvidia"/lib/python3*/site-packages/nvidia/cu13/include \
+    tests/doubles/driver/{core,memory,streams,modules,cuda}.c -o "$PACKRT_CUDA_DOUBLE"
+
 export PYTHONPATH=$SCRATCH/site PACKRT_MODELS=$PACKRT_TOOLS/models
 export PACKRT_TUTORIAL=$CARGO_TARGET_DIR/debug/examples/tutorial
 cd "$SCRATCH"

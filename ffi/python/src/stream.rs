@@ -160,8 +160,8 @@ fn find(py: Python<'_>, device: Device, number: usize) -> Option<Arc<Stream>> {
     if known.is_some() || default_number(device) != Some(number) {
         return known;
     }
-    // SAFETY: the default stream's number is also its handle, and is always valid.
-    let adopt = || unsafe { Stream::from_native(device, ptr::without_provenance_mut(number)) };
+    // SAFETY: null names the default stream, which is always valid.
+    let adopt = || unsafe { Stream::from_native(device, ptr::null_mut()) };
     let default = Arc::new(py.detach(adopt).ok()?);
     remember(py, &default);
     // Dropping it would make the host wait.

@@ -1,6 +1,7 @@
 """Tensors on GPUs, and the ordering of streams. The drivers may be ones that use the CPU."""
 
 import ctypes
+import os
 import pickle
 import threading
 import time
@@ -14,7 +15,7 @@ import pytest
 import packrt
 
 from dlpack_structs import COPIED, OnStream, flags_of
-from support import GPU, Producer
+from support import GPU, TESTS, Producer, run_python
 
 CONTEXT, STATUS, COMPLETE = 0x1090, 0x11D3, 0
 PATIENCE = 0.3
@@ -170,3 +171,8 @@ def test_work_goes_to_an_adopted_stream() -> None:
         with stalled(theirs):
             follower.wait(adopted)
             assert not drains(follower, PATIENCE)
+
+
+def test_cudas_stream_numbers(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("PACKRT_CUDA_LIBRARY", os.environ["PACKRT_CUDA_DOUBLE"])
+    assert run_python((TESTS / "cuda_streams.py").read_text()) == "ordered\n"
