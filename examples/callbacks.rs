@@ -1,4 +1,6 @@
 //! Offers a Rust closure to a compiled kernel, which calls it by name from its worker threads.
+//!
+//! Run it from a checkout, which has the kernel among its test fixtures.
 
 use packrt::{Device, Module, Result, Tensor};
 

@@ -23,8 +23,11 @@
 //! | choose a device, order work and watch memory | [`Device`], [`Stream`], [`device`] |
 //! | share the kernels' threads | [`parallel`] |
 //!
-//! Loading a library is the unsafe act: its caller vouches for the native code in it. The rest of
-//! the API is safe, and reports bad input as an [`Error`].
+//! Loading a library is the unsafe act: its caller vouches for the native code in it. Apart from
+//! that and from taking raw handles, the API is safe, and reports bad input as an [`Error`].
+//!
+//! The element types [`f16`](struct@f16), [`bf16`] and [`Complex`] are those of `half` 2 and
+//! `num-complex` 0.4. The private supertraits of sealed traits are not part of the API.
 
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("packrt needs a 64-bit little-endian target");
@@ -66,7 +69,7 @@ pub use backend::opencl::interop as opencl;
 #[cfg(feature = "vulkan")]
 pub use backend::vulkan::interop as vulkan;
 pub use base::{DataType, Device, DeviceKind, Element, Error, ErrorKind, Result};
-pub use device::pool::MemoryStats;
+pub use device::memory::MemoryStats;
 pub use device::stream::{Event, Stream};
 pub use function::registry::{self, register};
 pub use function::{Arguments, Function, IntoFunction};
@@ -83,3 +86,8 @@ const _: () = {
     const fn shareable<T: Send + Sync>() {}
     shareable::<(Error, Value, Tensor, Function, Module, Model, Weights, Stream, Event)>();
 };
+
+// The README's programs load fixtures that were compiled for this platform.
+#[cfg(all(doctest, target_os = "linux", target_arch = "x86_64"))]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -79,7 +79,7 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
             "peak_memory_bytes": peak,
         });
         if let Some(kernels) = kernels {
-            let row = |kernel: &profile::Kernel| json!({"name": kernel.name, "calls": kernel.calls / runs, "ms": milliseconds(kernel.time) / runs as f64});
+            let row = |kernel: &profile::Kernel| json!({"name": kernel.name, "calls": kernel.calls as f64 / runs as f64, "ms": milliseconds(kernel.time) / runs as f64});
             report["kernels"] = kernels.iter().map(row).collect();
         }
         return Ok(writeln!(out, "{report}")?);

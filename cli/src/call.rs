@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use packrt::{Device, Error, Function, Model, Module, Result, Tensor, Value, Weights};
 
 use crate::argument::Argument;
-use crate::{about, invalid, npy};
+use crate::{invalid, npy};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -66,7 +66,7 @@ impl Options {
                 let json = std::fs::read(path).map_err(Error::from);
                 Some(
                     json.and_then(|json| Model::from_graph(&module, json, self.device))
-                        .map_err(about(path.display()))?,
+                        .map_err(|error| error.context(path.display()))?,
                 )
             }
             None => (holds(RELAX) || holds(GRAPH))
@@ -76,6 +76,11 @@ impl Options {
         let is_graph = self.graph.is_some() || holds(GRAPH);
         let model = match (model, &weights) {
             (Some(graph), Some(weights)) if is_graph => Some(graph.with_weights(weights)?),
+            (_, Some(_)) if !self.arguments.iter().any(|argument| argument == "params") => {
+                return invalid(
+                    "--params is unused: give `params` as the ARG in the weights' position",
+                );
+            }
             (model, _) => model,
         };
         let function = match model {
@@ -114,8 +119,9 @@ impl Options {
                 .map_or_else(|| invalid("it needs --params"), |weights| Ok(weights.to_tuple())),
         };
         let arguments = self.arguments.iter().map(|text| {
-            build(text)
-                .map_err(about(format!("the argument `{}`", text.to_string_lossy().trim_start())))
+            build(text).map_err(|error| {
+                error.context(format!("the argument `{}`", text.to_string_lossy().trim_start()))
+            })
         });
         Ok(Call {
             function: loaded.function,

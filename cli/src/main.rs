@@ -78,11 +78,6 @@ fn invalid<T>(message: impl Into<String>) -> Result<T> {
     Err(Error::new(ErrorKind::VALUE, message))
 }
 
-/// Puts `subject` before an error's message.
-fn about(subject: impl std::fmt::Display) -> impl FnOnce(Error) -> Error {
-    move |error| Error::new(error.kind().clone(), format!("{subject}: {}", error.message()))
-}
-
 fn mebibytes(bytes: u64) -> f64 {
     bytes as f64 / f64::from(1 << 20)
 }

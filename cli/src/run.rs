@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use packrt::{Result, Shape, Tensor, Value, ValueKind};
 
-use crate::{about, call, npy};
+use crate::{call, npy};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -23,10 +23,11 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let (mut tensors, mut others) = (call.outputs, Vec::new());
     collect_leaves(&result, &mut tensors, &mut others)?;
     if let Some(folder) = &options.out {
-        std::fs::create_dir_all(folder).map_err(Into::into).map_err(about(folder.display()))?;
+        std::fs::create_dir_all(folder)
+            .map_err(|error| packrt::Error::from(error).context(folder.display()))?;
         for (index, tensor) in tensors.iter().enumerate() {
             let path = folder.join(format!("{index}.npy"));
-            npy::write(&path, tensor).map_err(about(path.display()))?;
+            npy::write(&path, tensor).map_err(|error| error.context(path.display()))?;
         }
     }
     for (index, tensor) in tensors.iter().enumerate() {

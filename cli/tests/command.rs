@@ -159,6 +159,7 @@ fn failures_name_their_cause_and_exit_with_1() {
         ("run modern/mlp.so classic/data/mlp.data.npy:int8", "int8"),
         ("run modern/mlp.so --device hexagon:0", "hexagon"),
         ("run modern/kernels.so --function check_positive out:float32:8", "not positive"),
+        ("run modern/mlp.so --params modern/mlp_params.params", "unused"),
         ("run --bogus", "--bogus"),
     ] {
         expect(words, 1, &[phrase]);
@@ -180,7 +181,7 @@ fn bench_reports_figures_and_the_time_in_each_kernel() {
     assert!(figure("min_ms") <= figure("median_ms") && figure("median_ms") <= figure("p99_ms"));
     let softmax =
         report["kernels"].as_array().unwrap().iter().find(|kernel| kernel["name"] == "softmax");
-    assert_eq!(softmax.unwrap()["calls"], 1);
+    assert_eq!(softmax.unwrap()["calls"], 1.0);
     expect(
         "bench classic/mlp_factory.so classic/data/mlp.data.npy --runs 2 --profile",
         0,
@@ -204,4 +205,14 @@ fn inspect_and_devices_describe_what_there_is() {
     expect("inspect modern/needs_kv_cache.so", 0, &["attention_kv_cache_view (missing)"]);
     expect("inspect classic/mlp_factory.so", 0, &["main(data: float32[2, 8, 8])"]);
     expect("devices", 0, &["cpu", "threads"]);
+}
+
+#[test]
+fn the_transcript_in_the_manual_is_what_it_prints() {
+    let manual = std::fs::read_to_string(fixture("../../docs/command.md")).unwrap();
+    let (_, transcript) = manual.split_once("```console\n$ packrt ").unwrap();
+    for step in transcript.split_once("```").unwrap().0.split("$ packrt ") {
+        let (words, printed) = step.split_once('\n').unwrap();
+        assert_eq!(packrt(&words.replace("tests/fixtures/", "")), (0, printed.to_owned()));
+    }
 }

@@ -48,6 +48,13 @@ impl ErrorKind {
     }
 }
 
+/// So that `error.kind() == ErrorKind::VALUE` reads as it should.
+impl PartialEq<ErrorKind> for &ErrorKind {
+    fn eq(&self, other: &ErrorKind) -> bool {
+        self.0 == other.0
+    }
+}
+
 impl fmt::Display for ErrorKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
@@ -99,7 +106,8 @@ impl Error {
 
     /// Puts the name of the enclosing operation before the message.
     #[cold]
-    pub(crate) fn context(mut self, operation: impl fmt::Display) -> Self {
+    #[must_use]
+    pub fn context(mut self, operation: impl fmt::Display) -> Self {
         let details = Arc::make_mut(&mut self.0);
         details.message = format!("{operation}: {}", details.message);
         self

@@ -1,5 +1,5 @@
 /// What sort of processor a device is. Within a kind, devices are numbered in this order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum DeviceClass {
     /// A GPU with its own memory.
@@ -14,7 +14,7 @@ pub enum DeviceClass {
 }
 
 /// A way in which a device can hold memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MemoryKind {
     /// The device's ordinary buffers.

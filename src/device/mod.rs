@@ -7,6 +7,7 @@ mod address;
 mod api;
 pub mod cache;
 mod info;
+pub(crate) mod memory;
 pub(crate) mod pool;
 mod program;
 mod queue;

@@ -9,6 +9,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use super::memory::MemoryStats;
 use super::queue::{Clock, Fence};
 use super::size_class::{self, STEPS_PER_DOUBLING};
 use super::stream::Stream;
@@ -16,6 +17,8 @@ use super::{ALLOCATION_ALIGNMENT, Address, Descriptor, MemoryKind, Runtime};
 use crate::base::{Device, ErrorKind, Lock, Result, ensure};
 
 const SHARDS: usize = 16;
+/// The class of a block that is not to be cached.
+const UNCACHED: usize = usize::MAX;
 const DEFAULT_LIMIT: usize = 512 << 20;
 
 /// How a block will be used, which decides what may be recycled for it.
@@ -59,8 +62,8 @@ impl Drop for Block {
 struct RawBlock {
     data: NonNull<c_void>,
     capacity: usize,
-    /// `None` if the block is not to be cached.
-    class: Option<u8>,
+    /// A whole word, as blocks are copied just after being written, which narrower fields stall.
+    class: usize,
 }
 
 // SAFETY: device handles and host memory are not tied to a thread.
@@ -111,7 +114,7 @@ impl Shard {
     /// Caches a block if that needs neither more credit nor more memory.
     #[inline(always)]
     fn put_ready(&mut self, block: RawBlock, now: u64) -> bool {
-        let bin = block.class.and_then(|class| self.bins.get_mut(usize::from(class)));
+        let bin = self.bins.get_mut(block.class);
         let has_credit = self.cached + block.capacity <= self.credit;
         let Some(bin) = bin.filter(|bin| has_credit && bin.ready.len() < bin.ready.capacity())
         else {
@@ -234,8 +237,8 @@ impl Arena {
             return Ok(block);
         }
         let attempt = || match cacheable {
-            true => self.allocate_fresh(rounded, u8::try_from(class).ok()),
-            false => self.allocate_fresh(exact, None),
+            true => self.allocate_fresh(rounded, class),
+            false => self.allocate_fresh(exact, UNCACHED),
         };
         let exhausted = |outcome: &Result<RawBlock>| {
             outcome.as_ref().is_err_and(|error| *error.kind() == ErrorKind::OUT_OF_MEMORY)
@@ -247,7 +250,7 @@ impl Arena {
             outcome = attempt();
         }
         if exhausted(&outcome) && cacheable && exact < rounded {
-            outcome = self.allocate_fresh(exact, None);
+            outcome = self.allocate_fresh(exact, UNCACHED);
         }
         outcome.map_err(|error| {
             error.context(format_args!("cannot allocate {bytes} bytes on {device}"))
@@ -277,7 +280,7 @@ impl Arena {
         self.pool.kind == MemoryKind::Device && self.runtime.device.uses_descriptors()
     }
 
-    fn allocate_fresh(self, capacity: usize, class: Option<u8>) -> Result<RawBlock> {
+    fn allocate_fresh(self, capacity: usize, class: usize) -> Result<RawBlock> {
         let mut data = self.runtime.api.allocate(capacity, self.pool.kind)?;
         if self.uses_descriptors() {
             let descriptor = Descriptor(Address { handle: data.as_ptr(), offset: 0 });
@@ -301,7 +304,10 @@ impl Arena {
     #[inline(never)]
     fn cache_or_release(self, block: RawBlock) {
         let idle = Idle { block, fence: self.runtime.fence() };
-        let Some(class) = block.class.map(usize::from) else { return self.release(idle) };
+        let class = block.class;
+        if class == UNCACHED {
+            return self.release(idle);
+        }
         let mut shard = self.pool.shards[own_shard()].lock();
         if shard.cached + block.capacity <= shard.credit {
             return shard.put(class, idle, self.pool.allocations.load(Relaxed));
@@ -330,8 +336,32 @@ impl Arena {
         shard.put(class, idle, pool.allocations.load(Relaxed));
     }
 
+    pub(super) fn stats(self) -> MemoryStats {
+        let Self { runtime, pool } = self;
+        // Blocks move between shards during the count, but the credit bounds their sum throughout.
+        let cached = pool
+            .shards
+            .iter()
+            .map(|shard| shard.lock().cached)
+            .sum::<usize>()
+            .min(pool.credit.load(Relaxed));
+        MemoryStats {
+            in_use: pool.held.load(Relaxed).saturating_sub(cached),
+            cached,
+            cache_limit: pool.limit.load(Relaxed),
+            peak: pool.peak.load(Relaxed),
+            allocations: pool.allocations.load(Relaxed),
+            staged: runtime.staged_bytes.load(Relaxed),
+        }
+    }
+
+    pub(super) fn set_limit(self, bytes: usize) {
+        self.pool.limit.store(bytes, Relaxed);
+        self.shrink_to(bytes);
+    }
+
     /// Takes back unused credit, then releases the longest-idle blocks until `target` bytes remain.
-    fn shrink_to(self, target: usize) {
+    pub(super) fn shrink_to(self, target: usize) {
         let pool = self.pool;
         let settle = |shard: &mut Shard| {
             pool.credit.fetch_sub(shard.credit - shard.cached, Relaxed);
@@ -375,73 +405,5 @@ impl Arena {
             self.runtime.api.free(handle, block.capacity, self.pool.kind)
         };
         self.runtime.keep_fault(outcome, false);
-    }
-}
-
-/// What the allocator holds on one device, pinned host memory apart. Sizes are in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MemoryStats {
-    /// Lent to tensors, models and workspaces, after rounding up.
-    pub in_use: usize,
-    /// Idle, and kept for reuse.
-    pub cached: usize,
-    /// The most that may be cached.
-    pub cache_limit: usize,
-    /// The highest sum of `in_use` and `cached` so far.
-    pub peak: usize,
-    /// How many requests went past the cache to the system or the driver.
-    pub allocations: u64,
-    /// Copied so far to give kernels the alignment and layout that they assume.
-    pub staged: u64,
-}
-
-impl Device {
-    /// The allocator's figures for this device.
-    ///
-    /// # Errors
-    /// If the device is absent.
-    pub fn memory_stats(self) -> Result<MemoryStats> {
-        let runtime = Runtime::of(self)?;
-        let pool = &runtime.memory;
-        // Blocks move between shards during the count, but the credit bounds their sum throughout.
-        let cached = pool
-            .shards
-            .iter()
-            .map(|shard| shard.lock().cached)
-            .sum::<usize>()
-            .min(pool.credit.load(Relaxed));
-        Ok(MemoryStats {
-            in_use: pool.held.load(Relaxed).saturating_sub(cached),
-            cached,
-            cache_limit: pool.limit.load(Relaxed),
-            peak: pool.peak.load(Relaxed),
-            allocations: pool.allocations.load(Relaxed),
-            staged: runtime.staged_bytes.load(Relaxed),
-        })
-    }
-
-    /// Gives every cached block back to the system or the driver.
-    ///
-    /// # Errors
-    /// If the device is absent.
-    pub fn trim_memory(self) -> Result<()> {
-        let runtime = Runtime::of(self)?;
-        Arena::of(runtime).shrink_to(0);
-        Arena::pinned(runtime).shrink_to(0);
-        Ok(())
-    }
-
-    /// Caps the idle memory kept for reuse. The default is 512 MiB, or a quarter of a larger GPU.
-    ///
-    /// # Errors
-    /// If the device is absent.
-    pub fn set_cache_limit(self, bytes: usize) -> Result<()> {
-        let runtime = Runtime::of(self)?;
-        for arena in [Arena::of(runtime), Arena::pinned(runtime)] {
-            arena.pool.limit.store(bytes, Relaxed);
-            arena.shrink_to(bytes);
-        }
-        Ok(())
     }
 }

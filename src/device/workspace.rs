@@ -21,24 +21,32 @@ static ORPHANS: Lock<Vec<Block>> = Lock::new(Vec::new());
 
 impl Drop for HandOverAtExit {
     fn drop(&mut self) {
-        let blocks = LIVE.with(|live| live.take());
+        let blocks = with_live(mem::take);
         ORPHANS.lock().extend(blocks);
     }
 }
 
-#[inline]
+/// Lends the thread's list. Unlike `LocalKey::with`, this lets a block go straight into it.
+#[inline(always)]
+fn with_live<T>(access: impl FnOnce(&mut Vec<Block>) -> T) -> T {
+    let live = LIVE.with(std::ptr::from_ref);
+    // SAFETY: the list has no destructor, so it lasts as long as this thread.
+    access(&mut unsafe { &*live }.borrow_mut())
+}
+
+#[inline(always)]
 pub(crate) fn allocate(device: Device, bytes: usize) -> Result<*mut c_void> {
     let block = Arena::of(Runtime::of(device)?).allocate(bytes, Purpose::InStreamOrder)?;
     let data = block.data();
-    LIVE.with(|live| {
-        let mut live = live.borrow_mut();
-        if live.capacity() > 0 || EXIT.try_with(|_| ()).is_ok() {
-            live.push(block);
-        } else {
-            ORPHANS.lock().push(block);
-        }
-    });
+    with_live(
+        |live| if live.len() < live.capacity() { live.push(block) } else { grow(live, block) },
+    );
     Ok(data)
+}
+
+#[cold]
+fn grow(live: &mut Vec<Block>, block: Block) {
+    if EXIT.try_with(|_| ()).is_ok() { live.push(block) } else { ORPHANS.lock().push(block) }
 }
 
 #[inline]
@@ -46,7 +54,7 @@ pub(crate) fn free(device: Device, data: *mut c_void) -> Result<()> {
     let matches =
         |block: &Block| block.data() == data && (device.is_host() || block.device() == device);
     // Kernels free in reverse order.
-    match LIVE.with(|live| live.borrow_mut().pop_if(|last| matches(last))) {
+    match with_live(|live| live.pop_if(|last| matches(last))) {
         Some(block) => drop(block),
         None => free_out_of_order(&matches).ok_or_else(|| {
             error!(VALUE, "freeing a workspace: this thread holds none at {data:?} on {device}")
@@ -58,9 +66,7 @@ pub(crate) fn free(device: Device, data: *mut c_void) -> Result<()> {
 #[cold]
 fn free_out_of_order(matches: &dyn Fn(&Block) -> bool) -> Option<()> {
     let remove = |blocks: &mut Vec<Block>| Some(blocks.remove(blocks.iter().rposition(matches)?));
-    LIVE.with(|live| remove(&mut live.borrow_mut()))
-        .or_else(|| remove(&mut ORPHANS.lock()))
-        .map(drop)
+    with_live(remove).or_else(|| remove(&mut ORPHANS.lock())).map(drop)
 }
 
 /// Runs native code, and frees the workspaces that it leaves behind if it fails.
@@ -68,14 +74,10 @@ fn free_out_of_order(matches: &dyn Fn(&Block) -> bool) -> Option<()> {
 /// Generated code returns early on an error, past its calls to free them.
 #[inline]
 pub(crate) fn reclaiming(native: impl FnOnce() -> i32) -> i32 {
-    let depth = LIVE.with(|live| live.borrow().len());
+    let depth = with_live(|live| live.len());
     let status = native();
     if status != 0 {
-        let leftovers = LIVE.with(|live| {
-            let mut live = live.borrow_mut();
-            if live.len() > depth { live.split_off(depth) } else { Vec::new() }
-        });
-        mem::drop(leftovers);
+        drop(with_live(|live| live.split_off(depth.min(live.len()))));
     }
     status
 }

@@ -4,12 +4,12 @@ use crate::object::{IntoValue, Parameter};
 
 /// A closure that [`Function::new`] accepts, or a [`Function`]. This trait is sealed.
 ///
-/// `Signature` is inferred; it only tells the implementations apart.
-pub trait IntoFunction<Signature>: sealed::IntoFunction<Signature> {}
-impl<Signature, T: sealed::IntoFunction<Signature>> IntoFunction<Signature> for T {}
+/// `Marker` is inferred; it only tells the implementations apart.
+pub trait IntoFunction<Marker>: sealed::IntoFunction<Marker> {}
+impl<Marker, T: sealed::IntoFunction<Marker>> IntoFunction<Marker> for T {}
 
 mod sealed {
-    pub trait IntoFunction<Signature> {
+    pub trait IntoFunction<Marker> {
         /// `name` appears in errors about the arguments.
         fn into_function(self, name: &str) -> super::Function;
     }

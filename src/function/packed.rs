@@ -73,7 +73,7 @@ impl Function {
     ///
     /// It returns any [`IntoValue`](crate::IntoValue), which may be a `Result`. If it panics, its
     /// caller gets an error.
-    pub fn new<Signature>(closure: impl IntoFunction<Signature>) -> Self {
+    pub fn new<Marker>(closure: impl IntoFunction<Marker>) -> Self {
         closure.into_function("closure")
     }
 
@@ -113,7 +113,7 @@ impl Function {
         args.lend_all(|args| self.call_packed(args)).map(drop)
     }
 
-    /// Calls the function with arguments whose number and types are only known at run time.
+    /// Calls the function with values as they are, converting neither them nor the result.
     ///
     /// # Errors
     /// If the function fails.

@@ -46,12 +46,12 @@ fn initial_table() -> Table {
 ///
 /// # Errors
 /// If the name is taken. The earlier function stays.
-pub fn register<Signature>(name: &str, function: impl IntoFunction<Signature>) -> Result<()> {
+pub fn register<Marker>(name: &str, function: impl IntoFunction<Marker>) -> Result<()> {
     insert(name.as_bytes(), function.into_function(name), false)
 }
 
 /// Adds a function, replacing any of that name. Handles to the old one still call the old one.
-pub fn replace<Signature>(name: &str, function: impl IntoFunction<Signature>) {
+pub fn replace<Marker>(name: &str, function: impl IntoFunction<Marker>) {
     let entry = (function.into_function(name), Origin::Program);
     drop(with_table(|table| table.insert(name.as_bytes().into(), entry)));
 }

@@ -66,6 +66,7 @@ impl Module {
     /// # Errors
     /// As for [`load`](Self::load).
     pub unsafe fn from_bytes(library: &[u8]) -> Result<Self> {
+        let _span = tracing::info_span!("load", bytes = library.len()).entered();
         let load = || {
             let mut file = platform::anonymous_file()?;
             file.write_all(library)?;

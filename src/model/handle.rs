@@ -86,6 +86,7 @@ impl Model {
     /// # Errors
     /// If the graph is invalid, the library lacks its functions, or the device is absent.
     pub fn from_graph(library: &Module, json: impl AsRef<[u8]>, device: Device) -> Result<Self> {
+        let _span = tracing::info_span!("prepare", %device).entered();
         let model = Graph::parse(json.as_ref())
             .and_then(|graph| GraphModel::link(Arc::new(graph), library, &[device]));
         Ok(Self::of_graph(model.context(|| "preparing the graph")?, device))

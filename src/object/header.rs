@@ -162,7 +162,7 @@ impl<T: Body> Ref<T> {
     }
 
     /// Lets `link` point the body's fields at each other once it has its final address.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pinned(body: T, link: impl FnOnce(&mut T)) -> Self {
         const { assert!(align_of::<T>() <= 8, "the body must follow the header directly") };
         let header = Header {

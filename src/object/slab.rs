@@ -55,7 +55,7 @@ impl List {
 }
 
 /// Moves `value` to the heap.
-#[inline]
+#[inline(always)]
 pub(crate) fn allocate<T>(value: T) -> NonNull<T> {
     let class = const { class_of::<T>() };
     let cached = LISTS.with(|lists| lists.classes.get(class)?.pop());

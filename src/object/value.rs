@@ -70,7 +70,7 @@ impl RawValue {
 }
 
 /// What a [`Value`] or [`ValueRef`] holds, and the Rust type that reads it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ValueKind {
     /// Nothing: `()` or `Option::None`.

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::layout::compact_strides;
-use super::{OwnedClaim, Tensor, TensorRef, Use, strided};
-use crate::base::{Context, Device, Element, Result, ensure, error};
+use super::{Tensor, TensorRef, Use, strided};
+use crate::base::{Device, Element, Result, ensure, error};
 use crate::device::pool::Purpose;
 use crate::device::stream::Stream;
 use crate::device::{Address, Runtime};
@@ -105,7 +105,7 @@ impl TensorRef<'_> {
         Ok(())
     }
 
-    fn expect_match(self, source: TensorRef<'_>, operation: &str) -> Result<()> {
+    pub(super) fn expect_match(self, source: TensorRef<'_>, operation: &str) -> Result<()> {
         let (to, from) = ((self.dtype(), self.shape()), (source.dtype(), source.shape()));
         ensure!(
             to == from,
@@ -307,61 +307,4 @@ unsafe fn copy_on_devices(
             api.copy_from_peer(peer, from.1, to.1, bytes)
         })
     })
-}
-
-impl Stream {
-    /// Enqueues a copy between contiguous tensors, each on the host or on this stream's device.
-    ///
-    /// The stream keeps host tensors, and refuses conflicting uses of them, until a wait shows that
-    /// the copy has ended. [Pinned](Tensor::pinned) memory lets the copy overlap other work.
-    ///
-    /// # Errors
-    /// As for [`Tensor::copy_from`], and if a tensor is strided, on another device, or overlaps the other.
-    pub fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
-        let (source, target, device) = (from.as_ref(), to.as_ref(), self.device());
-        target.expect_match(source, "Stream::copy")?;
-        for tensor in [from, to] {
-            let (place, strides) = (tensor.device(), tensor.strides());
-            ensure!(
-                place.is_host() || place == device,
-                VALUE,
-                "Stream::copy: expected cpu or {device}, got {place}"
-            );
-            ensure!(
-                tensor.is_contiguous(),
-                VALUE,
-                "Stream::copy: expected a contiguous tensor, got the strides {strides:?}"
-            );
-        }
-        ensure!(!to.is_read_only(), VALUE, "Stream::copy: the target is read-only");
-        ensure!(!target.overlaps(source)?, VALUE, "Stream::copy: the tensors overlap");
-        let (start, end, bytes) = (source.address(), target.address(), to.byte_len());
-        let claim = |tensor: &Tensor, how| {
-            OwnedClaim::new(tensor.storage(), how).context(|| "Stream::copy")
-        };
-        // SAFETY: the ranges are valid and distinct, and the claims last until the stream has passed.
-        let (claim, outcome) = unsafe {
-            match (from.device().is_host(), to.device().is_host()) {
-                _ if bytes == 0 => return Ok(()),
-                (false, false) => {
-                    return self.enqueue("copying", |api| api.copy(start, end, bytes));
-                }
-                (true, true) => return self.synchronize().and_then(|()| to.copy_from(from)),
-                (true, false) => (
-                    claim(from, Use::CopyOut)?,
-                    self.enqueue("copying from the host", |api| {
-                        api.upload(start.pointer(), end, bytes)
-                    }),
-                ),
-                (false, true) => (
-                    claim(to, Use::CopyIn)?,
-                    self.enqueue("copying to the host", |api| {
-                        api.download(start, end.pointer(), bytes)
-                    }),
-                ),
-            }
-        };
-        self.hold(claim);
-        outcome
-    }
 }

@@ -1,6 +1,7 @@
 //! Tensors: their memory, who may touch it, views, copies and DLPack.
 
 mod access;
+mod async_copy;
 mod borrowed;
 mod copy;
 mod create;

@@ -104,7 +104,7 @@ impl Weights {
         moved.collect::<Result<_>>().map(Self)
     }
 
-    /// The tensors as one tuple, in natural order: the form that Relax models take them in.
+    /// The tensors as one array, in natural order: the tuple that Relax models take them in.
     pub fn to_tuple(&self) -> Value {
         Value::array(self.0.iter().map(|(_, tensor)| Ok(tensor.clone().into()))).unwrap_or_default()
     }

@@ -37,6 +37,31 @@ fn the_cache_keeps_to_its_limit_and_trims_to_nothing() {
 }
 
 #[test]
+fn workspaces_keep_to_the_same_limit() {
+    // The C functions are the only way to a workspace.
+    use packrt::__abi::{TVMBackendAllocWorkspace, TVMBackendFreeWorkspace};
+    isolated(|| {
+        Device::CPU.set_cache_limit(8 * MIB).unwrap();
+        let use_workspace = |bytes| {
+            assert_eq!(
+                TVMBackendFreeWorkspace(1, 0, TVMBackendAllocWorkspace(1, 0, bytes, 2, 32)),
+                0
+            )
+        };
+        for pages in 1..=2000 {
+            use_workspace(pages * 4096);
+            assert!(stats().cached <= 8 * MIB);
+        }
+        let threads: Vec<_> =
+            (0..100).map(|_| thread::spawn(move || use_workspace(1 << 20))).collect();
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        assert!((1..=8 * MIB).contains(&stats().cached));
+        Device::CPU.trim_memory().unwrap();
+        assert_eq!((stats().cached, stats().in_use), (0, 0));
+    });
+}
+
+#[test]
 fn a_full_cache_makes_room_for_the_sizes_now_in_use() {
     isolated(|| {
         Device::CPU.set_cache_limit(4 * MIB).unwrap();

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import tvm
-
 from tvm.contrib import graph_executor
 
 OUT = Path(sys.argv[1])
@@ -89,7 +88,9 @@ def check_system_lib() -> None:
 
 
 def check_callback() -> None:
-    def fill_from(a: tvm.nd.NDArray, out: tvm.nd.NDArray, shift: int, scale: float, tag: str) -> None:
+    def fill_from(
+        a: tvm.nd.NDArray, out: tvm.nd.NDArray, shift: int, scale: float, tag: str
+    ) -> None:
         assert tag == "tag"
         out.copyfrom(a.numpy() * np.float32(scale) + np.float32(shift))
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::GraphModel;
-use super::linked::Plan;
+use super::plan::Plan;
 use crate::base::{Context, Reader, Result, ensure, error, locked};
 use crate::function::{Callable, Function, Packed};
 use crate::module::{Module, ModuleImpl};

@@ -2,9 +2,10 @@
 
 pub(crate) mod executor;
 mod factory;
-mod linked;
+mod model;
 mod parse;
+mod plan;
 
 pub(crate) use factory::{Factory, read};
-pub(crate) use linked::GraphModel;
+pub(crate) use model::GraphModel;
 pub(crate) use parse::Graph;

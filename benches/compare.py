@@ -1,0 +1,223 @@
+"""Measures packrt and its peers in turn. `benches/run` prepares everything and starts this."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from report import Row, publish, table
+
+ROOT = Path(__file__).resolve().parent.parent
+WORK, MODELS, TVM, CLASSIC = (
+    Path(os.environ[f"BENCH_{name}"]) for name in ("WORK", "MODELS", "TVM", "CLASSIC")
+)
+TARGET = Path(os.environ["CARGO_TARGET_DIR"])
+PACKAGES = next(TVM.glob("lib/python3*/site-packages"))
+FIXTURES = ROOT / "tests/fixtures/modern"
+OURS = WORK / "lib/libpackrt_c.so"
+ROUNDS = 3
+
+Figures = dict[str, float]
+Command = list[str | Path]
+
+
+def output(command: Command, threads: str = "2", **variables: str) -> str:
+    environment = {**os.environ, **variables, "TVM_NUM_THREADS": threads}
+    if not threads:
+        del environment["TVM_NUM_THREADS"]
+    return subprocess.check_output(command, env=environment, text=True, cwd=ROOT)
+
+
+def parse(text: str) -> Figures:
+    lines = (line.split() for line in text.splitlines())
+    return {name: float.fromhex(text) if "x" in text else float(text) for name, text in lines}
+
+
+def in_turn(ours: Callable[[], str], theirs: Callable[[], str]) -> tuple[Figures, Figures]:
+    """The medians of several rounds, in each of which both run."""
+    rounds = [(parse(ours()), parse(theirs())) for _ in range(ROUNDS)]
+    first, second = (
+        {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+        for runs in zip(*rounds, strict=True)
+    )
+    if first.get("checksum") != second.get("checksum"):
+        raise RuntimeError(f"the runtimes disagree: {first} and {second}")
+    return first, second
+
+
+def model(case: str, *args: str | Path, threads: str = "2") -> tuple[Figures, Figures]:
+    their_case = "separate" if case == "shared" else case
+    return in_turn(
+        lambda: output([WORK / "models-packrt", case, *args], threads),
+        lambda: output([WORK / "models-tvm", their_case, *args], threads),
+    )
+
+
+def row(label: str, both: tuple[Figures, Figures], name: str, target: float | None) -> Row:
+    unit = "bytes" if name in ("peak", "growth") else "ns"
+    return Row(label, both[0][name], both[1][name], target, unit)
+
+
+def calls() -> Iterator[Row]:
+    """The C-level cases."""
+    yardstick = WORK / "yardstick"
+    libraries = [PACKAGES / "tvm_ffi/lib/libtvm_ffi.so", PACKAGES / "tvm/lib/libtvm_runtime.so"]
+    ffi = in_turn(
+        lambda: output([yardstick, "ffi", OURS]), lambda: output([yardstick, "ffi", *libraries])
+    )
+    classic = in_turn(
+        lambda: output([yardstick, "classic", OURS]),
+        lambda: output(
+            [yardstick, "classic", CLASSIC / "tvm/build/libtvm_runtime.so"],
+            LD_LIBRARY_PATH=str(CLASSIC / "stubs"),
+        ),
+    )
+    yield row("call, tvm-ffi", ffi, "call", 1.0)
+    yield row("call, classic", classic, "call", 1.0)
+    yield row("look-up by name, tvm-ffi", ffi, "lookup", 0.35)
+    yield row("look-up by name, classic", classic, "lookup", 0.6)
+    yield row("look-up, two threads on one name", ffi, "lookup_2_threads", 1.0)
+    yield row("1 KiB tensor", classic, "tensor_1KiB", 0.35)
+    yield row("64 MiB tensor, touched", classic, "tensor_64MiB_touched", 0.1)
+    yield row("DLPack round trip", classic, "dlpack_round_trip", 0.7)
+    yield row("three nested workspaces", ffi, "three_workspaces", 0.5)
+    yield row("empty launch", ffi, "launch_empty", 0.5)
+    yield row("launch with ten barriers", ffi, "launch_10_barriers", 0.5)
+    yield row("launch with even work", ffi, "launch_even", 1.0)
+    yield row("launches from two callers", ffi, "launch_even_2_callers", 0.1)
+    yield row("CPU burnt in the 250 ms after a launch", ffi, "idle_cpu_after_launch", 0.02)
+    yield row("one launch each millisecond: CPU time", ffi, "periodic_cpu", None)
+    yield row("one launch each millisecond: latency", ffi, "periodic_latency", None)
+
+
+def models() -> Iterator[Row]:
+    """Whole models and compiled kernels."""
+    minilm = MODELS / "minilm.so"
+    yield row("small MLP", model("mlp", FIXTURES / "mlp.so"), "time", 0.4)
+    alone = model("minilm", minilm)
+    yield row("MiniLM, 3 x 11 tokens", alone, "time", 1.0)
+    resnet = model("resnet", MODELS / "resnet18.so", MODELS / "resnet18-cache")
+    yield row("ResNet-18", resnet, "time", 1.0)
+    script = f". {CLASSIC}/env.sh; python benches/classic_resnet.py $0"
+    command: Command = ["sh", "-c", script, MODELS / "classic/resnet18_factory.so"]
+    classic = in_turn(
+        lambda: output(command, TVM_USE_RUNTIME_LIB="1", TVM_LIBRARY_PATH=str(OURS.parent)),
+        lambda: output(command, TVM_USE_RUNTIME_LIB="1"),
+    )
+    yield row("ResNet-18, classic graph executor", classic, "time", 1.0)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
+        try:
+            crowded = model("minilm", minilm)
+        finally:
+            hog.kill()
+    yield row("MiniLM beside a process that hogs a core", crowded, "time", 0.8)
+    triangular = model("triangular", FIXTURES / "kernels_no_barrier.so")
+    yield row("kernel with a triangular loop", triangular, "time", 0.75)
+    yield row("MiniLM load time", alone, "load", 0.5)
+    yield row("peak memory while loading MiniLM", alone, "peak", 0.4)
+    yield row("memory growth over 64 sequence lengths", model("growth", minilm), "growth", 0.35)
+
+
+def front_ends() -> Iterator[Row]:
+    """The command, the Rust API and Python."""
+    output(["cargo", "build", "-q", "--release", "-p", "packrt-cli"])
+    inputs = sorted((MODELS / "cases/minilm").glob("three.in*.npy"))
+    bench: Command = [TARGET / "release/packrt", "bench", "--json", MODELS / "minilm.so", *inputs]
+    ours, theirs = in_turn(
+        lambda: f"time {json.loads(output(bench))['median_ms'] * 1e6}",
+        lambda: output([WORK / "models-tvm", "minilm", MODELS / "minilm.so"]).splitlines()[-1],
+    )
+    yield Row("MiniLM through `packrt bench`", ours["time"], theirs["time"], 1.0)
+
+    quick = ["--warm-up-time", "0.5", "--measurement-time", "1"]
+    output(
+        [
+            "cargo",
+            "bench",
+            "-q",
+            "--manifest-path",
+            "benches/Cargo.toml",
+            "--bench",
+            "rust_api",
+            "--",
+            *quick,
+        ]
+    )
+    estimates = json.loads((TARGET / "criterion/typed_call/new/estimates.json").read_text())
+    from_c = parse(output([WORK / "yardstick", "ffi", OURS]))["call"]
+    yield Row(
+        "typed Rust call, against our C call", estimates["median"]["point_estimate"], from_c, 1.0
+    )
+
+    output(
+        [TVM / "bin/pip", "install", "-q", "--upgrade", "--target", WORK / "python", "./ffi/python"]
+    )
+    script: Command = [TVM / "bin/python", "benches/python_calls.py"]
+    pairs = paired(output(script, PYTHONPATH=str(WORK / "python")))
+    yield Row("Python call, own tensors", *pairs["python_own_tensors"], 1.0)
+    yield Row("Python call, NumPy arrays", *pairs["python_numpy"], 0.7)
+
+
+def throughput() -> Iterator[Row]:
+    """Time for each MiniLM call, with several callers and with default settings."""
+    minilm = MODELS / "minilm.so"
+    for callers in "1248":
+        yield row(f"MiniLM, {callers} calling", model("shared", minilm, callers), "time", None)
+    yield row("MiniLM, default settings", model("minilm", minilm, threads=""), "time", None)
+
+
+def paired(text: str) -> dict[str, tuple[float, float]]:
+    lines = (line.split() for line in text.splitlines())
+    return {name: (float(ours), float(theirs)) for name, ours, theirs in lines}
+
+
+def program(name: str) -> dict[str, tuple[float, float]]:
+    run: Command = ["cargo", "run", "-q", "--release", "--manifest-path", "benches/Cargo.toml"]
+    return paired(output([*run, "--bin", name]))
+
+
+def devices() -> Iterator[Row]:
+    """Against a hand-written loop on the same software driver."""
+    for back_end in ("opencl", "vulkan"):
+        for name, times in program(f"{back_end}_overhead").items():
+            yield Row(name.replace("_", " "), *times, 1.2)
+
+
+def growth() -> Iterator[Row]:
+    """Load time at ten times the size, against the base size."""
+    for name, times in program("growth").items():
+        yield Row(f"ten times the {name.replace('_', ' ')}", *times, 10)
+
+
+def footprint() -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.monotonic()
+        output(["cargo", "build", "-q", "--release", "-p", "packrt"], CARGO_TARGET_DIR=folder)
+        seconds = time.monotonic() - start
+        output(["strip", OURS, "-o", f"{folder}/stripped"])
+        size = Path(folder, "stripped").stat().st_size / 2**20
+    tree = output(["cargo", "tree", "-p", "packrt", "-e", "normal", "--prefix", "none"])
+    crates = len({tuple(line.split()[:2]) for line in tree.splitlines()}) - 1
+    return (
+        f"With every back end, the stripped `libpackrt_c.so` is {size:.1f} MiB. The crate has "
+        f"{crates} dependencies, direct or not, and a clean release build takes {seconds:.0f} s."
+    )
+
+
+def main() -> None:
+    sections = {f.__name__: f for f in (calls, models, front_ends, throughput, devices, growth)}
+    results = {}
+    for name in sys.argv[1:] or sections:
+        results[name] = list(sections[name]())
+        print(table(results[name]), flush=True)
+    if not sys.argv[1:]:
+        publish(ROOT / "docs/performance.md", results, footprint())
+
+
+if __name__ == "__main__":
+    main()

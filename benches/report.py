@@ -1,0 +1,81 @@
+"""Writes measurements into docs/performance.md, as tables and a chart."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    ours: float
+    baseline: float
+    target: float | None
+    unit: str = "ns"
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.baseline
+
+    @property
+    def missed(self) -> bool:
+        return self.target is not None and self.ratio > self.target
+
+
+def quantity(value: float, unit: str) -> str:
+    if unit == "bytes":
+        return f"{value / 2**20:.0f} MiB"
+    scale, name = next(s for s in ((1e6, "ms"), (1e3, "µs"), (0, "ns")) if value >= s[0])
+    scaled = value / max(scale, 1)
+    return f"{scaled:.0f} {name}" if scaled >= 100 else f"{scaled:.3g} {name}"
+
+
+def table(rows: list[Row]) -> str:
+    lines = ["| Case | packrt | Baseline | Ratio | Target |", "|---|--:|--:|--:|--:|"]
+    for row in rows:
+        target = "" if row.target is None else f"{row.target:g}"
+        cells = [
+            row.label,
+            quantity(row.ours, row.unit),
+            quantity(row.baseline, row.unit),
+            f"{row.ratio:.3f}" if row.ratio < 0.1 else f"{row.ratio:.2f}",
+            f"**missed** {target}" if row.missed else target,
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def chart(rows: list[Row], path: Path) -> None:
+    figure = Figure(figsize=(8, 0.25 * len(rows) + 0.8), layout="constrained")
+    axes = figure.add_subplot()
+    bars = axes.barh([row.label for row in rows], [row.ratio for row in rows], color="#3b7dd8")
+    axes.bar_label(bars, fmt="%.2f", padding=3)
+    axes.axvline(1, color="#888888", linewidth=1)
+    axes.set_xlabel("packrt's cost over TVM's (lower is better)")
+    axes.margins(x=0.08, y=0.01)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "packrt"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def publish(page: Path, results: dict[str, list[Row]], footprint: str) -> None:
+    """Replaces what stands between each `<!-- name -->` and the next `<!-- end -->`."""
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    parts = {name: table(rows) for name, rows in results.items()}
+    parts["machine"] = f"Measured on {len(os.sched_getaffinity(0))} cores of an {processor}."
+    parts["footprint"] = footprint
+    page.write_text(
+        re.sub(
+            r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
+            lambda found: f"{found[1]}{parts[found[2]]}\n{found[3]}",
+            page.read_text(),
+            flags=re.DOTALL,
+        )
+    )
+    targeted = [row for row in results["calls"] + results["models"] if row.target]
+    chart(targeted, page.with_suffix(".svg"))

@@ -1,0 +1,24 @@
+//! Graph JSON, which is then run on kernels that do nothing, and the names of types and devices.
+#![no_main]
+
+use packrt::{DataType, Device, Function, Model, Module, Tensor, Value};
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    let _ = (text.parse::<DataType>(), text.parse::<Device>());
+    let names = text.split('"').map(|name| (name, Function::packed(|_| Ok(Value::NONE))));
+    let Ok(model) = Model::from_graph(&Module::from_functions("library", names), text, Device::CPU)
+    else {
+        return;
+    };
+    let signature = model.signature("main").unwrap();
+    let is_small = |shape: &Vec<usize>| shape.iter().product::<usize>() < 1 << 16;
+    if signature.inputs.iter().chain(&signature.outputs).flat_map(|port| &port.shape).all(is_small)
+    {
+        let inputs = signature.inputs.iter().map(|port| {
+            Tensor::empty(port.shape.clone().unwrap(), port.dtype.unwrap(), Device::CPU)
+        });
+        let _ = inputs
+            .collect::<Result<Vec<_>, _>>()
+            .and_then(|inputs| model.call::<Value>("main", inputs.as_slice()));
+    }
+});

@@ -1,0 +1,56 @@
+//! What a program can see and set of the allocator.
+
+use super::Runtime;
+use super::pool::Arena;
+use crate::base::{Device, Result};
+
+/// What the allocator holds on one device, pinned host memory apart. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// Lent to tensors, models and workspaces, after rounding up.
+    pub in_use: usize,
+    /// Idle, and kept for reuse.
+    pub cached: usize,
+    /// The most that may be cached.
+    pub cache_limit: usize,
+    /// The highest sum of `in_use` and `cached` so far.
+    pub peak: usize,
+    /// How many requests went past the cache to the system or the driver.
+    pub allocations: u64,
+    /// Copied so far to give kernels the alignment and layout that they assume.
+    pub staged: u64,
+}
+
+impl Device {
+    /// The allocator's figures for this device.
+    ///
+    /// # Errors
+    /// If the device is absent.
+    pub fn memory_stats(self) -> Result<MemoryStats> {
+        Ok(Arena::of(Runtime::of(self)?).stats())
+    }
+
+    /// Gives every cached block back to the system or the driver.
+    ///
+    /// # Errors
+    /// If the device is absent.
+    pub fn trim_memory(self) -> Result<()> {
+        let runtime = Runtime::of(self)?;
+        Arena::of(runtime).shrink_to(0);
+        Arena::pinned(runtime).shrink_to(0);
+        Ok(())
+    }
+
+    /// Caps the idle memory kept for reuse. The default is 512 MiB, or a quarter of a larger GPU.
+    ///
+    /// # Errors
+    /// If the device is absent.
+    pub fn set_cache_limit(self, bytes: usize) -> Result<()> {
+        let runtime = Runtime::of(self)?;
+        for arena in [Arena::of(runtime), Arena::pinned(runtime)] {
+            arena.set_limit(bytes);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,34 @@
+# What a newcomer does, outside the checkout: the packaged crate, a git dependency, `cargo install`.
+rustfmt --check --edition 2024 tests/outside/build.rs tests/outside/src/bin/*.rs
+export FIXTURES=$ROOT/tests/fixtures
+
+cargo package -q --locked --allow-dirty --no-verify -p packrt
+tar -xzf "$CARGO_TARGET_DIR"/package/packrt-*.crate -C "$SCRATCH"
+mv "$SCRATCH"/packrt-* "$SCRATCH/packaged"
+mkdir "$SCRATCH/repository"
+git ls-files -co --exclude-standard | tar -c --ignore-failed-read -T - | tar -x -C "$SCRATCH/repository"
+git -C "$SCRATCH/repository" init -q
+git -C "$SCRATCH/repository" add -A
+git -C "$SCRATCH/repository" -c user.name=packrt -c user.email=packrt@example.com commit -qm snapshot
+
+run_outside() {
+    local dependency=$1 program
+    shift
+    rm -rf "$SCRATCH/outside"
+    cp -R tests/outside "$SCRATCH/outside"
+    # The same versions as the checkout's, so that they are compiled already.
+    cp Cargo.lock "$SCRATCH/outside"
+    sed -i "s|path = \"../..\"|$dependency|" "$SCRATCH/outside/Cargo.toml"
+    for program; do
+        (cd "$SCRATCH/outside" && cargo build -q --bin "$program")
+        (cd "$FIXTURES" && env -i "$CARGO_TARGET_DIR/debug/$program")
+    done
+}
+run_outside "path = \"$SCRATCH/packaged\"" loaded linked
+run_outside "git = \"file://$SCRATCH/repository\"" loaded
+
+cargo install -q --locked --debug --path cli --root "$SCRATCH/installed"
+(cd "$SCRATCH" && installed/bin/packrt run packaged/examples/assets/digits.so out:float32:2x64 | grep 'float32\[2, 10\]')
+
+[[ $(cargo run -q --locked --example quickstart | grep -cE 'shows a ([0-9]); the model says \1') == 10 ]]
+[[ $(cargo run -q --locked --example callbacks) == '[0, 1, 4, 9, 16, 25, 36, 49]' ]]

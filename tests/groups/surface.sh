@@ -1,0 +1,41 @@
+# The public surface against its snapshots, and the minimum Rust version.
+compare() {
+    cat >"$SCRATCH/$1"
+    [[ -s $SCRATCH/$1 ]]
+    if [[ ${UPDATE_SNAPSHOTS-} ]]; then
+        cp "$SCRATCH/$1" "tests/surface/$1"
+    fi
+    diff -u "tests/surface/$1" "$SCRATCH/$1"
+}
+
+RUSTDOCFLAGS='-D warnings' cargo doc -q --locked --no-deps --all-features -p packrt
+python3 tests/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt" | compare rust.txt
+
+# The `c` group checks these declarations against the library's exports.
+sed -n '/^macro_rules! __c_functions/,/^}/p' src/abi/symbols.rs | grep -oE '\b(TVM|__)\w+\(' | tr -d '(' |
+    LC_ALL=C sort | compare c.txt
+
+# The `python` group checks the stubs against the module.
+python3 -c 'import ast, sys
+for path in sys.argv[1:]:
+    tree = ast.parse(open(path).read())
+    for owner in (tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))):
+        for node in owner.body:
+            if isinstance(node, ast.FunctionDef):
+                print(getattr(owner, "name", "packrt") + "." + node.name + "(" + ast.unparse(node.args) + ")")
+' ffi/python/*/packrt/*.pyi | LC_ALL=C sort | compare python.txt
+
+cargo build -q --locked -p packrt-cli
+usage() {
+    local help command
+    help=$("$CARGO_TARGET_DIR/debug/packrt" "$@" -h)
+    grep -oE '^ +(-\w, )?(--[a-z-]+( <\w+>)?|[<[][A-Z_]+[]>][.]*)' <<<"$help" | sed -E "s/^ +/packrt $* /"
+    for command in $(sed -n '/^Commands:/,/^$/p' <<<"$help" | awk 'NF > 1 && $1 != "help" { print $1 }'); do
+        usage "$@" "$command"
+    done
+}
+usage | compare command.txt
+
+minimum=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+toolchain=$(need_conda "rust-$minimum" --no-deps "rust=$minimum" "rust-std-x86_64-unknown-linux-gnu=$minimum")
+PATH=$toolchain/bin:$PATH CARGO_TARGET_DIR=$CARGO_TARGET_DIR/minimum cargo check -q --locked --workspace --all-features

@@ -1,0 +1,21 @@
+//! Packs TVM's system-library objects into an archive for `src/bin/linked.rs`.
+
+use std::process::Command;
+
+fn main() {
+    let (fixtures, out) = (std::env::var("FIXTURES").unwrap(), std::env::var("OUT_DIR").unwrap());
+    let run =
+        |command: &mut Command| assert!(command.current_dir(&fixtures).status().unwrap().success());
+    // LLD never runs `.ctors`, where classic TVM puts its constructor.
+    let classic = format!("{out}/classic.o");
+    run(Command::new("objcopy").args([
+        "--rename-section",
+        ".ctors=.init_array",
+        "classic/kernels_sys.o",
+        &classic,
+    ]));
+    let modern = ["system_kernels.o", "system_mlp/lib0.o", "system_mlp/mlp_devc.o"]
+        .map(|name| format!("modern/{name}"));
+    run(Command::new("ar").args(["crs", &format!("{out}/libmodels.a"), &classic]).args(modern));
+    println!("cargo::rustc-link-search={out}");
+}
