@@ -264,10 +264,15 @@ impl Arena {
             .then(|| Stream::current_on(self.runtime))
             .transpose()?;
         let viewer = stream.as_ref().map(Stream::clock);
+        // Vulkan binds a whole block, and its limit for that is a power of two, or one below.
+        let largest = match self.uses_descriptors() {
+            true => size_class::class_of(size_class::size_of(class).next_power_of_two()),
+            false => class + STEPS_PER_DOUBLING,
+        };
         let scan = || {
             (own_shard()..).take(SHARDS).find_map(|shard| {
                 let mut shard = self.pool.shards[shard % SHARDS].lock();
-                (class..=class + STEPS_PER_DOUBLING).find_map(|class| shard.take(class, viewer))
+                (class..=largest).find_map(|class| shard.take(class, viewer))
             })
         };
         Ok(scan().or_else(|| {

@@ -103,6 +103,10 @@ impl Queue {
     /// Learns of progress without blocking.
     pub(super) fn poll(&self) {
         let progress = || -> Result<Option<u64>> {
+            let closed = self.closed.read().unwrap_or_else(PoisonError::into_inner);
+            if *closed {
+                return Ok(None);
+            }
             let mut pending = locked(&self.pending);
             let tick = self.clock.enqueued.load(Ordering::Acquire);
             if pending.probe.as_ref().is_none_or(|(tick, _)| self.has_finished(*tick)) {

@@ -49,7 +49,6 @@ pub(super) const PROGRAM_BINARY_SIZES: u32 = 0x1165;
 pub(super) const PROGRAM_BINARIES: u32 = 0x1166;
 pub(super) const PROGRAM_BUILD_LOG: u32 = 0x1183;
 pub(super) const KERNEL_NUM_ARGS: u32 = 0x1191;
-pub(super) const KERNEL_WORK_GROUP_SIZE: u32 = 0x11B0;
 pub(super) const KERNEL_LOCAL_MEM_SIZE: u32 = 0x11B2;
 pub(super) const EVENT_COMMAND_EXECUTION_STATUS: u32 = 0x11D3;
 pub(super) const BUFFER_CREATE_TYPE_REGION: u32 = 0x1220;

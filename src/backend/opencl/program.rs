@@ -108,8 +108,7 @@ impl ProgramApi for BuiltProgram {
             VALUE,
             "it asks for {wanted} bytes of shared memory, but the device allows {limit}"
         );
-        let max_threads = ask(cl::KERNEL_WORK_GROUP_SIZE)?;
-        Ok(Box::new(Kernel { object: Mutex::new(object), max_threads }))
+        Ok(Box::new(Kernel { object: Mutex::new(object) }))
     }
 
     fn binary(&self) -> Result<Option<Vec<u8>>> {
@@ -134,7 +133,6 @@ impl ProgramApi for BuiltProgram {
 pub(super) struct Kernel {
     /// Arguments are state of the kernel, from when they are set until it is enqueued.
     object: Mutex<Owned>,
-    max_threads: usize,
 }
 
 impl Kernel {
@@ -168,11 +166,8 @@ impl Kernel {
     }
 }
 
-impl KernelApi for Kernel {
-    fn max_threads_per_block(&self) -> Option<usize> {
-        Some(self.max_threads)
-    }
-}
+// The launch itself checks a kernel's own limit on threads: NVIDIA reports one that is too low.
+impl KernelApi for Kernel {}
 
 /// Gives the sub-buffer that stands for the argument, if it needs one.
 ///

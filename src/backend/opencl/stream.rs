@@ -108,8 +108,12 @@ impl CommandQueue {
             .map_err(|()| error!(OUT_OF_MEMORY, "cannot allocate {bytes} bytes on cpu"))?;
         let host = relay.as_mut_ptr();
         // SAFETY: the caller's contract; the vector is kept until the queue has passed both copies.
-        let enqueued =
-            unsafe { self.download(from, host, bytes).and_then(|()| self.upload(host, to, bytes)) };
+        let enqueued = unsafe {
+            // A driver may read an upload's source as soon as it is enqueued.
+            self.download(from, host, bytes)
+                .and_then(|()| self.synchronize())
+                .and_then(|()| self.upload(host, to, bytes))
+        };
         match enqueued.and_then(|()| self.mark()) {
             Ok(end) => {
                 self.drop_finished_relays();
@@ -243,6 +247,12 @@ fn own<T: Any>(object: &dyn Any) -> Result<&T> {
 struct Marker(Owned);
 
 impl Marker {
+    fn status(&self) -> Result<i32> {
+        let name = cl::EVENT_COMMAND_EXECUTION_STATUS;
+        // SAFETY: the event is live.
+        let status: i32 = unsafe { query!(scalar, clGetEventInfo(self.0.raw(), name)) }?;
+        check("an earlier command", status.min(0)).map(|()| status)
+    }
     fn nanoseconds(&self) -> Result<u64> {
         // SAFETY: the event is live.
         unsafe { query!(scalar, clGetEventProfilingInfo(self.0.raw(), cl::PROFILING_COMMAND_END)) }
@@ -251,17 +261,18 @@ impl Marker {
 
 impl EventApi for Marker {
     fn is_complete(&self) -> Result<bool> {
-        let name = cl::EVENT_COMMAND_EXECUTION_STATUS;
-        // SAFETY: the event is live.
-        let status: i32 = unsafe { query!(scalar, clGetEventInfo(self.0.raw(), name)) }?;
-        check("an earlier command", status.min(0)).map(|()| status == cl::COMPLETE)
+        // Only a wait makes the commands' writes visible; a status does not.
+        match self.status()? {
+            cl::COMPLETE => self.synchronize().map(|()| true),
+            _ => Ok(false),
+        }
     }
 
     fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is live.
         let outcome = unsafe { cl::clWaitForEvents(1, &self.0.raw()) };
         // The event's own status says more than the wait's.
-        outcome.or_else(|error| self.is_complete().and(Err(error)))
+        outcome.or_else(|error| self.status().and(Err(error)))
     }
 
     fn elapsed_since(&self, start: &dyn EventApi) -> Result<Duration> {

@@ -20,10 +20,12 @@ macro_rules! optional {
             }
 
             /// The feature that `capability` needs, if that is absent.
-            pub(super) fn lack_for(&self, capability: u32) -> Option<&'static str> {
+            pub(super) fn lack_for(&self, capability: u32) -> Option<String> {
                 match capability {
-                    $($capability if self.$set.$field == vk::FALSE => Some($name),)*
-                    _ => None,
+                    $($capability => (self.$set.$field == vk::FALSE).then(|| $name.into()),)*
+                    // Matrix, Shader and the subgroup operations have no switch.
+                    0 | 1 | 61..=68 => None,
+                    _ => Some(format!("behind SPIR-V capability {capability}")),
                 }
             }
         }

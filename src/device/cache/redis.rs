@@ -19,6 +19,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_secs(30);
 /// Entries of old models and drivers go by themselves after 30 days without use.
 const LIFETIME_SECONDS: &[u8] = b"2592000";
+const SCAN_LIMIT: Duration = Duration::from_secs(60);
 const LINE_BYTES: u64 = 4096;
 /// The deepest reply, which is `SCAN`'s.
 const NESTING: usize = 2;
@@ -234,7 +235,9 @@ impl Store for Redis {
 
     fn keys(&self) -> Result<Vec<Key>> {
         let (mut keys, mut cursor, pattern) = (Vec::new(), b"0".to_vec(), format!("{PREFIX}*"));
+        let start = Instant::now();
         loop {
+            ensure!(start.elapsed() < SCAN_LIMIT, IO, "{self}: no end of keys in {SCAN_LIMIT:?}");
             let page =
                 self.command(&[b"SCAN", &cursor, b"MATCH", pattern.as_bytes(), b"COUNT", b"1000"])?;
             let page = if let Reply::List(page) = page { page } else { Vec::new() };

@@ -10,16 +10,11 @@ use crate::support::{assert_fails, fixture, isolated, library_with_blob, load, s
 fn capped(body: impl FnOnce()) {
     isolated(|| {
         let bytes = status_bytes("VmData") + (1 << 30);
-        // SAFETY: this only lowers a limit of the test's own process.
-        assert!(
-            cfg!(sanitized)
-                || unsafe {
-                    libc::setrlimit(
-                        libc::RLIMIT_DATA,
-                        &libc::rlimit { rlim_cur: bytes, rlim_max: bytes },
-                    )
-                } == 0
-        );
+        let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
+        if !cfg!(sanitized) {
+            // SAFETY: this only lowers a limit of the test's own process.
+            assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_DATA, &limit) }, 0);
+        }
         body();
     });
 }
