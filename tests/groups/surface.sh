@@ -16,14 +16,7 @@ sed -n '/^macro_rules! __c_functions/,/^}/p' src/abi/symbols.rs | grep -oE '\b(T
     LC_ALL=C sort | compare c.txt
 
 # The `python` group checks the stubs against the module.
-python3 -c 'import ast, sys
-for path in sys.argv[1:]:
-    tree = ast.parse(open(path).read())
-    for owner in (tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))):
-        for node in owner.body:
-            if isinstance(node, ast.FunctionDef):
-                print(getattr(owner, "name", "packrt") + "." + node.name + "(" + ast.unparse(node.args) + ")")
-' ffi/python/*/packrt/*.pyi | LC_ALL=C sort | compare python.txt
+python3 tests/surface/python_items.py ffi/python/python/packrt | compare python.txt
 
 cargo build -q --locked -p packrt-cli
 usage() {

@@ -1,0 +1,30 @@
+"""Lists the public names and signatures of the Python package in the folder given."""
+
+import ast
+import sys
+from pathlib import Path
+
+
+def items(owner, body):
+    for node in body:
+        if isinstance(node, ast.If):
+            yield from items(owner, node.body + node.orelse)
+        elif isinstance(node, ast.ClassDef):
+            yield f"{owner}.{node.name}"
+            yield from items(f"{owner}.{node.name}", node.body)
+        elif isinstance(node, ast.FunctionDef):
+            yield f"{owner}.{node.name}({ast.unparse(node.args)})"
+        elif isinstance(node, ast.AnnAssign):
+            yield f"{owner}.{ast.unparse(node.target)}"
+
+
+def is_public(item):
+    parts = item.partition("(")[0].split(".")
+    return parts[1] in exported and all(p.endswith("__") or not p.startswith("_") for p in parts)
+
+
+package = Path(sys.argv[1])
+exported = ast.literal_eval((package / "__init__.py").read_text().partition("__all__ =")[2].strip())
+trees = (ast.parse(path.read_text()) for path in package.glob("*.py*"))
+found = {item for tree in trees for item in items("packrt", tree.body)}
+print(*sorted(filter(is_public, found)), sep="\n")
