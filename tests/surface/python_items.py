@@ -2,10 +2,11 @@
 
 import ast
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 
-def items(owner, body):
+def items(owner: str, body: list[ast.stmt]) -> Iterator[str]:
     for node in body:
         if isinstance(node, ast.If):
             yield from items(owner, node.body + node.orelse)
@@ -18,7 +19,7 @@ def items(owner, body):
             yield f"{owner}.{ast.unparse(node.target)}"
 
 
-def is_public(item):
+def is_public(item: str) -> bool:
     parts = item.partition("(")[0].split(".")
     return parts[1] in exported and all(p.endswith("__") or not p.startswith("_") for p in parts)
 
