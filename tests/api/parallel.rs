@@ -1,6 +1,6 @@
 //! Parallel launches. The pool is process-wide, so each test has a process to itself.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
@@ -174,6 +174,7 @@ fn idle_workers_go_to_sleep() {
 }
 
 /// Runs `body` in a forked child, which must end well and soon.
+#[cfg(target_arch = "x86_64")]
 fn in_child(body: impl FnOnce()) {
     // SAFETY: the child runs only `body`, and leaves without running exit handlers.
     unsafe {
@@ -189,6 +190,7 @@ fn in_child(body: impl FnOnce()) {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
 fn use_everything() {
     two_phases();
     launch(None, |task| task.barrier()).unwrap();
@@ -204,7 +206,7 @@ fn fork_before_during_and_after_launches() {
         in_child(use_everything);
         use_everything();
         in_child(|| launch(None, |task| Ok(assert_eq!(task.count(), 4))).unwrap());
-        let done = AtomicBool::new(false);
+        let done = std::sync::atomic::AtomicBool::new(false);
         thread::scope(|scope| {
             for _ in 0..2 {
                 scope.spawn(|| std::iter::repeat_with(use_everything).find(|()| done.load(SeqCst)));

@@ -140,13 +140,16 @@ unsafe fn opt_in(
             (sys::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, narrow(launch.shared_memory)?);
         let mut limit = locked(&state.shared_memory_limit);
         if bytes > *limit {
+            // Two handles may name one function, and the smaller request must not land last.
+            static RAISING: Mutex<()> = Mutex::new(());
+            let _alone = locked(&RAISING);
             // The default depends on the kernel's static shared memory, so the driver is asked.
             // SAFETY: the caller's contract, and one integer is written.
             unsafe { device.driver.common.function_attribute(&mut *limit, id, function.0) }?;
-        }
-        if bytes > *limit {
-            set(id, bytes).context(|| format!("asking for {bytes} bytes of shared memory"))?;
-            *limit = bytes;
+            if bytes > *limit {
+                set(id, bytes).context(|| format!("asking for {bytes} bytes of shared memory"))?;
+                *limit = bytes;
+            }
         }
     }
     let blocks = |size: [usize; 3]| size.into_iter().fold(1, usize::saturating_mul);

@@ -4,7 +4,7 @@ use std::ptr::{NonNull, null_mut};
 use super::program::LoadedProgram;
 use super::stream::Stream;
 use super::{Handle, Vendor, count, sys, text_in};
-use crate::base::{Result, error};
+use crate::base::{Result, ensure, error};
 use crate::device::{
     DeviceApi, DeviceClass, DeviceInfo, MemoryKind, Program, ProgramApi, StreamApi,
 };
@@ -139,6 +139,12 @@ unsafe impl<V: Vendor> DeviceApi for Gpu<V> {
     }
 
     unsafe fn adopt_stream(&self, native: *mut c_void) -> Result<Box<dyn StreamApi>> {
+        // The pool asks a stream about its progress from any thread.
+        ensure!(
+            native.addr() != 2,
+            UNSUPPORTED,
+            "expected a stream that all threads share, got the per-thread default stream"
+        );
         // SAFETY: the caller's contract.
         Ok(Box::new(unsafe { Stream::adopt(self.0, Handle(native)) }))
     }

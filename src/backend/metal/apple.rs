@@ -123,7 +123,9 @@ unsafe impl Driver for Metal {
     }
 
     fn new_queue(&self) -> Result<Self::Queue> {
-        made(autoreleasepool(|_| self.0.newCommandQueue()), "a command queue")
+        // Each operation is a command buffer, and the default of 64 would block the caller.
+        let queue = autoreleasepool(|_| self.0.newCommandQueueWithMaxCommandBufferCount(4096));
+        made(queue, "a command queue")
     }
 
     unsafe fn retain_queue(&self, queue: NonNull<c_void>) -> Option<Self::Queue> {

@@ -53,7 +53,7 @@ def device_kernels() -> tvm.IRModule:
 
 def main() -> None:
     out = out_dir()
-    # These kernels use no maths library, so NVIDIA's libdevice can be left out.
+    # Without NVIDIA's libdevice, `__nv_fmaf` stays undefined: this PTX suits only a test double.
     tvm.register_func("tvm_callback_libdevice_path", lambda arch: "", override=True)
     for name, target in TARGETS.items():
         module = tvm.build(device_kernels(), target=tvm.target.Target(target, host=HOST))

@@ -81,6 +81,15 @@ fn the_applications_streams_and_memory_are_used_but_never_released() {
 }
 
 #[test]
+fn the_per_thread_stream_is_refused() {
+    isolated(|| {
+        // SAFETY: both drivers give this handle to a stream that always exists.
+        let adopted = unsafe { Stream::from_native(gpu(0), std::ptr::without_provenance_mut(2)) };
+        assert!(adopted.unwrap_err().message().contains("per-thread default stream"));
+    });
+}
+
+#[test]
 fn the_threads_device_is_left_as_it_was() {
     isolated(|| {
         let (reverse, before) = (reverse(&[]), double::current_device());
