@@ -38,6 +38,8 @@ need_apt() {
     if ((${#missing[@]})); then
         ((EUID == 0)) || apt=(sudo "${apt[@]}")
         echo "Installing ${missing[*]}" >&2
+        mkdir -p "$PACKRT_TOOLS" || return
+        apt=(flock "$PACKRT_TOOLS/.apt.lock" "${apt[@]}")
         "${apt[@]}" update >&2 || return
         "${apt[@]}" -o DPkg::Lock::Timeout=600 install -y --no-install-recommends \
             "${missing[@]}" >&2 || return
@@ -56,7 +58,8 @@ _install_conda() {
         return 1
     fi
     rm -rf "$1"
-    micromamba create --quiet --yes --prefix "$1" --override-channels -c conda-forge "${@:2}"
+    flock "$PACKRT_TOOLS/.conda.lock" \
+        micromamba create --quiet --yes --prefix "$1" --override-channels -c conda-forge "${@:2}"
 }
 
 # need_venv NAME REQUIREMENTS_FILE [PYTHON]
