@@ -74,14 +74,15 @@ fn a_model_that_needs_absent_functions_is_refused_with_all_their_names() {
 #[test]
 fn recursion_goes_deep_and_then_stops_with_an_error() {
     let number = |number: i64| Tensor::from_slice(&[number], []).unwrap();
-    for (model, deep) in [(model("control"), 20_000), (model("control_compiled"), 100)] {
+    // AddressSanitizer moves locals off the stack, so that the fixed limit of 64 applies.
+    let native = if cfg!(sanitized) { 60 } else { 100 };
+    for (model, deep) in [(model("control"), 20_000), (model("control_compiled"), native)] {
         let factorial = |of| {
             model
                 .call::<Tensor>("factorial", (number(of),))
                 .and_then(|result| result.to_vec::<i64>())
         };
-        // Any factorial from 66 up is a multiple of 2^64.
-        assert_eq!(factorial(deep).unwrap(), [0]);
+        assert_eq!(factorial(deep).unwrap(), [(1..=deep).fold(1, i64::wrapping_mul)]);
         assert_fails(factorial(i64::MAX), "RecursionError", &["factorial"]);
         assert_eq!(factorial(5).unwrap(), [120]);
     }
