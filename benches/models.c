@@ -120,7 +120,9 @@ static void throughput(TVMFFIAny module, int callers, int shared) {
   Work works[8];
   for (int i = 0; i < callers; i++) {
     works[i] = sentences(shared && i ? works[0].function : main_of(module), 3, 11);
-    run(&works[i]);
+    /* Warming up here would let TVM pin this thread, and the callers would inherit its one core. */
+    pthread_create(&threads[i], NULL, run, &works[i]);
+    pthread_join(threads[i], NULL);
     works[i].calls = 48 / callers;
   }
   double start = now();

@@ -109,19 +109,25 @@ impl<'a> Packed<'a> {
         value.extents().ok_or_else(|| self.at_fault(position, value.mismatch("a shape")))
     }
 
-    #[cold]
+    #[inline(always)]
     pub(crate) fn at_fault(self, position: usize, cause: Error) -> Error {
-        cause.context(format_args!("{}: argument {position}", self.name))
+        at_fault(self.name, position, cause)
     }
 
-    #[cold]
+    #[inline(always)]
     fn wrong_count(self, qualifier: &str, expected: usize) -> Error {
-        let plural = if expected == 1 { "" } else { "s" };
-        error!(
-            TYPE,
-            "{}: expected {qualifier}{expected} argument{plural}, got {}",
-            self.name,
-            self.len()
-        )
+        wrong_count(self.name, qualifier, expected, self.len())
     }
+}
+
+// These take scalars: passing them a whole `Packed` would keep it in memory on the fast path too.
+#[cold]
+fn at_fault(name: &str, position: usize, cause: Error) -> Error {
+    cause.context(format_args!("{name}: argument {position}"))
+}
+
+#[cold]
+fn wrong_count(name: &str, qualifier: &str, expected: usize, given: usize) -> Error {
+    let plural = if expected == 1 { "" } else { "s" };
+    error!(TYPE, "{name}: expected {qualifier}{expected} argument{plural}, got {given}")
 }

@@ -187,7 +187,7 @@ impl Function {
 struct Boxed<F>(Box<F>);
 
 impl<F: Callable> Callable for Boxed<F> {
-    #[inline]
+    #[inline(always)]
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
         self.0.call(args)
     }
