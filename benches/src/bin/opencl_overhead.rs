@@ -3,30 +3,16 @@
 //! Prints `case packrt_ns baseline_ns`.
 
 use std::ptr::{null, null_mut};
-use std::time::Instant;
 
 use cl3::{command_queue, kernel, program};
 use packrt::device::{KernelSignature, Program};
 use packrt::{DataType, Device, Module, Result, Stream, Tensor, opencl};
+use packrt_benches::compare;
 
-const ROUNDS: usize = 200;
 const SOURCE: &str = "kernel void add(global float *a, global float *b, global float *c, int n) {
     size_t i = get_global_id(0);
     if (i < n) c[i] = a[i] + b[i];
 }";
-
-/// Prints the best time for one operation of each side, over rounds of `count` that alternate.
-fn compare(case: &str, count: usize, ours: impl Fn(usize), plain: impl Fn(usize)) {
-    let mut best = [f64::INFINITY; 2];
-    for _ in 0..ROUNDS {
-        for (best, side) in best.iter_mut().zip([&ours as &dyn Fn(usize), &plain]) {
-            let start = Instant::now();
-            side(count);
-            *best = best.min(start.elapsed().as_nanos() as f64 / count as f64);
-        }
-    }
-    println!("{case} {:.0} {:.0}", best[0], best[1]);
-}
 
 fn main() -> Result<()> {
     let device = Device::opencl(0);

@@ -2,13 +2,11 @@
 //!
 //! Prints `case packrt_ns baseline_ns`.
 
-use std::time::Instant;
-
 use ash::vk::{self, Handle};
 use packrt::device::{KernelSignature, Program};
 use packrt::{DataType, Device, Module, Result, Stream, Tensor, vulkan};
+use packrt_benches::compare;
 
-const ROUNDS: usize = 200;
 const LAUNCHES: usize = 256;
 const COMPUTE: vk::ShaderStageFlags = vk::ShaderStageFlags::COMPUTE;
 const STORAGE: vk::DescriptorType = vk::DescriptorType::STORAGE_BUFFER;
@@ -25,19 +23,6 @@ const SHADER: &[&[u32]] = &[
     &[0x0005_0036, 2, 1, 0, 3],                            // %1 = OpFunction %2 None %3
     &[0x0002_00F8, 4, 0x0001_00FD, 0x0001_0038],           // OpLabel, OpReturn, OpFunctionEnd
 ];
-
-/// Prints the best time for one operation of each side, over rounds of `count` that alternate.
-fn compare(case: &str, count: usize, ours: impl Fn(usize), plain: impl Fn(usize)) {
-    let mut best = [f64::INFINITY; 2];
-    for _ in 0..ROUNDS {
-        for (best, side) in best.iter_mut().zip([&ours as &dyn Fn(usize), &plain]) {
-            let start = Instant::now();
-            side(count);
-            *best = best.min(start.elapsed().as_nanos() as f64 / count as f64);
-        }
-    }
-    println!("{case} {:.0} {:.0}", best[0], best[1]);
-}
 
 /// The hand-written side: one command buffer for each round, and a barrier before each command.
 struct Plain {
