@@ -20,12 +20,17 @@ pub extern "C" fn TVMBackendAllocWorkspace(
     _code: i32,
     _bits: i32,
 ) -> *mut c_void {
-    let mut data = ptr::null_mut();
-    entry("TVMBackendAllocWorkspace", || {
-        data = workspace::allocate(Device::from_c(device_type, device_id), bytes as usize)?;
-        Ok(())
-    });
-    data
+    #[inline(never)]
+    extern "C" fn from_pool(device_type: i32, device_id: i32, bytes: u64) -> *mut c_void {
+        let mut data = ptr::null_mut();
+        entry("TVMBackendAllocWorkspace", || {
+            data = workspace::allocate(Device::from_c(device_type, device_id), bytes as usize)?;
+            Ok(())
+        });
+        data
+    }
+    workspace::try_push(Device::from_c(device_type, device_id), bytes as usize)
+        .unwrap_or_else(|| from_pool(device_type, device_id, bytes))
 }
 
 #[inline]
@@ -34,7 +39,14 @@ pub extern "C" fn TVMBackendFreeWorkspace(
     device_id: i32,
     data: *mut c_void,
 ) -> i32 {
-    raised::status(|| workspace::free(Device::from_c(device_type, device_id), data))
+    #[inline(never)]
+    extern "C" fn to_pool(device_type: i32, device_id: i32, data: *mut c_void) -> i32 {
+        raised::status(|| workspace::free(Device::from_c(device_type, device_id), data))
+    }
+    match workspace::try_pop(Device::from_c(device_type, device_id), data) {
+        true => 0,
+        false => to_pool(device_type, device_id, data),
+    }
 }
 
 /// `TVMParallelGroupEnv`.

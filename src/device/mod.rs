@@ -12,7 +12,6 @@ pub(crate) mod pool;
 mod program;
 mod queue;
 mod runtime;
-mod size_class;
 pub(crate) mod stream;
 pub(crate) mod workspace;
 

@@ -1,18 +1,26 @@
 //! Temporary memory for kernels, which free it by address alone.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
-use std::mem::{self, ManuallyDrop};
+use std::mem::ManuallyDrop;
 
 use super::Runtime;
-use super::pool::{Arena, Block, Purpose};
+use super::pool::{Arena, Block, Purpose, Stack};
 use crate::base::{Device, Lock, Result, error};
+
+/// One thread's workspaces.
+struct Held {
+    /// Serves most requests on the host.
+    stack: Cell<Option<&'static Stack>>,
+    others: RefCell<Vec<Block>>,
+}
 
 struct HandOverAtExit;
 
 thread_local! {
     // No destructor, so that other destructors can still use workspaces.
-    static LIVE: ManuallyDrop<RefCell<Vec<Block>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
+    static HELD: ManuallyDrop<Held> =
+        const { ManuallyDrop::new(Held { stack: Cell::new(None), others: RefCell::new(Vec::new()) }) };
     static EXIT: HandOverAtExit = const { HandOverAtExit };
 }
 
@@ -21,52 +29,68 @@ static ORPHANS: Lock<Vec<Block>> = Lock::new(Vec::new());
 
 impl Drop for HandOverAtExit {
     fn drop(&mut self) {
-        let blocks = with_live(mem::take);
+        let mut blocks = HELD.with(|held| held.others.take());
+        if let (Some(stack), Ok(host)) =
+            (HELD.with(|held| held.stack.take()), Runtime::of(Device::CPU))
+        {
+            blocks.extend(stack.disown(Arena::of(host)));
+        }
         ORPHANS.lock().extend(blocks);
     }
 }
 
-/// Lends the thread's list. Unlike `LocalKey::with`, this lets a block go straight into it.
 #[inline(always)]
-fn with_live<T>(access: impl FnOnce(&mut Vec<Block>) -> T) -> T {
-    let live = LIVE.with(std::ptr::from_ref);
-    // SAFETY: the list has no destructor, so it lasts as long as this thread.
-    access(&mut unsafe { &*live }.borrow_mut())
+fn own_stack() -> Option<&'static Stack> {
+    HELD.with(|held| held.stack.get())
 }
 
+/// A host workspace, if this thread's stack has one ready.
 #[inline(always)]
+pub(crate) fn try_push(device: Device, bytes: usize) -> Option<*mut c_void> {
+    own_stack().filter(|_| device == Device::CPU)?.push(bytes)
+}
+
+/// Frees a workspace if it is on this thread's stack.
+#[inline(always)]
+pub(crate) fn try_pop(device: Device, data: *mut c_void) -> bool {
+    own_stack().is_some_and(|stack| device.is_host() && stack.pop(data))
+}
+
 pub(crate) fn allocate(device: Device, bytes: usize) -> Result<*mut c_void> {
+    if let Some(data) = try_push(device, bytes) {
+        return Ok(data);
+    }
     let block = Arena::of(Runtime::of(device)?).allocate(bytes, Purpose::InStreamOrder)?;
     let data = block.data();
-    with_live(
-        |live| if live.len() < live.capacity() { live.push(block) } else { grow(live, block) },
-    );
+    if EXIT.try_with(|_| ()).is_err() {
+        ORPHANS.lock().push(block);
+        return Ok(data);
+    }
+    HELD.with(|held| {
+        if device.is_host() && held.stack.get().is_none() {
+            held.stack.set(Stack::adopt());
+        }
+        let left = match held.stack.get().filter(|_| device.is_host()) {
+            Some(stack) => stack.push_block(block).err(),
+            None => Some(block),
+        };
+        held.others.borrow_mut().extend(left);
+    });
     Ok(data)
 }
 
-#[cold]
-fn grow(live: &mut Vec<Block>, block: Block) {
-    if EXIT.try_with(|_| ()).is_ok() { live.push(block) } else { ORPHANS.lock().push(block) }
-}
-
-#[inline]
 pub(crate) fn free(device: Device, data: *mut c_void) -> Result<()> {
+    if try_pop(device, data) {
+        return Ok(());
+    }
     let matches =
         |block: &Block| block.data() == data && (device.is_host() || block.device() == device);
     // Kernels free in reverse order.
-    match with_live(|live| live.pop_if(|last| matches(last))) {
-        Some(block) => drop(block),
-        None => free_out_of_order(&matches).ok_or_else(|| {
-            error!(VALUE, "freeing a workspace: this thread holds none at {data:?} on {device}")
-        })?,
-    }
-    Ok(())
-}
-
-#[cold]
-fn free_out_of_order(matches: &dyn Fn(&Block) -> bool) -> Option<()> {
     let remove = |blocks: &mut Vec<Block>| Some(blocks.remove(blocks.iter().rposition(matches)?));
-    with_live(remove).or_else(|| remove(&mut ORPHANS.lock())).map(drop)
+    let block = HELD.with(|held| remove(&mut held.others.borrow_mut()));
+    block.or_else(|| remove(&mut ORPHANS.lock())).map(drop).ok_or_else(|| {
+        error!(VALUE, "freeing a workspace: this thread holds none at {data:?} on {device}")
+    })
 }
 
 /// Runs native code, and frees the workspaces that it leaves behind if it fails.
@@ -74,10 +98,23 @@ fn free_out_of_order(matches: &dyn Fn(&Block) -> bool) -> Option<()> {
 /// Generated code returns early on an error, past its calls to free them.
 #[inline]
 pub(crate) fn reclaiming(native: impl FnOnce() -> i32) -> i32 {
-    let depth = with_live(|live| live.len());
+    let (lent, others) =
+        HELD.with(|held| (held.stack.get().map_or(0, Stack::lent), held.others.borrow().len()));
     let status = native();
     if status != 0 {
-        drop(with_live(|live| live.split_off(depth.min(live.len()))));
+        reclaim(lent, others);
     }
     status
+}
+
+#[cold]
+fn reclaim(lent: u32, others: usize) {
+    if let Some(stack) = own_stack() {
+        stack.pop_all_but(lent);
+    }
+    drop(HELD.with(|held| {
+        let mut blocks = held.others.borrow_mut();
+        let kept = others.min(blocks.len());
+        blocks.split_off(kept)
+    }));
 }

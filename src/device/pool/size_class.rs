@@ -1,6 +1,6 @@
 //! Block sizes: multiples of 128 up to 1 KiB, then four steps to each doubling.
 
-use super::ALLOCATION_ALIGNMENT as GRANULE;
+use crate::device::ALLOCATION_ALIGNMENT as GRANULE;
 
 pub(super) const STEPS_PER_DOUBLING: usize = 4;
 const LINEAR_CLASSES: usize = 8;

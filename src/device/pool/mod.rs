@@ -3,20 +3,24 @@
 //! Idle blocks sit in shards, and each thread has a shard of its own to try first. A shard holds
 //! credit from the cache's limit in advance, so the common path writes to nothing shared.
 
-use std::cell::Cell;
+mod shard;
+mod size_class;
+mod stack;
+
 use std::ffi::c_void;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use shard::{Idle, SHARDS, Shard, own_shard};
+use size_class::STEPS_PER_DOUBLING;
+pub(super) use stack::Stack;
+
 use super::memory::MemoryStats;
-use super::queue::{Clock, Fence};
-use super::size_class::{self, STEPS_PER_DOUBLING};
+use super::queue::Fence;
 use super::stream::Stream;
 use super::{ALLOCATION_ALIGNMENT, Address, Descriptor, MemoryKind, Runtime};
 use crate::base::{Device, ErrorKind, Lock, Result, ensure};
 
-const SHARDS: usize = 16;
 /// The class of a block that is not to be cached.
 const UNCACHED: usize = usize::MAX;
 const DEFAULT_LIMIT: usize = 512 << 20;
@@ -71,83 +75,6 @@ unsafe impl Send for RawBlock {}
 // SAFETY: a shared block only gives out its address.
 unsafe impl Sync for RawBlock {}
 
-struct Idle {
-    block: RawBlock,
-    fence: Fence,
-}
-
-#[derive(Default)]
-struct Bin {
-    /// Blocks that no stream was using when they came back: on the host, all of them.
-    ready: Vec<RawBlock>,
-    fenced: Vec<Idle>,
-    /// The pool's count of fresh allocations when a block last came back.
-    last_use: u64,
-}
-
-#[repr(align(128))]
-struct Shard {
-    bins: Vec<Bin>,
-    cached: usize,
-    /// This shard's part of the limit; never less than `cached`.
-    credit: usize,
-}
-
-impl Shard {
-    #[inline(always)]
-    fn take_ready(&mut self, class: usize) -> Option<RawBlock> {
-        let block = self.bins.get_mut(class)?.ready.pop()?;
-        self.cached -= block.capacity;
-        Some(block)
-    }
-
-    fn take(&mut self, class: usize, viewer: Option<&Arc<Clock>>) -> Option<RawBlock> {
-        self.take_ready(class).or_else(|| {
-            let fenced = &mut self.bins.get_mut(class)?.fenced;
-            let position = fenced.iter().rposition(|idle| idle.fence.has_passed(viewer))?;
-            let block = fenced.swap_remove(position).block;
-            self.cached -= block.capacity;
-            Some(block)
-        })
-    }
-
-    /// Caches a block if that needs neither more credit nor more memory.
-    #[inline(always)]
-    fn put_ready(&mut self, block: RawBlock, now: u64) -> bool {
-        let bin = self.bins.get_mut(block.class);
-        let has_credit = self.cached + block.capacity <= self.credit;
-        let Some(bin) = bin.filter(|bin| has_credit && bin.ready.len() < bin.ready.capacity())
-        else {
-            return false;
-        };
-        bin.ready.push(block);
-        bin.last_use = now;
-        self.cached += block.capacity;
-        true
-    }
-
-    fn put(&mut self, class: usize, idle: Idle, now: u64) {
-        if self.bins.len() <= class {
-            self.bins.resize_with(class + 1, Bin::default);
-        }
-        self.cached += idle.block.capacity;
-        let bin = &mut self.bins[class];
-        bin.last_use = now;
-        if idle.fence.has_passed(None) { bin.ready.push(idle.block) } else { bin.fenced.push(idle) }
-    }
-
-    fn evict(&mut self, class: usize) -> Option<Idle> {
-        let bin = &mut self.bins[class];
-        let idle = bin
-            .ready
-            .pop()
-            .map(|block| Idle { block, fence: Fence::default() })
-            .or_else(|| bin.fenced.pop())?;
-        self.cached -= idle.block.capacity;
-        Some(idle)
-    }
-}
-
 pub(crate) struct Pool {
     kind: MemoryKind,
     shards: [Lock<Shard>; SHARDS],
@@ -166,7 +93,7 @@ impl Pool {
             device_memory.map_or(DEFAULT_LIMIT, |total| DEFAULT_LIMIT.max(total as usize / 4));
         Self {
             kind,
-            shards: [const { Lock::new(Shard { bins: Vec::new(), cached: 0, credit: 0 }) }; SHARDS],
+            shards: [const { Lock::new(Shard::EMPTY) }; SHARDS],
             limit: limit.into(),
             credit: 0.into(),
             held: 0.into(),
@@ -174,18 +101,6 @@ impl Pool {
             allocations: 0.into(),
         }
     }
-}
-
-#[inline(always)]
-fn own_shard() -> usize {
-    thread_local!(static SHARD: Cell<usize> = const { Cell::new(usize::MAX) });
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    SHARD.with(|shard| {
-        if shard.get() == usize::MAX {
-            shard.set(THREADS.fetch_add(1, Relaxed) % SHARDS);
-        }
-        shard.get() % SHARDS
-    })
 }
 
 /// One of a device's pools, together with the device.
@@ -309,36 +224,45 @@ impl Arena {
     #[inline(never)]
     fn cache_or_release(self, block: RawBlock) {
         let idle = Idle { block, fence: self.runtime.fence() };
-        let class = block.class;
-        if class == UNCACHED {
+        if block.class == UNCACHED {
             return self.release(idle);
         }
         let mut shard = self.pool.shards[own_shard()].lock();
         if shard.cached + block.capacity <= shard.credit {
-            return shard.put(class, idle, self.pool.allocations.load(Relaxed));
+            return shard.put(idle, self.pool.allocations.load(Relaxed));
         }
         drop(shard);
-        self.cache_on_new_credit(class, idle);
+        self.cache_on_new_credit(idle);
     }
 
     #[cold]
-    fn cache_on_new_credit(self, class: usize, idle: Idle) {
-        let (pool, size) = (self.pool, idle.block.capacity);
-        let limit = || pool.limit.load(Relaxed);
-        let reserve = || {
-            let raise = |credit: usize| Some(credit + size).filter(|raised| *raised <= limit());
-            pool.credit.fetch_update(Relaxed, Relaxed, raise).is_ok()
+    fn cache_on_new_credit(self, idle: Idle) {
+        let size = idle.block.capacity;
+        let granted = self.take_credit(size) || {
+            let limit = self.pool.limit.load(Relaxed);
+            self.shrink_to(limit.checked_sub(size).unwrap_or(limit));
+            self.take_credit(size)
         };
-        let granted = reserve() || {
-            self.shrink_to(limit().checked_sub(size).unwrap_or(limit()));
-            reserve()
-        };
-        if !granted {
-            return self.release(idle);
-        }
-        let mut shard = pool.shards[own_shard()].lock();
-        shard.credit += size;
-        shard.put(class, idle, pool.allocations.load(Relaxed));
+        if granted { self.cache_with_credit(idle) } else { self.release(idle) }
+    }
+
+    fn take_credit(self, size: usize) -> bool {
+        let within = |raised: &usize| *raised <= self.pool.limit.load(Relaxed);
+        let raise = |credit: usize| Some(credit + size).filter(within);
+        self.pool.credit.fetch_update(Relaxed, Relaxed, raise).is_ok()
+    }
+
+    /// Caches a block for which credit has been taken.
+    fn cache_with_credit(self, idle: Idle) {
+        let mut shard = self.pool.shards[own_shard()].lock();
+        shard.credit += idle.block.capacity;
+        shard.put(idle, self.pool.allocations.load(Relaxed));
+    }
+
+    /// Only the host's pool has any.
+    fn stacks(self) -> &'static [Stack] {
+        let is_host = self.runtime.device.is_host() && self.pool.kind == MemoryKind::Device;
+        if is_host { Stack::all() } else { &[] }
     }
 
     pub(super) fn stats(self) -> MemoryStats {
@@ -348,6 +272,7 @@ impl Arena {
             .shards
             .iter()
             .map(|shard| shard.lock().cached)
+            .chain(self.stacks().iter().map(Stack::idle_bytes))
             .sum::<usize>()
             .min(pool.credit.load(Relaxed));
         MemoryStats {
@@ -368,6 +293,7 @@ impl Arena {
     /// Takes back unused credit, then releases the longest-idle blocks until `target` bytes remain.
     pub(super) fn shrink_to(self, target: usize) {
         let pool = self.pool;
+        self.stacks().iter().for_each(|stack| stack.recall(self));
         let settle = |shard: &mut Shard| {
             pool.credit.fetch_sub(shard.credit - shard.cached, Relaxed);
             shard.credit = shard.cached;
@@ -376,12 +302,7 @@ impl Arena {
         for (index, shard) in pool.shards.iter().enumerate() {
             let mut shard = shard.lock();
             settle(&mut shard);
-            let filled = shard
-                .bins
-                .iter()
-                .enumerate()
-                .filter(|(_, bin)| bin.ready.len() + bin.fenced.len() > 0);
-            bins.extend(filled.map(|(class, bin)| (bin.last_use, index, class)));
+            bins.extend(shard.filled().map(|(last_use, class)| (last_use, index, class)));
         }
         bins.sort_unstable();
         for (_, index, class) in bins {
