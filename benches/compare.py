@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from report import Row, publish, table
@@ -20,7 +20,7 @@ TARGET = Path(os.environ["CARGO_TARGET_DIR"])
 PACKAGES = next(TVM.glob("lib/python3*/site-packages"))
 FIXTURES = ROOT / "tests/fixtures/modern"
 OURS = WORK / "lib/libpackrt_c.so"
-ROUNDS = 3
+ROUNDS = 5
 
 Figures = dict[str, float]
 Command = list[str | Path]
@@ -38,11 +38,15 @@ def parse(text: str) -> Figures:
     return {name: float.fromhex(text) if "x" in text else float(text) for name, text in lines}
 
 
-def in_turn(ours: Callable[[], str], theirs: Callable[[], str]) -> tuple[Figures, Figures]:
-    """The medians of several rounds, in each of which both run."""
+def in_turn(
+    ours: Callable[[], str],
+    theirs: Callable[[], str],
+    pick: Callable[[Iterable[float]], float] = statistics.median,
+) -> tuple[Figures, Figures]:
+    """One figure for each side, from several rounds in each of which both run."""
     rounds = [(parse(ours()), parse(theirs())) for _ in range(ROUNDS)]
     first, second = (
-        {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+        {name: pick(run[name] for run in runs) for name in runs[0]}
         for runs in zip(*rounds, strict=True)
     )
     if first.get("checksum") != second.get("checksum"):
@@ -64,11 +68,13 @@ def row(label: str, both: tuple[Figures, Figures], name: str, target: float | No
 
 
 def calls() -> Iterator[Row]:
-    """The C-level cases."""
+    """The C-level cases. A busy neighbour can double the shortest, so the best round counts."""
     yardstick = WORK / "yardstick"
     libraries = [PACKAGES / "tvm_ffi/lib/libtvm_ffi.so", PACKAGES / "tvm/lib/libtvm_runtime.so"]
     ffi = in_turn(
-        lambda: output([yardstick, "ffi", OURS]), lambda: output([yardstick, "ffi", *libraries])
+        lambda: output([yardstick, "ffi", OURS]),
+        lambda: output([yardstick, "ffi", *libraries]),
+        min,
     )
     classic = in_turn(
         lambda: output([yardstick, "classic", OURS]),
@@ -76,6 +82,7 @@ def calls() -> Iterator[Row]:
             [yardstick, "classic", CLASSIC / "tvm/build/libtvm_runtime.so"],
             LD_LIBRARY_PATH=str(CLASSIC / "stubs"),
         ),
+        min,
     )
     yield row("call, tvm-ffi", ffi, "call", 1.0)
     yield row("call, classic", classic, "call", 1.0)
@@ -134,25 +141,16 @@ def front_ends() -> Iterator[Row]:
     )
     yield Row("MiniLM through `packrt bench`", ours["time"], theirs["time"], 1.0)
 
-    quick = ["--warm-up-time", "0.5", "--measurement-time", "1"]
-    output(
-        [
-            "cargo",
-            "bench",
-            "-q",
-            "--manifest-path",
-            "benches/Cargo.toml",
-            "--bench",
-            "rust_api",
-            "--",
-            *quick,
-        ]
-    )
-    estimates = json.loads((TARGET / "criterion/typed_call/new/estimates.json").read_text())
-    from_c = parse(output([WORK / "yardstick", "ffi", OURS]))["call"]
-    yield Row(
-        "typed Rust call, against our C call", estimates["median"]["point_estimate"], from_c, 1.0
-    )
+    criterion: Command = ["cargo", "bench", "-q", "--manifest-path", "benches/Cargo.toml"]
+    criterion += ["--bench", "rust_api", "--", "--warm-up-time", "0.3", "--measurement-time", "0.5"]
+
+    def typed_call() -> str:
+        output([*criterion, "typed_call"])
+        estimates = json.loads((TARGET / "criterion/typed_call/new/estimates.json").read_text())
+        return f"call {estimates['median']['point_estimate']}"
+
+    both = in_turn(typed_call, lambda: output([WORK / "yardstick", "ffi", OURS]), min)
+    yield row("typed Rust call, against our C call", both, "call", 1.0)
 
     output(
         [TVM / "bin/pip", "install", "-q", "--upgrade", "--target", WORK / "python", "./ffi/python"]

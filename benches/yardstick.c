@@ -89,7 +89,7 @@ static void measure(const char *name, void (*step)(long), int threads) {
   double rounds[ROUNDS];
   for (int r = 0; r < ROUNDS; r++) rounds[r] = round_ns(work, threads) / work.steps;
   qsort(rounds, ROUNDS, sizeof *rounds, ascending);
-  printf("%s %.1f\n", name, rounds[ROUNDS / 2]);
+  printf("%s %.2f\n", name, rounds[ROUNDS / 2]);
 }
 
 /* ---- classic C API ---- */

@@ -1,11 +1,11 @@
 //! How costs grow with size. Prints `case nanoseconds_at_ten_times nanoseconds_at_base` lines.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
+use std::{env, fs};
 
-use packrt::{Device, Model, Module, Tensor, Value, Weights};
+use packrt::{Device, Model, Module, Tensor, Weights};
 
 fn text(text: &str) -> Vec<u8> {
     [&text.len().to_le_bytes(), text.as_bytes()].concat()
@@ -59,45 +59,50 @@ fn program(folder: &Path, functions: usize, copies: usize) -> PathBuf {
     folder.join("program.so")
 }
 
-fn median_nanoseconds(work: impl Fn()) -> u128 {
-    let mut times = [(); 9].map(|()| {
-        let start = Instant::now();
-        work();
-        start.elapsed().as_nanos()
-    });
-    times.sort_unstable();
-    times[4]
-}
-
-fn load_and_call(library: &Path) -> u128 {
-    median_nanoseconds(|| {
-        // SAFETY: the library was made above, and holds no code.
-        let model = Model::new(&unsafe { Module::load(library) }.unwrap(), Device::CPU).unwrap();
-        assert_eq!(model.call::<Value>("f0", (7,)).unwrap().get::<i64>().unwrap(), 7);
-    })
-}
-
-fn load_weights(folder: &Path, tensors: usize, bytes: usize) -> u128 {
+fn weights(folder: &Path, tensors: usize, bytes: usize) -> PathBuf {
     let (path, tensor) =
         (folder.join("weights.params"), Tensor::zeros::<u8>([bytes], Device::CPU).unwrap());
-    (0..tensors)
-        .map(|index| (format!("p_{index}"), tensor.clone()))
-        .collect::<Weights>()
-        .save(&path)
-        .unwrap();
-    median_nanoseconds(|| assert_eq!(Weights::load(&path).unwrap().len(), tensors))
+    let named = (0..tensors).map(|index| (format!("p_{index}"), tensor.clone()));
+    named.collect::<Weights>().save(&path).unwrap();
+    path
+}
+
+fn time_one_load(path: &Path) -> u128 {
+    let start = Instant::now();
+    if path.extension().is_some_and(|ending| ending == "params") {
+        assert!(!Weights::load(path).unwrap().is_empty());
+    } else {
+        // SAFETY: `program` made the library, which holds no code.
+        let model = Model::new(&unsafe { Module::load(path) }.unwrap(), Device::CPU).unwrap();
+        assert_eq!(model.call::<i64>("f0", (7,)).unwrap(), 7);
+    }
+    start.elapsed().as_nanos()
+}
+
+/// Each load has a new process. In an old one, only the smaller load would fit in freed memory.
+fn median_nanoseconds(path: &Path) -> u128 {
+    let mut times = [(); 15].map(|()| {
+        let child = Command::new(env::current_exe().unwrap()).arg(path).output().unwrap();
+        String::from_utf8(child.stdout).unwrap().parse().unwrap()
+    });
+    times.sort_unstable();
+    times[7]
 }
 
 fn main() {
+    if let Some(path) = env::args_os().nth(1) {
+        return print!("{}", time_one_load(path.as_ref()));
+    }
     let temporary = tempfile::tempdir().unwrap();
     let folder = temporary.path();
-    let cases: [(&str, &dyn Fn(usize) -> u128); 4] = [
-        ("functions", &|scale| load_and_call(&program(folder, 1000 * scale, 1))),
-        ("instructions", &|scale| load_and_call(&program(folder, 1, 10_000 * scale))),
-        ("tensors", &|scale| load_weights(folder, 500 * scale, 1024)),
-        ("weight_bytes", &|scale| load_weights(folder, 10, scale << 20)),
+    let cases: [(&str, &dyn Fn(usize) -> PathBuf); 4] = [
+        ("functions", &|scale| program(folder, 1000 * scale, 1)),
+        ("instructions", &|scale| program(folder, 1, 10_000 * scale)),
+        ("tensors", &|scale| weights(folder, 500 * scale, 1024)),
+        ("weight_bytes", &|scale| weights(folder, 10, scale << 20)),
     ];
-    for (name, measure) in cases {
-        println!("{name} {} {}", measure(10), measure(1));
+    for (name, make) in cases {
+        let [larger, base] = [10, 1].map(|scale| median_nanoseconds(&make(scale)));
+        println!("{name} {larger} {base}");
     }
 }
