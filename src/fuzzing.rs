@@ -1,13 +1,25 @@
-//! Lets the fuzzers reach parsers that otherwise only run while native code is being loaded.
+//! Lets the fuzzers reach parsers that otherwise need native code, a driver or a server.
 
 use crate::base::Reader;
-use crate::module::blob::{self, Generation};
+use crate::module::{Generation, blob};
 use crate::{Module, Result};
 
 /// Reads a library's tables and strings, without mapping it.
 #[cfg(target_os = "linux")]
 pub fn parse_library(bytes: &[u8]) -> Result<()> {
     crate::loader::parse_only(bytes)
+}
+
+/// Reads a shader's demands, and compares them with a small device's limits.
+#[cfg(feature = "vulkan")]
+pub fn check_shader(bytes: &[u8]) -> Result<()> {
+    crate::backend::vulkan::check_only(bytes)
+}
+
+/// Reads one reply of a Redis server.
+#[cfg(feature = "redis")]
+pub fn read_redis_reply(bytes: &[u8]) -> Result<()> {
+    crate::device::cache::Redis::read_only(bytes)
 }
 
 /// Decodes an embedded module tree, from its length on, around a library with no functions.

@@ -32,7 +32,7 @@
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("packrt needs a 64-bit little-endian target");
 
-// Each layer uses only those above it, apart from three tables fetched from `builtins`.
+// Each layer uses only those listed before it, apart from three tables fetched from `builtins`.
 mod base;
 
 mod object;
@@ -73,10 +73,12 @@ pub use device::memory::MemoryStats;
 pub use device::stream::{Event, Stream};
 pub use function::registry::{self, register};
 pub use function::{Arguments, Function, IntoFunction};
+#[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use loader::LoadOptions;
 pub use model::{Model, Port, Signature};
 pub use module::Module;
+#[doc(no_inline)]
 pub use num_complex::Complex;
 pub use object::{Argument, FromValue, IntoValue, Parameter, Shape, Value, ValueKind, ValueRef};
 pub use tensor::{ReadGuard, Tensor, TensorRef, WriteGuard};

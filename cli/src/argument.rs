@@ -37,8 +37,6 @@ impl Argument {
             Self::Scalar(Value::new(integer)?)
         } else if let Ok(float) = word.parse::<f64>() {
             Self::Scalar(Value::new(float)?)
-        } else if std::path::Path::new(text).exists() {
-            Self::Input(text.into(), None)
         } else {
             return invalid(
                 "expected FILE.npy, FILE.npy:DTYPE, a number, true, false, out:DTYPE:SHAPE or params",

@@ -1,9 +1,11 @@
 //! From command-line options to a function and its arguments.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
-use packrt::{Device, Error, Function, Model, Module, Result, Tensor, Value, Weights};
+use packrt::{Device, Function, Model, Module, Result, Tensor, Value, Weights};
 
 use crate::argument::Argument;
 use crate::{invalid, npy};
@@ -50,6 +52,13 @@ pub struct Call {
 const RELAX: &str = "relax.VMExecutable";
 const GRAPH: &str = "GraphExecutorFactory";
 
+/// Stops past any size that the runtime accepts, as the file may be endless.
+fn read_file(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(257 << 20).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
 impl Options {
     pub fn load(&self) -> Result<Loaded> {
         self.device.info()?;
@@ -63,7 +72,7 @@ impl Options {
         let holds = |kind| module.tree().iter().any(|part| part.kind() == kind);
         let model = match &self.graph {
             Some(path) => {
-                let json = std::fs::read(path).map_err(Error::from);
+                let json = read_file(path);
                 Some(
                     json.and_then(|json| Model::from_graph(&module, json, self.device))
                         .map_err(|error| error.context(path.display()))?,

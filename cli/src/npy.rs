@@ -11,10 +11,35 @@ use packrt::{Complex, DataType, Element, Result, Tensor, f16};
 
 use crate::invalid;
 
+/// The header's bytes. npyz trusts its length, and takes exponential time over nested brackets.
+fn read_header(file: &mut impl Read) -> Result<Vec<u8>> {
+    const LONGEST: u32 = 1 << 16;
+    const MOST_BRACKETS: usize = 8;
+    let mut header = Vec::new();
+    file.take(12).read_to_end(&mut header)?;
+    let end = match header[..] {
+        [0x93, b'N', b'U', b'M', b'P', b'Y', 1, _, a, b, _, _] => {
+            10 + u32::from_le_bytes([a, b, 0, 0])
+        }
+        [0x93, b'N', b'U', b'M', b'P', b'Y', _, _, a, b, c, d] => {
+            u32::from_le_bytes([a, b, c, d]).saturating_add(12)
+        }
+        _ => return Ok(header),
+    };
+    if end > LONGEST {
+        return invalid(format!("expected a header of at most {LONGEST} bytes, got {end}"));
+    }
+    file.take(end.saturating_sub(12).into()).read_to_end(&mut header)?;
+    if header.iter().filter(|byte| b"([{".contains(byte)).count() > MOST_BRACKETS {
+        return invalid("expected an array of numbers, got records or a damaged header");
+    }
+    Ok(header)
+}
+
 /// Reads a file in any order and byte order. With `bits_as`, its elements are taken as that type.
 pub fn read(path: &Path, bits_as: Option<DataType>) -> Result<Tensor> {
     let mut file = BufReader::new(File::open(path)?);
-    let header = NpyHeader::from_reader(&mut file)
+    let header = NpyHeader::from_reader(&read_header(&mut file)?[..])
         .or_else(|cause| invalid(format!("expected a .npy file: {cause}")))?;
     let DType::Plain(stored) = header.dtype() else {
         return invalid("expected an array of numbers, got records");

@@ -55,7 +55,7 @@ fn collect_leaves(value: &Value, tensors: &mut Vec<Tensor>, others: &mut Vec<Val
                 value.get::<Shape>()?.iter().map(|extent| *extent as i64).collect();
             tensors.push(Tensor::from_slice(&extents, [extents.len()])?);
         }
-        ValueKind::Array => value
+        ValueKind::Tuple => value
             .get::<&[Value]>()?
             .iter()
             .try_for_each(|item| collect_leaves(item, tensors, others))?,

@@ -216,3 +216,17 @@ fn the_transcript_in_the_manual_is_what_it_prints() {
         assert_eq!(packrt(&words.replace("tests/fixtures/", "")), (0, printed.to_owned()));
     }
 }
+
+#[test]
+fn endless_files_and_lying_headers_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("x.npy");
+    let nested = [&b"\x93NUMPY\x01\0\x64\0"[..], &[b'['; 50], &[b']'; 50]].concat();
+    for (content, phrase) in
+        [(&nested[..], "damaged header"), (b"\x93NUMPY\x02\0\xff\xff\xff\xff{", "at most 65536")]
+    {
+        std::fs::write(&path, content).unwrap();
+        expect(&format!("run modern/mlp.so {}", path.display()), 1, &[phrase]);
+    }
+    expect("run classic/mlp.so --graph /dev/zero", 1, &["bytes of JSON"]);
+}

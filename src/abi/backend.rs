@@ -33,8 +33,10 @@ pub extern "C" fn TVMBackendAllocWorkspace(
         .unwrap_or_else(|| from_pool(device_type, device_id, bytes))
 }
 
+/// # Safety
+/// Nothing uses the workspace any more.
 #[inline]
-pub extern "C" fn TVMBackendFreeWorkspace(
+pub unsafe extern "C" fn TVMBackendFreeWorkspace(
     device_type: i32,
     device_id: i32,
     data: *mut c_void,

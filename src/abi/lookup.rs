@@ -6,11 +6,12 @@ use std::sync::{Arc, Weak};
 
 use super::classic::ClassicObject;
 use super::pointers::{Out, Text, produce};
-use crate::base::{Lock, Result, error, forever, locked};
-use crate::function::{Function, registry};
-use crate::module::blob::Generation;
+use crate::base::{Error, Lock, Result, briefly, error, forever};
+use crate::function::registry::{self, Callee};
+use crate::function::{Callable, Function};
+use crate::module::Generation;
 use crate::module::{Imports, Module};
-use crate::object::{Object, ValueRef};
+use crate::object::{Object, Value, ValueRef};
 
 /// Tells a context from a module handle, which TVM accepts in its place.
 const MARK: u64 = u64::from_be_bytes(*b"packrtcx");
@@ -83,28 +84,60 @@ impl Lent {
     }
 }
 
+/// Stands in for a callee, since code that has cached it may be called after its module has gone.
+///
+/// The callee is released with the module. After that, the registry is asked at each call.
+struct StandIn {
+    name: Box<str>,
+    callee: Weak<Function>,
+}
+
+impl Callable for StandIn {
+    fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        match self.callee.upgrade() {
+            Some(callee) => callee.call_packed(args),
+            None => {
+                let callee = registry::lookup(self.name.as_bytes());
+                callee.ok_or_else(|| missing(&self.name))?.call_packed(args)
+            }
+        }
+    }
+}
+
+fn missing(name: &str) -> Error {
+    error!(
+        KEY,
+        "the library calls `{name}`, which is neither in its imports nor a registered global function"
+    )
+}
+
 /// A handle that the caller may cache without owning it. Asking again lends the same one.
 fn lend(scope: &Scope, generation: Generation, name: &str) -> Result<*mut c_void> {
-    /// By address. These outlive every module, as code that a library registered may call them.
-    static GLOBALS: Lock<BTreeMap<(Generation, usize), Lent>> = Lock::new(BTreeMap::new());
+    /// Built-ins by their address, and stand-ins that belong to no module.
+    static SHARED: Lock<BTreeMap<(Generation, String, usize), Lent>> = Lock::new(BTreeMap::new());
 
     let (generation, imports) = scope.resolve(generation)?;
-    if let Some(imports) = imports
-        && let Some(function) = imports.find(name)?
-    {
-        let mut lent = locked(&imports.lent);
+    let key = |identity| (generation, name.to_owned(), identity);
+    let share = |identity, function| {
         let fresh = Lent::new(generation, function)?;
-        let keep = || (fresh.handle().expose_provenance(), Box::new(fresh) as _);
-        let (handle, _) = lent.entry((generation, name.to_owned())).or_insert_with(keep);
-        return Ok(std::ptr::with_exposed_provenance_mut(*handle));
-    }
-    let function = registry::lookup(name.as_bytes()).ok_or_else(|| {
-        error!(KEY, "the library calls `{name}`, which is neither in its imports nor a registered global function")
-    })?;
-    let key = (generation, function.object().as_ptr().addr());
-    // If the table has the function already, this is not its last reference.
-    let fresh = Lent::new(generation, function)?;
-    Ok(GLOBALS.lock().entry(key).or_insert(fresh).handle())
+        Ok(SHARED.lock().entry(key(identity)).or_insert(fresh).handle())
+    };
+    let stand_in = |callee| Function::from_callable(StandIn { name: name.into(), callee });
+    let address = |function: &Function| function.object().as_ptr().addr();
+    let (identity, callee) = match imports.as_ref().map(|imports| imports.find(name)).transpose()? {
+        Some(Some(imported)) => (0, imported),
+        _ => match registry::callee(name).ok_or_else(|| missing(name))? {
+            Callee::BuiltIn(function) => return share(address(&function), function),
+            Callee::Registered(function) => (address(&function), function),
+        },
+    };
+    let Some(imports) = imports else { return share(0, stand_in(Weak::new())) };
+
+    let callee = Arc::new(callee);
+    let fresh = Lent::new(generation, stand_in(Arc::downgrade(&callee)))?;
+    let keep = || (forever(Box::new(fresh)).handle().expose_provenance(), callee.clone());
+    let handle = briefly(&imports.lent, |lent| lent.entry(key(identity)).or_insert_with(keep).0);
+    Ok(std::ptr::with_exposed_provenance_mut(handle))
 }
 
 /// Classic libraries call this, and so do those of TVM 0.25; each gets its own kind of handle.

@@ -2,7 +2,7 @@
 
 use super::backend::launch_without_barrier;
 use crate::base::Lock;
-use crate::module::blob::Generation;
+use crate::module::Generation;
 
 /// Everything that the expansion of [`export_c_symbols!`](crate::export_c_symbols) names.
 pub mod prelude {

@@ -5,6 +5,8 @@ pub(crate) mod cpu;
 pub(crate) mod cuda;
 #[cfg(any(feature = "cuda", feature = "rocm"))]
 mod cuda_family;
+#[cfg(any(feature = "cuda", feature = "opencl", feature = "rocm", feature = "vulkan"))]
+mod driver_file;
 #[cfg(feature = "metal")]
 pub(crate) mod metal;
 #[cfg(feature = "opencl")]

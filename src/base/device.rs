@@ -58,7 +58,8 @@ impl FromStr for DeviceKind {
 
     fn from_str(text: &str) -> Result<Self> {
         let known = NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text));
-        known.map(|(code, _)| Self(*code)).ok_or_else(|| {
+        let numbered = || text.strip_prefix("device_type_")?.parse().ok();
+        known.map(|(code, _)| *code).or_else(numbered).map(Self).ok_or_else(|| {
             error!(VALUE, "expected cpu, cuda, rocm, metal, opencl or vulkan, got {text:?}")
         })
     }

@@ -42,9 +42,23 @@ pub(crate) fn read_json(path: &Path) -> Result<Json> {
     parse_json(&text)
 }
 
+/// Bounds what parsing will allocate. Punctuation inside strings counts too.
+pub(crate) fn check_json_size(text: &[u8]) -> Result<()> {
+    let count = |marks: &[u8]| text.iter().filter(|byte| marks.contains(byte)).count();
+    let within = |found: usize, limit: usize, what| {
+        ensure!(found <= limit, VALUE, "expected at most {limit} {what} of JSON, got {found}");
+        Ok(())
+    };
+    within(text.len(), limits::JSON_BYTES as usize, "bytes")?;
+    if text.len() > limits::JSON_OBJECTS {
+        within(count(b"{"), limits::JSON_OBJECTS, "objects")?;
+        within(count(b"[,:"), limits::JSON_ITEMS, "keys and values")?;
+    }
+    Ok(())
+}
+
 pub(crate) fn parse_json(text: &[u8]) -> Result<Json> {
-    let limit = limits::JSON_BYTES;
-    ensure!(text.len() as u64 <= limit, VALUE, "expected at most {limit} bytes of JSON");
+    check_json_size(text)?;
     serde_json::from_slice(text.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(text))
         .map_err(|cause| error!(VALUE, "invalid JSON: {cause}"))
 }
@@ -83,7 +97,10 @@ impl JsonExt for Json {
     }
 
     fn text(&self, what: &str) -> Result<&str> {
-        self.as_str().ok_or_else(|| mismatch(what, "a string", self))
+        let text = self.as_str().ok_or_else(|| mismatch(what, "a string", self))?;
+        let (len, limit) = (text.len(), limits::NAME_BYTES);
+        ensure!(len <= limit, VALUE, "expected at most {limit} bytes for `{what}`, got {len}");
+        Ok(text)
     }
 
     fn size(&self, what: &str) -> Result<usize> {

@@ -13,11 +13,15 @@ pub(crate) fn generation() -> u32 {
     GENERATION.load(Ordering::Relaxed)
 }
 
+pub(super) fn watch() {
+    #[cfg(unix)]
+    handlers::install();
+}
+
 /// Makes every later `fork` wait for `flag`, so that the child finds it free.
 #[cold]
 pub(super) fn enrol(flag: &'static Flag) {
-    #[cfg(unix)]
-    handlers::install();
+    watch();
     let mut flags = FLAGS.lock_unenrolled();
     if !flag.enrolled.load(Ordering::Relaxed) {
         flags.push(flag);

@@ -4,15 +4,21 @@
 pub(crate) const RANK: usize = 64;
 /// Depth of nested tuples in a call, and of a module's import tree.
 pub(crate) const NESTING: usize = 128;
+/// Items in a tuple and in all the tuples inside it.
+pub(crate) const TUPLE_ITEMS: usize = 1 << 24;
 /// Bytes in a name read from a file.
 pub(crate) const NAME_BYTES: usize = 1 << 16;
 /// Bytes in a JSON document.
 pub(crate) const JSON_BYTES: u64 = 256 << 20;
+/// Objects in a JSON document, each of which takes about 700 bytes once parsed.
+pub(crate) const JSON_OBJECTS: usize = 1 << 19;
+/// Keys and values in a JSON document.
+pub(crate) const JSON_ITEMS: usize = 1 << 22;
 /// Parameters of a model function whose file gives no names for them.
 pub(crate) const UNNAMED_PARAMETERS: usize = 64;
 /// Registers of one model function.
 pub(crate) const REGISTERS: usize = 1 << 22;
-/// Registers of all the unfinished functions of one model call.
+/// Registers of all the unfinished functions of one thread.
 pub(crate) const STACK_REGISTERS: usize = 1 << 24;
 /// Unfinished bytecode functions in one model call.
 pub(crate) const CALL_DEPTH: usize = 100_000;

@@ -1,6 +1,6 @@
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{hint, thread};
@@ -10,6 +10,39 @@ use super::fork;
 /// Locks a standard mutex. Nothing here leaves data half-changed when it panics.
 pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Locks one object's mutex so that `fork` never finds it held. [`Lock`]'s rules bind `access`.
+pub(crate) fn briefly<T, R>(mutex: &Mutex<T>, access: impl FnOnce(&mut T) -> R) -> R {
+    static NO_FORK: Lock<()> = Lock::new(());
+    let _no_fork = NO_FORK.lock();
+    access(&mut locked(mutex))
+}
+
+/// Lets threads do something slow one at a time. A forked child finds it free.
+pub(crate) struct Turn(AtomicU32);
+
+pub(crate) struct TurnGuard(&'static Turn);
+
+impl Turn {
+    pub(crate) const fn new() -> Self {
+        Self(AtomicU32::new(0))
+    }
+
+    pub(crate) fn take(&'static self) -> TurnGuard {
+        fork::watch();
+        let this_process = fork::generation() + 1;
+        while self.0.swap(this_process, Ordering::Acquire) == this_process {
+            thread::sleep(Duration::from_micros(100));
+        }
+        TurnGuard(self)
+    }
+}
+
+impl Drop for TurnGuard {
+    fn drop(&mut self) {
+        self.0.0.store(0, Ordering::Release);
+    }
 }
 
 /// A lock for process-wide tables that is never inherited in the locked state by `fork`.

@@ -10,6 +10,7 @@ mod forever;
 pub(crate) mod fork;
 pub(crate) mod limits;
 mod lock;
+pub(crate) mod pages;
 mod reader;
 
 pub use device::{Device, DeviceKind};
@@ -18,7 +19,7 @@ pub use element::Element;
 pub(crate) use error::{Context, catch_panic, ensure, error, fail};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use forever::forever;
-pub(crate) use lock::{Lock, LockGuard, locked};
+pub(crate) use lock::{Lock, LockGuard, Turn, briefly, locked};
 pub(crate) use reader::Reader;
 
 /// A map with a fast hasher that is seeded against collision attacks.

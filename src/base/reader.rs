@@ -106,12 +106,20 @@ impl<'a> Reader<'a> {
         (0..self.count(item_bytes)?).map(|_| item(self)).collect()
     }
 
-    pub(crate) fn take(&mut self, len: usize) -> Result<Vec<u8>> {
+    /// `count` plain numbers. Every supported target has the files' byte order.
+    pub(crate) fn take<T: bytemuck::Pod>(&mut self, count: usize) -> Result<Vec<T>> {
+        let len = count.saturating_mul(size_of::<T>());
         self.require(len as u64)?;
-        let mut bytes = bytemuck::try_zeroed_vec(len)
+        let mut items = bytemuck::try_zeroed_vec(count)
             .map_err(|()| error!(OUT_OF_MEMORY, "cannot allocate {len} bytes on cpu"))?;
-        self.fill(&mut bytes)?;
-        Ok(bytes)
+        self.fill(bytemuck::cast_slice_mut(&mut items))?;
+        Ok(items)
+    }
+
+    /// A count and that many integers.
+    pub(crate) fn words(&mut self) -> Result<Vec<i64>> {
+        let count = self.count(8)?;
+        self.take(count)
     }
 
     pub(crate) fn bytes(&mut self) -> Result<Vec<u8>> {

@@ -68,7 +68,7 @@ fn render(value: &ValueRef<'_>, depth: usize) -> Result<String> {
         ValueKind::Tensor => value.get::<TensorRef<'_>>()?.to_string(),
         ValueKind::String => value.get()?,
         ValueKind::Shape => format!("{:?}", value.extents().unwrap_or_default()),
-        ValueKind::Array if depth < limits::NESTING => {
+        ValueKind::Tuple if depth < limits::NESTING => {
             let items = value.get::<&[Value]>()?.iter().map(|item| render(item.view(), depth + 1));
             format!("({})", items.collect::<Result<Vec<_>>>()?.join(", "))
         }

@@ -19,7 +19,7 @@ use crate::device::Backend;
 use crate::function::registry::Origin;
 use crate::function::{Callable, Function, Packed};
 use crate::model::{graph, relax};
-use crate::module::blob::Generation::{Classic, Ffi};
+use crate::module::Generation::{Classic, Ffi};
 use crate::module::blob::Loader;
 use crate::module::const_loader;
 use crate::module::device::formats;
@@ -98,7 +98,7 @@ impl Callable for Builtin {
 }
 
 pub(crate) fn functions() -> impl Iterator<Item = (&'static str, Function, Origin)> {
-    let tables = [(SAFE, Origin::Program), (UNSAFE, Origin::Unsafe)].into_iter();
+    let tables = [(SAFE, Origin::BuiltIn), (UNSAFE, Origin::Unsafe)].into_iter();
     let entries = tables.flat_map(|(tables, origin)| {
         tables.iter().copied().flatten().map(move |entry| (*entry, origin))
     });

@@ -7,8 +7,8 @@ use super::{Entry, nothing};
 use crate::base::{Context, Device, Result, ensure, file};
 use crate::function::{Function, Packed, registry};
 use crate::model::graph::{self, Graph, GraphModel};
+use crate::module::Generation;
 use crate::module::Module;
-use crate::module::blob::Generation;
 use crate::module::device::formats;
 use crate::object::{Value, ValueKind};
 

@@ -9,7 +9,7 @@ use crate::abi::classic::expect_global_scope;
 use crate::base::{Context, DataType, Device, Result, error};
 use crate::device::pool::Purpose;
 use crate::function::{Function, Packed};
-use crate::model::relax::VmContext;
+use crate::model::relax::{Closure, VmContext};
 use crate::object::{Value, ValueKind, ValueRef};
 use crate::tensor::{Scalar, Storage, Tensor, TensorRef, layout};
 
@@ -126,20 +126,9 @@ fn tuple_reset_item(args: Packed<'_>) -> Result<Value> {
     unsafe { args.at(0)?.reset_item(args.get(1)?) }.map(nothing).context(|| args.name)
 }
 
-/// The captured values go after a call's own arguments.
 fn make_closure(args: Packed<'_>) -> Result<Value> {
-    let function: Function = args.get(0)?;
-    let captured = args.rest(1)?.iter().map(ValueRef::keep).collect::<Result<Vec<_>>>()?;
-    let call = move |given: &[ValueRef<'_>]| {
-        function.call_packed(
-            &given
-                .iter()
-                .copied()
-                .chain(captured.iter().map(Value::as_ref))
-                .collect::<SmallVec<[_; 8]>>(),
-        )
-    };
-    Ok(Function::packed(call).into())
+    args.get::<Function>(0)?;
+    Ok(Function::from_callable(Closure::new(args.values.iter().map(ValueRef::keep))?).into())
 }
 
 /// Calls a kernel with its last argument, a shape, spread into integers.

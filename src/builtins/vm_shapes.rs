@@ -94,7 +94,7 @@ fn check_shape_info(args: Packed<'_>) -> Result<Value> {
 }
 
 fn check_tuple_info(args: Packed<'_>) -> Result<Value> {
-    expect_kind(args, ValueKind::Array, "a tuple")?;
+    expect_kind(args, ValueKind::Tuple, "a tuple")?;
     expect_size(args, args.get::<&[Value]>(0)?.len(), "items in the tuple")
 }
 

@@ -9,7 +9,7 @@ use crate::base::{Result, fail};
 /// One device of a back end: a thin layer over its driver.
 ///
 /// The runtime checks bounds, skips empty operations, enforces the limits in
-/// [`info`](Self::info), caches allocations and keeps memory alive while a stream uses it. Methods
+/// [`info`](Self::info), pools allocations and keeps memory alive while a stream uses it. Methods
 /// added later will have defaults.
 ///
 /// # Safety
@@ -25,7 +25,7 @@ pub unsafe trait DeviceApi: Any + Send + Sync {
     /// only asked for if `info` lists it, and the result is a host pointer to initialised memory.
     ///
     /// # Errors
-    /// [`OUT_OF_MEMORY`](crate::ErrorKind::OUT_OF_MEMORY) makes the runtime empty its cache and retry.
+    /// [`OUT_OF_MEMORY`](crate::ErrorKind::OUT_OF_MEMORY) makes the runtime empty its pool and retry.
     fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<NonNull<c_void>>;
 
     /// Frees an allocation.

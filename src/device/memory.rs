@@ -11,12 +11,12 @@ pub struct MemoryStats {
     /// Lent to tensors, models and workspaces, after rounding up.
     pub in_use: usize,
     /// Idle, and kept for reuse.
-    pub cached: usize,
-    /// The most that may be cached.
-    pub cache_limit: usize,
-    /// The highest sum of `in_use` and `cached` so far.
+    pub pooled: usize,
+    /// The most that may be pooled.
+    pub pool_limit: usize,
+    /// The highest sum of `in_use` and `pooled` so far.
     pub peak: usize,
-    /// How many requests went past the cache to the system or the driver.
+    /// How many requests went past the pool to the system or the driver.
     pub allocations: u64,
     /// Copied so far to give kernels the alignment and layout that they assume.
     pub staged: u64,
@@ -31,7 +31,7 @@ impl Device {
         Ok(Arena::of(Runtime::of(self)?).stats())
     }
 
-    /// Gives every cached block back to the system or the driver.
+    /// Gives every idle block back to the system or the driver.
     ///
     /// # Errors
     /// If the device is absent.
@@ -46,7 +46,7 @@ impl Device {
     ///
     /// # Errors
     /// If the device is absent.
-    pub fn set_cache_limit(self, bytes: usize) -> Result<()> {
+    pub fn set_pool_limit(self, bytes: usize) -> Result<()> {
         let runtime = Runtime::of(self)?;
         for arena in [Arena::of(runtime), Arena::pinned(runtime)] {
             arena.set_limit(bytes);

@@ -27,7 +27,7 @@ impl Program {
     }
 }
 
-/// How a device kernel is called: its parameters, then one integer for each launch tag.
+/// How a device kernel is called: its parameters, then an integer for each launch tag that has a size.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct KernelSignature {
@@ -66,6 +66,9 @@ pub enum KernelArgument {
 }
 
 /// A launch that is within the device's limits. No extent is zero.
+///
+/// Only CUDA and ROCm devices get cluster and cooperative launches. A field that a later release
+/// adds can be ignored, unless the back end has asked for it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Launch<'a> {

@@ -173,7 +173,7 @@ impl Runtime {
     }
 
     /// The back end's own type, for its interop functions.
-    #[allow(dead_code, reason = "unused when every GPU back end is turned off")]
+    #[allow(dead_code, reason = "only OpenCL and Vulkan use it")]
     pub(crate) fn backend<T: DeviceApi>(&self) -> Result<&T> {
         let api: &dyn Any = &*self.api;
         api.downcast_ref()

@@ -18,7 +18,7 @@ thread_local! {
 ///
 /// Kernels, models and copies use the calling thread's [current](Self::current) stream. Work on
 /// the CPU is done before its call returns, so there streams only keep time. Dropping the last
-/// clone waits for the stream's work.
+/// clone may block; to know that the work has ended, call [`synchronize`](Self::synchronize).
 #[derive(Clone)]
 pub struct Stream(Arc<Owner>);
 
@@ -44,6 +44,9 @@ impl Stream {
     }
 
     /// Uses the application's `CUstream`, `hipStream_t`, `cl_command_queue` or `MTLCommandQueue`.
+    ///
+    /// Adopt a stream once and keep the result, as dropping it may block. A thread holds a clone of
+    /// its current stream.
     ///
     /// # Safety
     /// `native` is an in-order stream of `device`, and stays valid until the last clone is dropped.

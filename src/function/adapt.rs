@@ -127,7 +127,7 @@ impl<'a> Adapter<'a> {
         ensure!(depth <= limit, RECURSION, "tuples are nested more than {limit} deep");
         let replacement = match value.kind() {
             ValueKind::Tensor => self.adapt_tensor(value, value.get()?, depth)?,
-            ValueKind::Array => self.adapt_items(value.get()?, depth + 1)?,
+            ValueKind::Tuple => self.adapt_items(value.get()?, depth + 1)?,
             ValueKind::Map => {
                 for item in value.entries()?.into_iter().flat_map(|(key, item)| [key, item]) {
                     self.adapt(item.view(), depth + 1)?;

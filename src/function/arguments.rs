@@ -1,26 +1,30 @@
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+
 use smallvec::SmallVec;
 
 use crate::base::{Context, Error, Result, error};
 use crate::object::convert::for_each_tuple;
 use crate::object::{Argument, FromValue, Value, ValueRef};
 
-/// The arguments of a call: a tuple of up to twelve [`Argument`]s, or a slice of any length. Sealed.
+/// The arguments of a call: a tuple of up to twelve [`Argument`]s, or an array, a slice or
+/// a `&Vec` of any length. Sealed.
 ///
 /// A single argument is written `(x,)`, and none `()`.
 pub trait Arguments: sealed::Arguments {}
 impl<T: sealed::Arguments> Arguments for T {}
 
 mod sealed {
-    use super::{Result, Value, ValueRef};
+    use super::{Result, ValueRef};
 
     pub trait Arguments {
-        fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>) -> Result<Value>;
+        fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<()>) -> Result<()>;
     }
 }
 
 impl sealed::Arguments for () {
     #[inline]
-    fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>) -> Result<Value> {
+    fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<()>) -> Result<()> {
         call(&[])
     }
 }
@@ -36,8 +40,21 @@ fn lend<'a>(
     Ok(unsafe { ValueRef::from_raw(raw) })
 }
 
+/// Implements `Arguments` for what can be viewed as a slice.
+macro_rules! sequences {
+    ($(<$(const $len:ident)?> $sequence:ty),*) => {$(
+        impl<T: Argument, $(const $len: usize)?> sealed::Arguments for $sequence {
+            fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<()>) -> Result<()> {
+                self.as_slice().lend_all(call)
+            }
+        }
+    )*};
+}
+
+sequences!(<const N> [T; N], <const N> &[T; N], <> &Vec<T>);
+
 impl<T: Argument> sealed::Arguments for &[T] {
-    fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>) -> Result<Value> {
+    fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<()>) -> Result<()> {
         let mut temporaries = SmallVec::<[Value; 8]>::from_elem(Value::NONE, self.len());
         let lent = self.iter().zip(&mut temporaries).enumerate();
         let lent =
@@ -46,13 +63,25 @@ impl<T: Argument> sealed::Arguments for &[T] {
     }
 }
 
+/// What a `T` builds in order to lend itself. Where that is nothing, it compiles to nothing.
+struct Temporary<T: Argument>(ManuallyDrop<Value>, PhantomData<T>);
+
+impl<T: Argument> Drop for Temporary<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if T::BUILDS {
+            *self.0 = Value::NONE;
+        }
+    }
+}
+
 macro_rules! tuple {
     ($($name:ident $index:tt)+) => {
         impl<$($name: Argument),+> sealed::Arguments for ($($name,)+) {
             #[inline]
-            fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>) -> Result<Value> {
-                let mut temporaries = ($({ let _ = $index; Value::NONE },)+);
-                call(&[$(lend(&self.$index, &mut temporaries.$index, $index)?),+])
+            fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<()>) -> Result<()> {
+                let mut temporaries = ($(Temporary::<$name>(ManuallyDrop::default(), PhantomData),)+);
+                call(&[$(lend(&self.$index, &mut temporaries.$index.0, $index)?),+])
             }
         }
     };
@@ -115,7 +144,7 @@ impl<'a> Packed<'a> {
     }
 
     #[inline(always)]
-    fn wrong_count(self, qualifier: &str, expected: usize) -> Error {
+    pub(super) fn wrong_count(self, qualifier: &str, expected: usize) -> Error {
         wrong_count(self.name, qualifier, expected, self.len())
     }
 }

@@ -1,6 +1,6 @@
 use super::{Function, Packed};
 use crate::object::convert::for_each_tuple;
-use crate::object::{IntoValue, Parameter};
+use crate::object::{IntoValue, Parameter, ValueRef};
 
 /// A closure that [`Function::new`] accepts, or a [`Function`]. This trait is sealed.
 ///
@@ -32,17 +32,24 @@ macro_rules! closure {
             Output: IntoValue,
             $($name: Parameter,)*
         {
+            #[allow(non_snake_case, reason = "a variable for each type")]
             fn into_function(self, name: &str) -> Function {
                 #[inline(always)]
-                #[allow(non_snake_case, clippy::too_many_arguments, reason = "one for each type")]
+                #[allow(clippy::too_many_arguments, reason = "one for each type")]
                 fn apply<Output, $($name),*>(closure: &impl Fn($($name),*) -> Output, $($name: $name),*) -> Output {
                     closure($($name),*)
                 }
-                let name = Box::<str>::from(name);
-                Function::packed(move |values| {
-                    let args = Packed { name: &name, values };
-                    args.expect_len(<[usize]>::len(&[$($index),*]))?;
-                    apply(&self, $(args.get::<$name::Borrowed<'_>>($index)?),*).into_value()
+                // Boxed, the closure may have any alignment.
+                let (closure, name) = (Box::new(self), Box::<str>::from(name));
+                Function::from_callable(move |values: &[ValueRef<'_>]| {
+                    // Only a failure reads the name.
+                    let args = || Packed { name: &name, values };
+                    let [$($name),*] = values else {
+                        return Err(args().wrong_count("", <[usize]>::len(&[$($index),*])));
+                    };
+                    $(let $name: $name::Borrowed<'_> =
+                        $name.get().map_err(|cause| args().at_fault($index, cause))?;)*
+                    apply(&*closure, $($name),*).into_value()
                 })
             }
         }

@@ -38,7 +38,7 @@ struct Entries {
     from_c: SafeCall,
     /// C++ callers use this in place of `from_c` unless it is null.
     from_cpp: usize,
-    from_rust: unsafe fn(&Object, &[ValueRef<'_>]) -> Result<Value>,
+    from_rust: unsafe fn(&Object, &[ValueRef<'_>], &mut Value) -> Result<()>,
     body_type: TypeId,
 }
 
@@ -101,7 +101,9 @@ impl Function {
     /// If the function fails, or its result is not an `R`.
     #[inline]
     pub fn call<R: for<'a> FromValue<'a>>(&self, args: impl Arguments) -> Result<R> {
-        args.lend_all(|args| self.call_packed(args))?.get().context(|| "the function's result")
+        let mut result = Value::NONE;
+        args.lend_all(|args| self.call_into(args, &mut result))?;
+        result.get().context(|| "the function's result")
     }
 
     /// Calls the function and discards any result, as for a kernel that writes to its arguments.
@@ -110,7 +112,8 @@ impl Function {
     /// If the function fails.
     #[inline]
     pub fn run(&self, args: impl Arguments) -> Result<()> {
-        args.lend_all(|args| self.call_packed(args)).map(drop)
+        let mut result = Value::NONE;
+        args.lend_all(|args| self.call_into(args, &mut result))
     }
 
     /// Calls the function with values as they are, converting neither them nor the result.
@@ -119,16 +122,24 @@ impl Function {
     /// If the function fails.
     #[inline]
     pub fn call_packed(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        let mut result = Value::NONE;
+        self.call_into(args, &mut result).map(|()| result)
+    }
+
+    /// Replaces `result` once the call has succeeded. Moving a value that was just written stalls.
+    #[inline]
+    pub(crate) fn call_into(&self, args: &[ValueRef<'_>], result: &mut Value) -> Result<()> {
         match self.entries() {
             // SAFETY: the entry was made for this object's body.
-            Some(entries) => unsafe { (entries.from_rust)(&self.0, args) },
-            None => self.call_foreign(args),
+            Some(entries) => unsafe { (entries.from_rust)(&self.0, args, result) },
+            None => self.call_foreign(args, result),
         }
     }
 
-    fn call_foreign(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+    fn call_foreign(&self, args: &[ValueRef<'_>], result: &mut Value) -> Result<()> {
         // SAFETY: whoever loaded the function's library vouched for it, and the tensors are claimed.
-        adapt::call(args, Policy::UNCHANGED, |args| unsafe { self.call_for_c(args) })
+        *result = adapt::call(args, Policy::UNCHANGED, |args| unsafe { self.call_for_c(args) })?;
+        Ok(())
     }
 
     /// Calls the function as C code would.
@@ -195,9 +206,16 @@ impl<F: Callable> Callable for Boxed<F> {
 
 /// # Safety
 /// `object` is a function made from a `T`.
-unsafe fn call_from_rust<T: Callable>(object: &Object, args: &[ValueRef<'_>]) -> Result<Value> {
-    // SAFETY: the caller's contract.
-    catch_panic(|| unsafe { Function::body_at::<T>(object.as_ptr().cast()) }.call(args))
+unsafe fn call_from_rust<T: Callable>(
+    object: &Object,
+    args: &[ValueRef<'_>],
+    result: &mut Value,
+) -> Result<()> {
+    catch_panic(|| {
+        // SAFETY: the caller's contract.
+        result.set(unsafe { Function::body_at::<T>(object.as_ptr().cast()) }.call(args)?);
+        Ok(())
+    })
 }
 
 /// # Safety

@@ -17,11 +17,24 @@ use crate::builtins;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Origin {
     Program,
+    BuiltIn,
     /// A library's constructor.
     Library,
     /// A built-in that loads code or follows raw handles, so safe Rust must not reach it.
     Unsafe,
 }
+
+/// A function as models and libraries find it.
+pub(crate) enum Callee {
+    /// It owns nothing, so it may be kept for good.
+    BuiltIn(Function),
+    Registered(Function),
+}
+
+/// These are handed a running model's address, which no program's function may see. So models and
+/// libraries always get the built-in ones.
+pub(crate) const GIVEN_THE_MODEL: [&str; 3] =
+    ["vm.builtin.alloc_storage", "vm.builtin.alloc_shape_heap", "vm.builtin.invoke_closure"];
 
 type Table = FastMap<Box<[u8]>, (Function, Origin)>;
 
@@ -51,6 +64,8 @@ pub fn register<Marker>(name: &str, function: impl IntoFunction<Marker>) -> Resu
 }
 
 /// Adds a function, replacing any of that name. Handles to the old one still call the old one.
+///
+/// Models keep using the built-in `vm.builtin.alloc_storage`, `alloc_shape_heap` and `invoke_closure`.
 pub fn replace<Marker>(name: &str, function: impl IntoFunction<Marker>) {
     let entry = (function.into_function(name), Origin::Program);
     drop(with_table(|table| table.insert(name.as_bytes().into(), entry)));
@@ -122,6 +137,30 @@ fn entry(name: &[u8]) -> Option<(Function, Origin)> {
 #[inline]
 pub(crate) fn lookup(name: &[u8]) -> Option<Function> {
     entry(name).map(|(function, _)| function)
+}
+
+/// The function that a model or a library calls by `name`.
+pub(crate) fn callee(name: &str) -> Option<Callee> {
+    static FIXED: Lock<Vec<(&str, Function, Origin)>> = Lock::new(Vec::new());
+    if GIVEN_THE_MODEL.contains(&name) {
+        let mut fixed = FIXED.lock();
+        if fixed.is_empty() {
+            fixed.extend(builtins::functions().filter(|(name, ..)| GIVEN_THE_MODEL.contains(name)));
+        }
+        let found = fixed.iter().find(|(other, ..)| *other == name);
+        return found.map(|(_, function, _)| Callee::BuiltIn(function.clone()));
+    }
+    entry(name.as_bytes()).map(|(function, origin)| match origin {
+        Origin::BuiltIn | Origin::Unsafe => Callee::BuiltIn(function),
+        Origin::Program | Origin::Library => Callee::Registered(function),
+    })
+}
+
+impl Callee {
+    pub(crate) fn into_function(self) -> Function {
+        let (Self::BuiltIn(function) | Self::Registered(function)) = self;
+        function
+    }
 }
 
 /// Removes a function, and tells whether it was there. Handles to it stay valid.

@@ -8,7 +8,7 @@ use object::{LittleEndian as LE, ReadRef};
 
 use super::Symbols;
 use crate::base::{Error, Result, ensure, error, fail, limits};
-use crate::module::blob::Generation;
+use crate::module::Generation;
 
 const MACHINES: [(u16, &str); 8] = [
     (3, "x86"),
@@ -210,16 +210,21 @@ pub(super) fn parse<'a>(data: impl ReadRef<'a>) -> Result<Image> {
             .iter()
             .any(|generation| generation.blob_symbol() == name)
         {
-            let (range, size) = (
-                segments.in_file(symbol.st_value.get(LE)).ok_or_else(|| damaged("module tree"))?,
-                symbol.st_size.get(LE),
-            );
+            let range =
+                segments.in_file(symbol.st_value.get(LE)).ok_or_else(|| damaged("module tree"))?;
+            let size = match symbol.st_size.get(LE) {
+                // An assembler need not give a size; the tree starts with its own.
+                0 => data
+                    .read_at::<object::U64<LE>>(range.start)
+                    .map_or(u64::MAX, |len| len.get(LE).saturating_add(8)),
+                stated => stated,
+            };
             ensure!(
                 size <= range.end - range.start,
                 VALUE,
                 "the library is damaged: its module tree of {size} bytes is out of range"
             );
-            image.blob = Some(range.start..range.start + size).filter(|_| size > 0);
+            image.blob = Some(range.start..range.start + size);
         }
         image
             .symbols

@@ -8,7 +8,7 @@ use crate::abi::lookup::LibraryContext;
 use crate::base::{Reader, Result};
 use crate::function::adapt::{self, Policy};
 use crate::function::{Callable, Function, Packed, SafeCall, call_safe};
-use crate::module::blob::{self, Generation};
+use crate::module::{Generation, blob};
 use crate::module::{Module, ModuleImpl};
 use crate::object::{Value, ValueKind, ValueRef, type_index};
 

@@ -10,9 +10,9 @@ use std::path::Path;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
+use super::code_file::CodeFile;
 use super::elf::{self, Image};
 use super::hints::Hints;
-use super::scratch::Scratch;
 use super::{Mapped, shim};
 use crate::abi::symbols;
 use crate::base::{Result, ensure, error, forever};
@@ -23,7 +23,7 @@ const PREFER_LOCAL_SYMBOLS: i32 = libc::RTLD_DEEPBIND;
 const PREFER_LOCAL_SYMBOLS: i32 = 0;
 
 pub(super) fn anonymous_file() -> Result<File> {
-    Ok(Scratch::new(Path::new(""))?.file)
+    Ok(CodeFile::new(Path::new(""))?.file)
 }
 
 /// `unchanged` is asked, before any code runs, whether the file stayed the same while it was read.
@@ -56,7 +56,7 @@ pub(super) unsafe fn map(
         relative.map(|run_path| run_path.replace("${ORIGIN}", &folder).replace("$ORIGIN", &folder));
     let mut needed = vec![target.as_os_str().as_bytes()];
     needed.extend(image.needed.iter().filter(|_| run_path.is_some()).map(String::as_bytes));
-    let mut parent = Scratch::new(path)?;
+    let mut parent = CodeFile::new(path)?;
     parent.file.write_all(&shim::build(
         &definitions,
         &needed,
@@ -92,8 +92,8 @@ fn ranges_in_use(image: &Image) -> [Range<u64>; 2] {
     [0..hole.start, hole.end..image.mapped_len]
 }
 
-fn private_copy(mut file: &File, path: &Path, image: &Image) -> Result<Scratch> {
-    let mut copy = Scratch::new(path)?;
+fn private_copy(mut file: &File, path: &Path, image: &Image) -> Result<CodeFile> {
+    let mut copy = CodeFile::new(path)?;
     copy.file.set_len(image.mapped_len)?;
     for range in ranges_in_use(image) {
         file.seek(SeekFrom::Start(range.start))?;

@@ -1,26 +1,25 @@
-use std::ffi::CStr;
 use std::fs::File;
 use std::io::{BufReader, Seek, SeekFrom, Write};
 use std::path::Path;
-use std::sync::Mutex;
 
-use super::library::{self, Library, SymbolSource};
-use super::{FFI_FUNCTION_PREFIX, Mapped, Symbols, platform};
+use super::library::{self, Library};
+use super::{Mapped, platform};
 use crate::abi::symbols;
-use crate::base::{Context, Reader, Result, ensure, file, locked};
+use crate::base::{Context, Lock, Reader, Result, Turn, ensure, file};
 use crate::function::registry;
 use crate::module::Module;
-use crate::module::blob::{self, Generation};
+use crate::module::blob;
 
 /// How [`Module::load_with`] maps a library and calls its functions.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LoadOptions {
     /// Maps the file itself, so that profilers and debuggers find it, instead of a private copy.
     ///
     /// The file must then never change. Its first module stays loaded, and later loads return it.
     pub in_place: bool,
-    /// Makes a misaligned or strided argument an error, instead of copying it for the call.
+    /// Makes a misaligned or strided argument of the library's functions and models an error,
+    /// instead of copying it for the call. Host tensors are still copied to a model's device.
     pub forbid_staging: bool,
 }
 
@@ -81,7 +80,8 @@ impl Module {
 /// As for [`Module::load`].
 unsafe fn load_file(file: &File, path: &Path, options: &LoadOptions) -> Result<Module> {
     /// Libraries loaded in place, by the address of a symbol. Each has only one set of slots.
-    static IN_PLACE: Mutex<Vec<(usize, Module)>> = Mutex::new(Vec::new());
+    static IN_PLACE: Lock<Vec<(usize, Module, bool)>> = Lock::new(Vec::new());
+    static LINKING_IN_PLACE: Turn = Turn::new();
 
     let stamp = || file.metadata().map(|metadata| (metadata.len(), metadata.modified().ok()));
     let before = stamp()?;
@@ -100,45 +100,24 @@ unsafe fn load_file(file: &File, path: &Path, options: &LoadOptions) -> Result<M
         .min()
         .and_then(|name| mapped.address(name))
         .filter(|_| options.in_place);
-    let mut in_place = identity.map(|identity| (identity.addr(), locked(&IN_PLACE)));
-    if let Some((identity, loaded)) = &in_place
-        && let Some((_, module)) = loaded.iter().find(|(other, _)| other == identity)
-    {
-        return Ok(module.clone());
+    let _turn = identity.map(|_| LINKING_IN_PLACE.take());
+    let identity = identity.map(|identity| identity.addr());
+    let earlier = IN_PLACE.lock().iter().find(|(other, ..)| Some(*other) == identity).cloned();
+    if let Some((_, module, forbids)) = earlier {
+        ensure!(
+            forbids == options.forbid_staging,
+            VALUE,
+            "it is already loaded in place, with forbid_staging set to {forbids}"
+        );
+        return Ok(module);
     }
     // SAFETY: the caller's contract, and no other module uses this mapping.
     let root = unsafe { link(mapped, file, options) }?;
     unchanged()?;
-    if let Some((identity, loaded)) = &mut in_place {
-        loaded.push((*identity, root.clone()));
-    }
+    IN_PLACE
+        .lock()
+        .extend(identity.map(|identity| (identity, root.clone(), options.forbid_staging)));
     Ok(root)
-}
-
-impl Symbols {
-    pub(super) fn generation(&self) -> Result<Generation> {
-        let exports = |prefix: &str| self.exports.keys().any(|name| name.starts_with(prefix));
-        let has_ffi_functions = self
-            .exports
-            .iter()
-            .any(|(name, is_code)| *is_code && name.starts_with(FFI_FUNCTION_PREFIX));
-        let is_early = self.exports.contains_key("__tvm_ffi_library_bin")
-            || exports("__TVMFFI") && !has_ffi_functions;
-        ensure!(
-            !is_early,
-            UNSUPPORTED,
-            "it has the short-lived ABI of TVM 0.21; compile with 0.25 or later, or 0.20 or earlier"
-        );
-        let is_ffi = exports(FFI_FUNCTION_PREFIX)
-            || self.imports.iter().any(|name| name.starts_with("TVMFFI"));
-        Ok(if is_ffi { Generation::Ffi } else { Generation::Classic })
-    }
-
-    /// A launch does not say whether it will use the barrier, but a library that never names it cannot.
-    fn may_use_barrier(&self) -> bool {
-        self.exports.contains_key("__TVMBackendParallelBarrier")
-            || self.imports.iter().any(|name| name == "TVMBackendParallelBarrier")
-    }
 }
 
 /// Fills the library's slots, and decodes its module tree.
@@ -172,49 +151,4 @@ unsafe fn link(mapped: Mapped, mut file: &File, options: &LoadOptions) -> Result
             (None, blob) => library::read_mapped_blob(blob, generation, &library),
         }
     }
-}
-
-impl SymbolSource for Mapped {
-    fn code(&self, generation: Generation, name: &str) -> Option<usize> {
-        let symbol = match generation {
-            Generation::Ffi => format!("{FFI_FUNCTION_PREFIX}{name}"),
-            Generation::Classic if name == library::CLASSIC_ENTRY => {
-                // SAFETY: this symbol is a C string that names the entry function.
-                unsafe { CStr::from_ptr(self.address(name)?.cast()) }.to_str().ok()?.to_owned()
-            }
-            Generation::Classic if is_reserved(name) => return None,
-            Generation::Classic => name.to_owned(),
-        };
-        self.symbols.exports.get(&symbol).filter(|is_code| **is_code)?;
-        self.address(&symbol).map(|address| address.expose_provenance())
-    }
-
-    fn names(&self, generation: Generation) -> Vec<String> {
-        let code = self
-            .symbols
-            .exports
-            .iter()
-            .filter(|(_, is_code)| **is_code)
-            .map(|(name, _)| name.as_str());
-        let names = code.filter_map(|name| match generation {
-            Generation::Ffi => name.strip_prefix(FFI_FUNCTION_PREFIX),
-            Generation::Classic => Some(name).filter(|name| !is_reserved(name)),
-        });
-        names.map(str::to_owned).collect()
-    }
-
-    fn tensor_parameters(&self, name: &str) -> &[usize] {
-        self.symbols.hints.tensor_parameters.get(name).map_or(&[], Vec::as_slice)
-    }
-
-    fn callees(&self) -> Vec<String> {
-        self.callees.clone()
-    }
-}
-
-/// Whether a classic library's export belongs to the toolchain, and is not a packed function.
-fn is_reserved(name: &str) -> bool {
-    matches!(name, "_init" | "_fini")
-        || name.starts_with("_Z")
-        || name.starts_with("__") && !name.starts_with("__init_")
 }

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::Mutex;
 
 use super::FFI_FUNCTION_PREFIX;
 use super::library::{self, Library, SymbolSource};
-use crate::base::{Context, Result, error, locked};
-use crate::module::blob::Generation;
+use crate::base::{Context, Lock, Result, Turn, error};
+use crate::module::Generation;
 use crate::module::{Module, system_symbols};
 
 struct Prefixed(String);
@@ -101,10 +100,10 @@ impl Module {
     /// As for [`load`](Self::load).
     pub(crate) unsafe fn system_of(generation: Generation, prefix: &str) -> Result<Self> {
         /// The code has one context variable, so it gets one module for good.
-        static MODULES: Mutex<BTreeMap<(Generation, String), Module>> = Mutex::new(BTreeMap::new());
-        let mut modules = locked(&MODULES);
-        let key = (generation, prefix.to_owned());
-        if let Some(module) = modules.get(&key) {
+        static MODULES: Lock<BTreeMap<(Generation, String), Module>> = Lock::new(BTreeMap::new());
+        static LINKING: Turn = Turn::new();
+        let (_turn, key) = (LINKING.take(), (generation, prefix.to_owned()));
+        if let Some(module) = MODULES.lock().get(&key) {
             return Ok(module.clone());
         }
         let symbols = Prefixed(prefix.to_owned());
@@ -122,9 +121,8 @@ impl Module {
             );
             library::read_mapped_blob(blob, generation, &library)
         };
-        Ok(modules
-            .entry(key)
-            .or_insert(root.context(|| format!("the system library {prefix:?}"))?)
-            .clone())
+        let root = root.context(|| format!("the system library {prefix:?}"))?;
+        MODULES.lock().insert(key, root.clone());
+        Ok(root)
     }
 }

@@ -1,6 +1,6 @@
 //! The tree of modules that TVM embeds in a library.
 
-use super::Module;
+use super::{Generation, Module};
 use crate::base::{Context, Error, Reader, Result, ensure, error, fail, limits};
 use crate::builtins;
 use crate::function::registry;
@@ -8,15 +8,6 @@ use crate::function::registry;
 /// Stands for the shared library itself.
 const LIBRARY: &str = "_lib";
 const LOADER_PREFIX: &str = "ffi.Module.load_from_bytes.";
-
-/// TVM's two incompatible families of formats and calling conventions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Generation {
-    /// 0.8 to 0.20.
-    Classic,
-    /// Built on tvm-ffi.
-    Ffi,
-}
 
 /// Reads the payload of one kind of module.
 pub(crate) struct Loader {
@@ -107,7 +98,9 @@ fn read_payload(generation: Generation, kind: &str, reader: &mut Reader<'_>) -> 
     let registered = registry::lookup(format!("{LOADER_PREFIX}{kind}").as_bytes());
     let built_in = loaders(generation).find(|loader| loader.kinds.contains(&kind));
     let module = match (registered.filter(|_| generation == Generation::Ffi), built_in) {
-        (Some(loader), _) => loader.call((reader.take(reader.remaining() as usize)?.as_slice(),)),
+        (Some(loader), _) => {
+            loader.call((reader.take::<u8>(reader.remaining() as usize)?.as_slice(),))
+        }
         (None, Some(loader)) => (loader.read)(kind, reader),
         (None, None) => return Err(unknown_kind(generation, kind)),
     };

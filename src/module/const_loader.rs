@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use super::{Module, ModuleImpl};
+use super::{Module, ModuleImpl, imports};
 use crate::base::{FastMap, Reader, Result, ensure, error, locked};
 use crate::function::Function;
 use crate::object::Value;
@@ -42,16 +42,24 @@ impl ModuleImpl for ConstLoader {
     }
 
     fn function(&self, this: &Module, name: &str) -> Result<Option<Function>> {
+        let initialiser = || {
+            let others = imports::walk(this.imports());
+            let mut others = others.filter(|module| module.downcast::<Self>().is_none());
+            others.find_map(|module| module.own_function(&format!("__init_{name}")).transpose())
+        };
         let mut pending = locked(&self.pending);
         if let Some(constants) = pending.get(name)
-            && let Some(initialise) = this.import_table().find(&format!("__init_{name}"))?
+            && let Some(initialise) = initialiser().transpose()?
         {
             let status: Option<i64> = initialise.call((constants,))?;
             ensure!(status.unwrap_or(0) == 0, RUNTIME, "`__init_{name}` returned {status:?}");
             pending.remove(name);
         }
-        drop(pending);
-        this.import_table().find(name)
+        Ok(None)
+    }
+
+    fn stands_for_imports(&self) -> bool {
+        true
     }
 
     fn function_names(&self) -> Vec<String> {

@@ -3,7 +3,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Imports;
-use crate::base::{Result, error, fail};
+use crate::base::{Result, Turn, error, fail};
 use crate::function::Function;
 use crate::object::convert::{object_conversions, sealed};
 use crate::object::{Body, Object, Ref, ValueRef, type_index};
@@ -28,6 +28,11 @@ pub(crate) trait ModuleImpl: Any + Send + Sync {
 
     fn may_stage(&self) -> bool {
         true
+    }
+
+    /// Whether its imports' functions count as its own.
+    fn stands_for_imports(&self) -> bool {
+        false
     }
 
     /// Whether the functions that it lists are only callable through a `Model`.
@@ -80,10 +85,14 @@ impl Module {
     }
 
     pub(crate) fn find(&self, name: &str, in_imports: bool) -> Result<Option<Function>> {
-        match self.0.inner.function(self, name)? {
-            None if in_imports => self.0.imports.find(name),
+        match self.own_function(name)? {
+            None if in_imports || self.0.inner.stands_for_imports() => self.0.imports.find(name),
             found => Ok(found),
         }
+    }
+
+    pub(super) fn own_function(&self, name: &str) -> Result<Option<Function>> {
+        self.0.inner.function(self, name)
     }
 
     /// The names of this module's own functions, in order.
@@ -130,8 +139,8 @@ impl Module {
     /// If that would make a cycle.
     pub fn import(&self, dependency: &Module) -> Result<()> {
         // Two threads could otherwise each add half of a cycle.
-        static LINKING: std::sync::Mutex<()> = std::sync::Mutex::new(());
-        let _linking = crate::base::locked(&LINKING);
+        static LINKING: Turn = Turn::new();
+        let _linking = LINKING.take();
         if dependency.tree().contains(self) {
             fail!(
                 VALUE,

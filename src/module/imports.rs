@@ -1,13 +1,13 @@
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use super::Module;
-use super::blob::Generation;
-use crate::base::{Result, locked};
+use super::{Generation, Module};
+use crate::base::{Result, briefly};
 use crate::function::Function;
+use crate::object::{Value, release_flat};
 
-/// A handle's address, and its owner.
-type LentHandle = (usize, Box<dyn Send>);
+/// By generation, name and identity: a handle's address, and the function that it leads to.
+type LentHandles = BTreeMap<(Generation, String, usize), (usize, Arc<Function>)>;
 
 /// A module's imports. A library's code reaches them through a weak reference, since the code stays
 /// mapped after its module has gone.
@@ -15,22 +15,29 @@ type LentHandle = (usize, Box<dyn Send>);
 pub(crate) struct Imports {
     modules: Mutex<Vec<Module>>,
     /// What the module's code has looked up and cached without owning it.
-    pub(crate) lent: Mutex<BTreeMap<(Generation, String), LentHandle>>,
+    pub(crate) lent: Mutex<LentHandles>,
+}
+
+impl Drop for Imports {
+    fn drop(&mut self) {
+        let modules = self.modules.get_mut().unwrap_or_else(PoisonError::into_inner);
+        release_flat(modules.drain(..).map(Value::from));
+    }
 }
 
 impl Imports {
     pub(super) fn list(&self) -> Vec<Module> {
-        locked(&self.modules).clone()
+        briefly(&self.modules, |modules| modules.clone())
     }
 
     /// The caller has ruled out a cycle.
     pub(super) fn add(&self, module: Module) {
-        locked(&self.modules).push(module);
+        briefly(&self.modules, |modules| modules.push(module));
     }
 
     /// The first function of that name, depth first.
     pub(crate) fn find(&self, name: &str) -> Result<Option<Function>> {
-        walk(self.list()).find_map(|module| module.find(name, false).transpose()).transpose()
+        walk(self.list()).find_map(|module| module.own_function(name).transpose()).transpose()
     }
 }
 

@@ -3,11 +3,13 @@
 pub(crate) mod blob;
 pub(crate) mod const_loader;
 pub(crate) mod device;
+mod generation;
 mod handle;
 mod imports;
 pub(crate) mod system_symbols;
 pub(crate) mod table;
 
+pub(crate) use generation::Generation;
 pub use handle::Module;
 pub(crate) use handle::{ModuleImpl, no_such_function};
 pub(crate) use imports::Imports;

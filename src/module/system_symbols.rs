@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::blob::Generation;
+use super::Generation;
 use crate::base::Lock;
 
 static SYMBOLS: Lock<BTreeMap<(Generation, String), usize>> = Lock::new(BTreeMap::new());

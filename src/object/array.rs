@@ -8,7 +8,7 @@ use std::{ptr, slice};
 use smallvec::SmallVec;
 
 use super::{Body, Ref, Value, ValueRef, type_index as ty};
-use crate::base::{Result, error};
+use crate::base::{Result, ensure, error, limits};
 
 #[repr(C)]
 struct Cell {
@@ -23,6 +23,8 @@ struct Array {
     /// C++ code that holds the only reference may move items out and lower `len`.
     cell: Cell,
     backing: ManuallyDrop<SmallVec<[Value; 4]>>,
+    /// The items that a walk visits. Tuples that share their parts can double this at each level.
+    reach: usize,
 }
 
 // SAFETY: the cell points into `backing`, whose values are `Send + Sync`.
@@ -47,13 +49,15 @@ impl Drop for Array {
 }
 
 /// Drops the items of a container without recursing, as nesting has no bound.
-pub(super) fn release_flat(items: impl Iterator<Item = Value>) {
+pub(crate) fn release_flat(items: impl Iterator<Item = Value>) {
     thread_local! {
         // Empty between uses, so it needs no destructor.
         static PENDING: ManuallyDrop<RefCell<Option<Vec<Value>>>> =
             const { ManuallyDrop::new(RefCell::new(None)) };
     }
-    let is_container = |item: &Value| matches!(item.view().raw.type_index, ty::ARRAY | ty::MAP);
+    let is_container = |item: &Value| {
+        matches!(item.view().raw.type_index, ty::ARRAY | ty::MAP | ty::FUNCTION | ty::MODULE)
+    };
     PENDING.with(|pending| {
         for item in items.filter(is_container) {
             if let Some(queue) = pending.borrow_mut().as_mut() {
@@ -73,14 +77,22 @@ pub(super) fn release_flat(items: impl Iterator<Item = Value>) {
 
 impl Value {
     pub(crate) fn array(items: impl IntoIterator<Item = Result<Value>>) -> Result<Self> {
-        let mut owned = SmallVec::<[Value; 4]>::new();
+        let (mut owned, mut reach, limit) = (SmallVec::<[Value; 4]>::new(), 0, limits::TUPLE_ITEMS);
         for item in items {
-            owned.push(item?);
+            let item = item?;
+            let nested = item.view().object().and_then(|object| object.downcast::<Array>());
+            reach += 1 + nested.map_or(0, |nested| nested.reach);
+            ensure!(
+                reach <= limit,
+                VALUE,
+                "expected at most {limit} items in a tuple and the tuples inside it"
+            );
+            owned.push(item);
         }
         let len = owned.len() as i64;
         let cell = Cell { items: ptr::null_mut(), len, capacity: len, items_deleter: None };
         let backing = ManuallyDrop::new(owned);
-        let array = Ref::pinned(Array { cell, backing }, |array| {
+        let array = Ref::pinned(Array { cell, backing, reach }, |array| {
             array.cell.items = array.backing.as_mut_ptr().cast();
         });
         Ok(Self::from_object(array.into_object()))

@@ -15,7 +15,8 @@ impl<'a, T: sealed::FromValue<'a>> FromValue<'a> for T {}
 
 /// A type that can become an owned [`Value`]. This trait is sealed.
 ///
-/// Besides the types of [`FromValue`], a `Result` of one is accepted, and its error is passed on.
+/// Besides the types of [`FromValue`], this crate's [`Result`] of one is accepted, and its error
+/// is passed on.
 pub trait IntoValue: sealed::IntoValue {}
 impl<T: sealed::IntoValue> IntoValue for T {}
 
@@ -32,16 +33,34 @@ pub(crate) mod sealed {
 
     pub trait FromValue<'a>: Sized {
         fn from_value(value: &'a ValueRef<'_>) -> Result<Self>;
+
+        fn vec_from_value(value: &'a ValueRef<'_>) -> Result<Vec<Self>> {
+            super::items(value)
+        }
     }
 
-    pub trait IntoValue {
+    pub trait IntoValue: Sized {
         fn into_value(self) -> Result<Value>;
+
+        fn vec_into_value(items: Vec<Self>) -> Result<Value> {
+            Value::array(items.into_iter().map(Self::into_value))
+        }
     }
 
     /// # Safety
     /// The result of `lend` is valid while `self` and `temporary` stay as they are.
     pub unsafe trait Argument {
+        /// Whether `lend` may use its temporary.
+        const BUILDS: bool = false;
+
         fn lend(&self, temporary: &mut Value) -> Result<RawValue>;
+
+        fn copy_slice(items: &[Self]) -> Result<Value>
+        where
+            Self: Sized,
+        {
+            Value::array(items.iter().map(super::copy))
+        }
     }
 
     pub trait Parameter {
@@ -172,7 +191,44 @@ macro_rules! integers {
     )*};
 }
 
-integers!(i8, i16, i32, i64, isize, u8, u16, u32, u64, usize);
+integers!(i8, i16, i32, i64, isize, u16, u32, u64, usize);
+
+// A byte is an integer, but a vector of them is a byte string and not a tuple.
+owned_parameters!(u8);
+
+// SAFETY: the value points to nothing.
+unsafe impl sealed::Argument for u8 {
+    #[inline]
+    fn lend(&self, temporary: &mut Value) -> Result<RawValue> {
+        i64::from(*self).lend(temporary)
+    }
+
+    fn copy_slice(bytes: &[Self]) -> Result<Value> {
+        Ok(Value::from_bytes(bytes))
+    }
+}
+
+impl sealed::IntoValue for u8 {
+    #[inline]
+    fn into_value(self) -> Result<Value> {
+        Ok(Value::int(self.into()))
+    }
+
+    fn vec_into_value(bytes: Vec<Self>) -> Result<Value> {
+        Ok(Value::from_bytes(&bytes))
+    }
+}
+
+impl sealed::FromValue<'_> for u8 {
+    #[inline]
+    fn from_value(value: &ValueRef<'_>) -> Result<Self> {
+        narrow(integer(value, "int")?)
+    }
+
+    fn vec_from_value(value: &ValueRef<'_>) -> Result<Vec<Self>> {
+        if value.items().is_some() { items(value) } else { value.get().map(<[u8]>::to_vec) }
+    }
+}
 plain!(bool, |flag| RawValue::new(ty::BOOL, flag.into()), |value| Ok(integer(value, "bool")? != 0));
 plain!(f64, |number| RawValue::new(ty::FLOAT, number.to_bits()), |value| float(value));
 plain!(f32, |number| RawValue::new(ty::FLOAT, f64::from(number).to_bits()), |value| Ok(
@@ -270,10 +326,14 @@ fn item<'a, T: sealed::FromValue<'a>>(items: &'a [Value], index: usize) -> Resul
     T::from_value(items[index].view()).context(|| format!("item {index}"))
 }
 
+fn items<'a, T: sealed::FromValue<'a>>(value: &'a ValueRef<'_>) -> Result<Vec<T>> {
+    let items: &[Value] = value.get()?;
+    (0..items.len()).map(|index| item(items, index)).collect()
+}
+
 impl<'a, T: sealed::FromValue<'a>> sealed::FromValue<'a> for Vec<T> {
     fn from_value(value: &'a ValueRef<'_>) -> Result<Self> {
-        let items: &[Value] = value.get()?;
-        (0..items.len()).map(|index| item(items, index)).collect()
+        T::vec_from_value(value)
     }
 }
 
@@ -320,6 +380,8 @@ macro_rules! copied {
     ($(<$($generic:ident),*> $rust:ty, |$this:ident| $build:expr;)*) => {$(
         // SAFETY: the temporary owns the object.
         unsafe impl<$($generic: sealed::Argument),*> sealed::Argument for $rust {
+            const BUILDS: bool = true;
+
             fn lend(&self, temporary: &mut Value) -> Result<RawValue> {
                 let $this = self;
                 lend_new($build, temporary)
@@ -334,7 +396,7 @@ copied! {
     <> [u8], |bytes| Value::from_bytes(bytes);
     <> Shape, |shape| Value::shape(&shape.iter().map(|extent| narrow(*extent)).collect::<Result<Vec<_>>>()?);
     <> [Value], |items| Value::array(items.iter().cloned().map(Ok))?;
-    <T> Vec<T>, |items| Value::array(items.iter().map(copy))?;
+    <T> Vec<T>, |items| T::copy_slice(items)?;
     <K, V> BTreeMap<K, V>, |map| Value::map(map.iter().map(|(key, value)| Ok((copy(key)?, copy(value)?))))?;
 }
 
@@ -364,6 +426,8 @@ unsafe impl sealed::Argument for ValueRef<'_> {
 
 // SAFETY: as for `T`.
 unsafe impl<T: sealed::Argument + ?Sized> sealed::Argument for &T {
+    const BUILDS: bool = T::BUILDS;
+
     #[inline]
     fn lend(&self, temporary: &mut Value) -> Result<RawValue> {
         T::lend(self, temporary)
@@ -372,6 +436,8 @@ unsafe impl<T: sealed::Argument + ?Sized> sealed::Argument for &T {
 
 // SAFETY: as for `T`.
 unsafe impl<T: sealed::Argument> sealed::Argument for Option<T> {
+    const BUILDS: bool = T::BUILDS;
+
     #[inline]
     fn lend(&self, temporary: &mut Value) -> Result<RawValue> {
         self.as_ref().map_or(Ok(RawValue::NONE), |inner| inner.lend(temporary))
@@ -425,7 +491,7 @@ impl<T: sealed::IntoValue> sealed::IntoValue for Result<T> {
 
 impl<T: sealed::IntoValue> sealed::IntoValue for Vec<T> {
     fn into_value(self) -> Result<Value> {
-        Value::array(self.into_iter().map(T::into_value))
+        T::vec_into_value(self)
     }
 }
 

@@ -164,6 +164,21 @@ impl<T: Body> Ref<T> {
     /// Lets `link` point the body's fields at each other once it has its final address.
     #[inline(always)]
     pub(crate) fn pinned(body: T, link: impl FnOnce(&mut T)) -> Self {
+        // SAFETY: the body is written whole, and nothing else refers to it.
+        unsafe {
+            Self::in_place(|place| {
+                place.write(body);
+                link(&mut *place);
+            })
+        }
+    }
+
+    /// Builds a large body where it will stay, as copying one that was just written stalls.
+    ///
+    /// # Safety
+    /// `build` initialises the whole body.
+    #[inline(always)]
+    pub(crate) unsafe fn in_place(build: impl FnOnce(*mut T)) -> Self {
         const { assert!(align_of::<T>() <= 8, "the body must follow the header directly") };
         let header = Header {
             counts: AtomicU64::new(UNIQUE),
@@ -171,9 +186,12 @@ impl<T: Body> Ref<T> {
             mark: OWN_MARK,
             deleter: Some(delete::<T>),
         };
-        let mut boxed = slab::allocate(Boxed { header, body });
-        // SAFETY: nothing else refers to the new object.
-        link(unsafe { &mut boxed.as_mut().body });
+        let boxed = slab::reserve::<Boxed<T>>();
+        // SAFETY: the room is new, and has both fields.
+        unsafe {
+            (&raw mut (*boxed.as_ptr()).header).write(header);
+            build(&raw mut (*boxed.as_ptr()).body);
+        }
         Self(Object(boxed.cast()), PhantomData)
     }
 

@@ -11,6 +11,7 @@ pub(crate) mod type_index;
 pub(crate) mod types;
 mod value;
 
+pub(crate) use array::release_flat;
 pub use convert::{Argument, FromValue, IntoValue, Parameter};
 pub use header::Object;
 pub(crate) use header::{Body, Header, Ref};

@@ -57,12 +57,18 @@ impl List {
 /// Moves `value` to the heap.
 #[inline(always)]
 pub(crate) fn allocate<T>(value: T) -> NonNull<T> {
-    let class = const { class_of::<T>() };
-    let cached = LISTS.with(|lists| lists.classes.get(class)?.pop());
-    let block = cached.unwrap_or_else(|| allocate_fresh(class)).cast::<T>();
-    // SAFETY: a block of this class is large and aligned enough for a `T`, and unused.
+    let block = reserve::<T>();
+    // SAFETY: the block is large and aligned enough for a `T`, and unused.
     unsafe { block.write(value) };
     block
+}
+
+/// Uninitialised room for a `T`, to be freed as if it came from [`allocate`].
+#[inline(always)]
+pub(super) fn reserve<T>() -> NonNull<T> {
+    let class = const { class_of::<T>() };
+    let cached = LISTS.with(|lists| lists.classes.get(class)?.pop());
+    cached.unwrap_or_else(|| allocate_fresh(class)).cast()
 }
 
 #[cold]

@@ -89,21 +89,22 @@ pub enum ValueKind {
     Device,
     /// `&str` or `String`.
     String,
-    /// `&[u8]`.
+    /// `&[u8]` or `Vec<u8>`.
     Bytes,
     /// [`Shape`](crate::Shape).
     Shape,
     /// [`TensorRef`](crate::TensorRef), and [`Tensor`](crate::Tensor) unless it is only lent.
     Tensor,
     /// `&[Value]`, `Vec<T>` or a tuple.
-    Array,
+    Tuple,
     /// `BTreeMap<K, V>`, or [`ValueRef::entries`].
     Map,
     /// [`Function`](crate::Function).
     Function,
     /// [`Module`](crate::Module).
     Module,
-    /// Any other object. It can be kept and passed on; see also [`Value::snapshot`].
+    /// Any other object. It can be kept and passed on; see also [`Value::snapshot`]. A later release
+    /// may give some of these a kind of their own.
     Object,
 }
 
@@ -152,7 +153,7 @@ impl<'a> ValueRef<'a> {
             ty::BYTES_POINTER | ty::SMALL_BYTES | ty::BYTES => ValueKind::Bytes,
             ty::SHAPE => ValueKind::Shape,
             ty::TENSOR_POINTER | ty::TENSOR => ValueKind::Tensor,
-            ty::ARRAY => ValueKind::Array,
+            ty::ARRAY => ValueKind::Tuple,
             ty::MAP => ValueKind::Map,
             ty::FUNCTION => ValueKind::Function,
             ty::MODULE => ValueKind::Module,
@@ -247,7 +248,7 @@ impl<'a> ValueRef<'a> {
                 write!(f, "b\"{}\"", self.bytes().unwrap_or_default().escape_ascii())
             }
             ValueKind::Shape => write!(f, "Shape{:?}", self.extents().unwrap_or_default()),
-            ValueKind::Array => {
+            ValueKind::Tuple => {
                 f.write_str("(")?;
                 let mut items = self.items().unwrap_or_default().iter().enumerate();
                 items.try_for_each(|(index, item)| nested(item, f, index == 0))?;
@@ -371,6 +372,22 @@ impl Value {
     #[inline]
     pub(crate) fn from_object(object: Object) -> Self {
         Self(RawValue::object(&ManuallyDrop::new(object)))
+    }
+
+    /// Assigns, and leaves the release of an old object to a call of its own.
+    #[inline(always)]
+    pub(crate) fn set(&mut self, value: Self) {
+        #[cold]
+        #[inline(never)]
+        fn release(header: NonNull<super::Header>) {
+            // SAFETY: the value that owned this reference has been overwritten.
+            drop(unsafe { Object::from_raw(header) });
+        }
+        let old = self.header();
+        self.0 = value.into_raw();
+        if let Some(header) = old {
+            release(header);
+        }
     }
 
     #[inline]

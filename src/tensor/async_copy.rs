@@ -34,6 +34,15 @@ impl Stream {
         let claim = |tensor: &Tensor, how| {
             OwnedClaim::new(tensor.storage(), how).context(|| "Stream::copy")
         };
+        // A back end may copy at once, through a mapping.
+        let on_device = |tensor: &Tensor, how| {
+            (!tensor.device().is_host()).then(|| claim(tensor, how)).transpose()
+        };
+        let is_apart = from.storage().object() != to.storage().object();
+        let _while_enqueuing = (
+            on_device(to, Use::CopyIn)?,
+            is_apart.then(|| on_device(from, Use::CopyOut)).transpose()?,
+        );
         // SAFETY: the ranges are valid and distinct, and the claims last until the stream has passed.
         let (claim, outcome) = unsafe {
             match (from.device().is_host(), to.device().is_host()) {

@@ -138,6 +138,44 @@ impl Tensor {
         device: Device,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
+        let placement = Placement { data, byte_offset, shape, strides, dtype };
+        // SAFETY: the caller's contract.
+        unsafe { Self::over(placement, device, owner, false) }
+    }
+
+    /// Like [`from_raw_parts`](Self::from_raw_parts), for memory that must not be written.
+    ///
+    /// Copies into the result are refused, and DLPack consumers are told.
+    ///
+    /// # Safety
+    /// The elements are initialised, and may be read for as long as `owner` lives. The tensor is
+    /// never a kernel's output: libraries do not say which arguments they write.
+    ///
+    /// # Errors
+    /// As for [`from_raw_parts`](Self::from_raw_parts).
+    pub unsafe fn from_raw_parts_read_only(
+        data: *const c_void,
+        byte_offset: usize,
+        shape: &[usize],
+        strides: Option<&[isize]>,
+        dtype: DataType,
+        device: Device,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        let placement = Placement { data: data.cast_mut(), byte_offset, shape, strides, dtype };
+        // SAFETY: the caller's contract.
+        unsafe { Self::over(placement, device, owner, true) }
+    }
+
+    /// # Safety
+    /// As for [`from_raw_parts`](Self::from_raw_parts) or its read-only form.
+    #[inline]
+    unsafe fn over(
+        Placement { data, byte_offset, shape, strides, dtype }: Placement<'_>,
+        device: Device,
+        owner: impl Send + Sync + 'static,
+        read_only: bool,
+    ) -> Result<Self> {
         let checked = strides.map_or_else(
             || layout::byte_len(shape, dtype).map(drop),
             |strides| layout::span(shape, strides, dtype).map(drop),
@@ -153,7 +191,7 @@ impl Tensor {
             byte_offset: byte_offset as u64,
         };
         // SAFETY: both slices have `ndim` numbers, and the caller vouches for the memory.
-        unsafe { Self::import(&raw, || Keeper::Boxed(Box::new(owner)), false) }
+        unsafe { Self::import(&raw, || Keeper::Boxed(Box::new(owner)), read_only) }
             .context(|| "wrapping memory")
     }
 }

@@ -66,22 +66,33 @@ impl Tensor {
         let (rank, device, byte_offset) = (shape.len(), storage.device, byte_offset as u64);
         let (null, ndim) = (ptr::null(), rank as i32);
         let raw = DLTensor { data, device, ndim, dtype, shape: null, strides: null, byte_offset };
-        let body = TensorBody { raw, storage, dims: SmallVec::new(), kernel_ready: false };
-        Self(Ref::pinned(body, |body| {
-            body.dims = if rank <= 6 {
-                SmallVec::from_buf_and_len([0; 12], 2 * rank)
-            } else {
-                SmallVec::from_elem(0, 2 * rank)
+        let kernel_ready = strides.is_none() && super::borrowed::starts_aligned(&raw);
+        let build = |body: *mut TensorBody| {
+            // SAFETY: the room is this closure's alone, and a field is written before it is borrowed.
+            let dims = unsafe {
+                let dims = &raw mut (*body).dims;
+                match rank {
+                    ..=6 => dims.write(SmallVec::from_buf_and_len([0; 12], 2 * rank)),
+                    _ => dims.write(SmallVec::from_elem(0, 2 * rank)),
+                }
+                &mut *dims
             };
-            let (extents, steps) = body.dims.split_at_mut(rank);
+            let (extents, steps) = dims.split_at_mut(rank);
             extents.iter_mut().zip(shape).for_each(|(slot, extent)| *slot = *extent as isize);
             match strides {
                 Some(strides) => steps.copy_from_slice(strides),
                 None => layout::write_compact_strides(shape, steps),
             }
-            (body.raw.shape, body.raw.strides) = (extents.as_ptr().cast(), steps.as_ptr().cast());
-            body.kernel_ready = strides.is_none() && super::borrowed::starts_aligned(&body.raw);
-        }))
+            let (shape, strides) = (extents.as_ptr().cast(), steps.as_ptr().cast());
+            // SAFETY: as above.
+            unsafe {
+                (&raw mut (*body).raw).write(DLTensor { shape, strides, ..raw });
+                (&raw mut (*body).storage).write(storage);
+                (&raw mut (*body).kernel_ready).write(kernel_ready);
+            }
+        };
+        // SAFETY: `build` writes all four fields.
+        Self(unsafe { Ref::in_place(build) })
     }
 
     /// Lends the tensor in the form that closures receive.

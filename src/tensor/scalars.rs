@@ -104,7 +104,10 @@ impl TensorRef<'_> {
         let decode = Scalar::decoder(dtype)
             .ok_or_else(|| error!(UNSUPPORTED, "expected a number or bool tensor, got {dtype}"))?;
         let bytes = self.to_bytes()?;
-        let scalars = bytes.chunks_exact(dtype.item_bits() / 8).map(decode).collect();
+        let (mut scalars, len) = (Vec::new(), self.len());
+        let exhausted = |_| error!(OUT_OF_MEMORY, "cannot allocate {len} scalars on cpu");
+        scalars.try_reserve_exact(len).map_err(exhausted)?;
+        scalars.extend(bytes.chunks_exact(dtype.item_bits() / 8).map(decode));
         Ok((bytes, scalars))
     }
 }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use super::record;
-use crate::base::{Context, Reader, Result, ensure};
+use crate::base::{Context, Reader, Result, ensure, limits};
 use crate::tensor::Tensor;
 
 const MAGIC: u64 = 0xF7E5_8D4F_0504_9CB7;
@@ -28,6 +28,8 @@ pub(crate) fn read(reader: &mut Reader<'_>) -> Result<Vec<(String, Tensor)>> {
 pub(crate) fn write(named: &[(String, Tensor)], out: &mut dyn Write) -> Result<()> {
     out.write_all(&[MAGIC, 0, named.len() as u64].map(u64::to_le_bytes).concat())?;
     for (name, _) in named {
+        let (len, limit) = (name.len(), limits::NAME_BYTES);
+        ensure!(len <= limit, VALUE, "expected a name of at most {limit} bytes, got {len}");
         out.write_all(&name.len().to_le_bytes())?;
         out.write_all(name.as_bytes())?;
     }

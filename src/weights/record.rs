@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use crate::base::{DataType, Device, Reader, Result, ensure, limits};
+use crate::base::{DataType, Device, Reader, Result, ensure, limits, pages};
 use crate::device::pool::Purpose;
 use crate::tensor::{Tensor, layout};
 
@@ -18,7 +18,7 @@ pub(super) fn read_data(
 ) -> Result<Tensor> {
     reader.require(layout::byte_len(shape, dtype)? as u64)?;
     let tensor = Tensor::allocate(shape, dtype, Device::CPU, Purpose::Lasting)?;
-    reader.fill(&mut tensor.write_bytes()?)?;
+    pages::fill_fresh(&mut tensor.write_bytes()?, |piece| reader.fill(piece))?;
     Ok(tensor)
 }
 
@@ -59,7 +59,15 @@ pub(crate) fn read_with(
 }
 
 pub(super) fn write(tensor: &Tensor, out: &mut dyn Write) -> Result<()> {
-    let (dtype, mut data) = (tensor.dtype(), tensor.to_bytes()?);
+    let dtype = tensor.dtype();
+    ensure!(
+        dtype != DataType::CLASSIC_BOOL,
+        UNSUPPORTED,
+        "this format cannot hold packed {dtype}, which it uses for bool"
+    );
+    // A narrow tensor that came from such a file gives back every byte that it came with.
+    let unpacked = tensor.unpacked_bytes().filter(|bytes| bytes.len() == tensor.storage().len);
+    let mut data = unpacked.as_ref().unwrap_or(tensor).to_bytes()?;
     data.resize(stored_len(tensor.shape(), dtype)?, 0);
     let mut header = [MAGIC, 0].map(u64::to_le_bytes).concat();
     header.extend(

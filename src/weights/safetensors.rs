@@ -6,7 +6,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::record;
-use crate::base::{Context, DataType, Reader, Result, ensure, error, limits};
+use crate::base::{Context, DataType, Reader, Result, ensure, error, file, limits};
 use crate::tensor::Tensor;
 
 const TYPES: [(Dtype, &str); 22] = [
@@ -37,8 +37,10 @@ const TYPES: [(Dtype, &str); 22] = [
 pub(super) fn read(reader: &mut Reader<'_>) -> Result<Vec<(String, Tensor)>> {
     let (len, limit) = (reader.count(1)?, limits::JSON_BYTES);
     ensure!(len as u64 <= limit, VALUE, "expected a header of at most {limit} bytes, got {len}");
+    let text = reader.take(len)?;
+    file::check_json_size(&text)?;
     // This also checks that the tensors follow each other and have the sizes of their shapes.
-    let header: Metadata = serde_json::from_slice(&reader.take(len)?)
+    let header: Metadata = serde_json::from_slice(&text)
         .map_err(|cause| error!(VALUE, "invalid safetensors header: {cause}"))?;
     reader.require(header.data_len() as u64)?;
     let mut infos: Vec<_> = header.tensors().into_iter().collect();
@@ -77,6 +79,7 @@ pub(super) fn write(named: &[(String, Tensor)], out: &mut dyn Write) -> Result<(
     let header = Metadata::new(None, infos).map_err(|cause| error!(VALUE, "{cause}"))?;
     let mut header = serde_json::to_vec(&header).map_err(|cause| error!(VALUE, "{cause}"))?;
     header.resize(header.len().next_multiple_of(8), b' ');
+    file::check_json_size(&header)?;
     out.write_all(&header.len().to_le_bytes())?;
     out.write_all(&header)?;
     named.iter().try_for_each(|(_, tensor)| Ok(out.write_all(&tensor.to_bytes()?)?))

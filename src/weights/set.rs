@@ -10,12 +10,16 @@ use crate::tensor::Tensor;
 
 /// Tensors by name, kept in natural order: `p_2` comes before `p_10`.
 ///
-/// ```no_run
-/// # use packrt::{Model, Tensor, Weights};
-/// # fn run(model: Model, image: Tensor) -> packrt::Result<()> {
-/// let weights = Weights::load("resnet18.params")?.to_tuple();
-/// let scores: Tensor = model.call("main", (&image, &weights))?;
-/// # Ok(()) }
+/// ```
+/// # use packrt::{Device, Model, Module, Tensor, Value, Weights};
+/// # if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+/// # let module = unsafe { Module::load("tests/fixtures/modern/mlp_params.so")? };
+/// # let model = Model::new(&module, Device::CPU)?;
+/// # let input = Tensor::zeros::<f32>([1, 16], Device::CPU)?;
+/// let weights = Weights::load("tests/fixtures/modern/mlp_params.params")?.to_tuple();
+/// let scores: Value = model.call("main", (&input, &weights))?;
+/// # }
+/// # Ok::<(), packrt::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Weights(Vec<(String, Tensor)>);
@@ -35,17 +39,23 @@ impl Weights {
             .context(|| format!("loading weights from {}", path.display()))
     }
 
-    /// Writes a safetensors file if `path` ends in `.safetensors`, and otherwise a `.params` file.
+    /// Writes the format that `path` ends in: `.params` or `.safetensors`.
     ///
     /// An existing file is only replaced once the new one is complete.
     ///
     /// # Errors
-    /// If the file cannot be written, or safetensors has no such data type.
+    /// If the file cannot be written, has another ending, or its format has no such data type.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let is_safetensors =
-            path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("safetensors"));
-        let write = if is_safetensors { safetensors::write } else { params::write };
+        let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
+        let write = match ending.to_str() {
+            Some("params") => params::write,
+            Some("safetensors") => safetensors::write,
+            _ => fail!(
+                VALUE,
+                "saving weights: expected a name that ends in .params or .safetensors, got {path:?}"
+            ),
+        };
         file::replace(path, |out| write(&self.0, out))
             .context(|| format!("saving weights to {}", path.display()))
     }

@@ -22,14 +22,20 @@ pub(crate) fn read(path: &Path) -> Result<Vec<(String, Tensor)>> {
         false => Some(path.to_owned()),
     };
     let index = index.ok_or_else(|| error!(IO, "the folder has no {}", INDEX_NAMES[0]))?;
-    let mut named = Vec::new();
+    let (mut named, mut seen) = (Vec::new(), foldhash::HashSet::default());
     for shard in file::read_json(&index)?.list_at("records")? {
         let name = shard.text_at("dataPath")?;
         let inside = Path::new(name)
             .components()
             .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         ensure!(inside, VALUE, "expected a shard inside the cache's folder, got {name:?}");
-        read_shard(&index.with_file_name(name), shard, &mut named).context(|| name)?;
+        // A shard that was listed again and again could fill memory. Two links to one file are
+        // allowed, as model hubs store equal shards once.
+        let path = index.with_file_name(name);
+        let folder = path.with_file_name(".").canonicalize().context(|| name)?;
+        let is_new = seen.insert((folder, path.file_name().map(ToOwned::to_owned)));
+        ensure!(is_new, VALUE, "the shard {name:?} is listed twice");
+        read_shard(&path, shard, &mut named).context(|| name)?;
     }
     Ok(named)
 }

@@ -1,31 +1,38 @@
 //! The library's behaviour, through its public API, on artifacts that TVM compiled.
-#![cfg(target_os = "linux")]
 #![allow(clippy::unit_arg, reason = "a task whose body is one statement reads best as `Ok(body)`")]
 
 #[path = "../support/mod.rs"]
 mod support;
 
 mod builtins;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod caps;
 mod dlpack;
 mod functions;
 mod memory;
+#[cfg(target_os = "linux")]
 mod parallel;
+mod streams;
 mod tensors;
 mod values;
+#[cfg(unix)]
 mod weights;
 
-#[cfg(target_arch = "aarch64")]
+#[cfg(all(target_os = "linux", target_arch = "aarch64"))]
 mod aarch64;
 
 /// These load fixtures that were compiled for x86-64.
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod compiled {
+    mod blobs;
+    mod callees;
     mod cases;
     mod classic;
     mod damaged;
     mod graph;
     mod kernels;
     mod lifetimes;
+    mod limits;
     mod loader;
     mod relax;
 }

@@ -119,6 +119,7 @@ fn the_count_can_change_between_and_during_launches() {
         });
         launch(None, |task| Ok(assert_eq!(task.count(), 5))).unwrap();
         assert_fails(set_thread_count(0), "ValueError", &["got 0"]);
+        assert_fails(set_thread_count(1025), "ValueError", &["1024"]);
     });
 }
 
@@ -166,7 +167,14 @@ fn idle_workers_go_to_sleep() {
             let stat = std::fs::read_to_string(task.path().join("stat")).unwrap();
             !stat.contains("(packrt-") || stat.contains(") S ")
         };
+        let ticks = || {
+            let stat = std::fs::read_to_string("/proc/self/stat").unwrap();
+            let fields = stat.rsplit_once(") ").unwrap().1.split(' ');
+            fields.skip(11).take(2).map(|field| field.parse::<u64>().unwrap()).sum::<u64>()
+        };
+        let before = ticks();
         while !std::fs::read_dir("/proc/self/task").unwrap().flatten().all(is_asleep) {
+            assert!(ticks() < before + 100, "they have spun for a second of processor time");
             thread::sleep(Duration::from_millis(10));
         }
         two_phases();
@@ -196,6 +204,10 @@ fn use_everything() {
     launch(None, |task| task.barrier()).unwrap();
     registry::replace("fork.f", || 1);
     Tensor::zeros::<f32>([256], Device::CPU).unwrap();
+    static SHARED: std::sync::LazyLock<packrt::Module> =
+        std::sync::LazyLock::new(|| crate::support::load("modern/mlp.so"));
+    packrt::Module::from_functions::<&str>("importer", []).import(&SHARED).unwrap();
+    packrt::Model::new(&SHARED, Device::CPU).unwrap();
 }
 
 // Under qemu a forked child cannot start threads.

@@ -8,6 +8,25 @@ use proptest::prelude::*;
 use crate::seeded;
 use crate::support::assert_fails;
 
+// The snapshot of the surface cannot see which types the sealed traits cover.
+const _: () = {
+    use packrt::{Argument, FromValue, Function, IntoValue, Module, Parameter, Tensor};
+    const fn owned<T: Argument + IntoValue + Parameter + for<'a> FromValue<'a>>() {}
+    const fn borrowed<'a, T: Argument + Parameter + FromValue<'a>>() {}
+    owned::<(i8, i16, i32, i64, isize, u8, u16, u32, u64, usize, f32, f64)>();
+    owned::<((), bool, String, Shape, DataType, Device, Value, Tensor, Function, Module)>();
+    owned::<(Option<i64>, Vec<i64>, Vec<u8>, BTreeMap<String, i64>)>();
+    borrowed::<(&str, &[u8], &[Value], packrt::ValueRef<'_>, packrt::TensorRef<'_>)>();
+};
+
+#[test]
+fn a_vector_of_bytes_is_a_byte_string() {
+    let reverse = packrt::Function::new(|bytes: Vec<u8>| Vec::from_iter(bytes.into_iter().rev()));
+    let result: Value = reverse.call([vec![1u8, 2]]).unwrap();
+    assert_eq!((result.kind(), result.get::<&[u8]>().unwrap()), (ValueKind::Bytes, &[2, 1][..]));
+    assert_eq!(reverse.call::<Vec<u8>>(&vec![(3, 4)]).unwrap(), [4, 3]);
+}
+
 proptest! {
     #![proptest_config(seeded())]
 

@@ -153,6 +153,51 @@ fn a_failed_save_leaves_the_old_file_and_links_are_followed() {
     assert_fails(Weights::load("/dev/null"), "ValueError", &["regular file"]);
 }
 
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[test]
+fn a_process_that_is_killed_while_saving_leaves_whole_files() {
+    use packrt::device::cache::{Folder, Key, Store};
+    crate::support::isolated(|| {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, store) = (folder.path().join("w.params"), Folder::new(folder.path(), u64::MAX));
+        let key: Key = format!("{:064}-0", 0).parse().unwrap();
+        let content = vec![7u8; 1 << 20];
+        let weights = Weights::from_iter([("a", Tensor::from_slice(&content, [1 << 20]).unwrap())]);
+        let save = || (weights.save(&path).unwrap(), store.put(key, &content).unwrap());
+        save();
+        for pause in 0..40 {
+            // SAFETY: the child only saves until it is killed.
+            unsafe {
+                let child = libc::fork();
+                assert!(child >= 0);
+                if child == 0 {
+                    std::iter::repeat_with(save).for_each(drop);
+                }
+                std::thread::sleep(std::time::Duration::from_micros(500 * pause));
+                libc::kill(child, libc::SIGKILL);
+                libc::waitpid(child, std::ptr::null_mut(), 0);
+            }
+            assert!(Weights::load(&path).unwrap().get("a").unwrap().to_bytes().unwrap() == content);
+            assert!(store.get(key).unwrap().unwrap() == content && store.keys().unwrap() == [key]);
+        }
+    });
+}
+
+#[test]
+fn narrow_types_keep_every_stored_byte_and_an_unknown_ending_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let (first, second) = (folder.path().join("1.params"), folder.path().join("2.params"));
+    let narrow = |dtype: &str| {
+        let bytes = Tensor::from_slice(&[1u8, 2, 3, 4], [4]).unwrap();
+        Weights::from_iter([("a", bytes.view([4], dtype.parse().unwrap(), 0).unwrap())])
+    };
+    narrow("int4").save(&first).unwrap();
+    Weights::load(&first).unwrap().save(&second).unwrap();
+    assert!(fs::read(&second).unwrap().ends_with(&[1, 2, 3, 4]));
+    assert_fails(narrow("uint1").save(&first), "NotImplementedError", &["bool"]);
+    assert_fails(narrow("int4").save(folder.path().join("w.npz")), "ValueError", &["w.npz"]);
+}
+
 fn any_tensor() -> impl Strategy<Value = Tensor> {
     let dtypes =
         ["bool", "int8", "uint16", "bfloat16", "float32", "int64", "complex64", "float8_e5m2"];

@@ -258,7 +258,7 @@ fn blocks_are_reused_and_can_be_given_back() {
             assert_eq!(device.memory_stats().unwrap().allocations, before.allocations);
         }
         device.trim_memory().unwrap();
-        assert!(before.cached >= 5 << 20 && device.memory_stats().unwrap().cached < 5 << 20);
+        assert!(before.pooled >= 5 << 20 && device.memory_stats().unwrap().pooled < 5 << 20);
         assert_holds(&kept, &pattern(100, 1));
     });
 }

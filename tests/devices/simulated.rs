@@ -57,7 +57,7 @@ fn bytes(len: usize, device: Device) -> packrt::Result<Tensor> {
 fn a_fault_is_not_replaced_by_the_drops_after_it() {
     let fault = |_: &[KernelArgument], _| Err(Error::new(ErrorKind::RUNTIME, "bad address"));
     let device = register(Simulator::new(MIB as u64).with_kernel("crash", fault));
-    device.set_cache_limit(0).unwrap();
+    device.set_pool_limit(0).unwrap();
     let (tensor, stream) = (bytes(100, device).unwrap(), Stream::new(device).unwrap());
     let (crash, shared) = (kernel(device, "crash", &[], &[]), stream.make_current().unwrap());
     crash.run(()).unwrap();
@@ -73,7 +73,7 @@ fn a_fault_is_not_replaced_by_the_drops_after_it() {
 fn cached_memory_is_released_when_the_device_is_full() {
     let device = register(Simulator::new(10 * MIB as u64));
     drop((0..8).map(|_| bytes(MIB, device).unwrap()).collect::<Vec<_>>());
-    assert_eq!(device.memory_stats().unwrap().cached, 8 * MIB);
+    assert_eq!(device.memory_stats().unwrap().pooled, 8 * MIB);
     drop(bytes(6 * MIB, device).unwrap());
     assert_fails(bytes(11 * MIB, device), "MemoryError", &["11534336", &device.to_string()]);
     bytes(MIB, device).unwrap();

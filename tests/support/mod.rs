@@ -91,7 +91,7 @@ pub fn leaves(value: &Value) -> Vec<Tensor> {
         ValueKind::Shape => {
             value.get::<Shape>().unwrap().iter().map(|extent| scalar(*extent as i64)).collect()
         }
-        ValueKind::Array => value.get::<&[Value]>().unwrap().iter().flat_map(leaves).collect(),
+        ValueKind::Tuple => value.get::<&[Value]>().unwrap().iter().flat_map(leaves).collect(),
         _ => vec![value.get().unwrap()],
     }
 }

@@ -30,20 +30,16 @@ impl HostArray<'_> {
     #[inline]
     pub unsafe fn wrap(self, owner: impl Send + Sync + 'static) -> packrt::Result<Tensor> {
         let Self { data, shape, strides, dtype, read_only } = self;
+        let host = Device::CPU;
         // SAFETY: the caller's contract.
-        let tensor =
-            unsafe { Tensor::from_raw_parts(data, 0, shape, strides, dtype, Device::CPU, owner) }?;
-        if read_only { frozen(&tensor) } else { Ok(tensor) }
-    }
-}
-
-/// The same memory, marked read-only, which the runtime only learns through DLPack's flag.
-fn frozen(tensor: &Tensor) -> packrt::Result<Tensor> {
-    let managed: NonNull<Managed> = tensor.to_dlpack()?.cast();
-    // SAFETY: the export is new, and is either taken over or released.
-    unsafe {
-        (*managed.as_ptr()).flags |= dlpack::FLAG_READ_ONLY;
-        Tensor::from_dlpack(managed.cast()).inspect_err(|_| dlpack::release(managed.as_ptr()))
+        unsafe {
+            match read_only {
+                true => {
+                    Tensor::from_raw_parts_read_only(data, 0, shape, strides, dtype, host, owner)
+                }
+                false => Tensor::from_raw_parts(data, 0, shape, strides, dtype, host, owner),
+            }
+        }
     }
 }
 

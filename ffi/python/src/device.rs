@@ -76,28 +76,28 @@ impl PyDevice {
 
     /// The allocator's figures.
     ///
-    /// `in_use`, `cached`, `cache_limit` and `peak` are bytes of memory. `allocations` counts the
+    /// `in_use`, `pooled`, `pool_limit` and `peak` are bytes of memory. `allocations` counts the
     /// requests that missed the cache, and `staged` the bytes copied to suit a kernel's alignment.
     fn memory_stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let stats = py.detach(|| self.0.memory_stats()).or_raise(py)?;
         let figures = PyDict::new(py);
         figures.set_item("in_use", stats.in_use)?;
-        figures.set_item("cached", stats.cached)?;
-        figures.set_item("cache_limit", stats.cache_limit)?;
+        figures.set_item("pooled", stats.pooled)?;
+        figures.set_item("pool_limit", stats.pool_limit)?;
         figures.set_item("peak", stats.peak)?;
         figures.set_item("allocations", stats.allocations)?;
         figures.set_item("staged", stats.staged)?;
         Ok(figures)
     }
 
-    /// Give all cached memory back to the system or the driver.
+    /// Give all idle memory back to the system or the driver.
     fn trim_memory(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.0.trim_memory()).or_raise(py)
     }
 
     /// Cap the idle memory that is kept for reuse.
-    fn set_cache_limit(&self, py: Python<'_>, nbytes: usize) -> PyResult<()> {
-        py.detach(|| self.0.set_cache_limit(nbytes)).or_raise(py)
+    fn set_pool_limit(&self, py: Python<'_>, nbytes: usize) -> PyResult<()> {
+        py.detach(|| self.0.set_pool_limit(nbytes)).or_raise(py)
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, (String,))> {

@@ -14,14 +14,14 @@ use crate::weights;
 ///
 /// Threads may share one. Host arrays are copied to the device for a call, and results stay there.
 ///
-/// A classic graph that was saved in three files also needs its JSON text as `graph`, and its
+/// A classic graph that was saved in three files also needs its JSON text as `graph_json`, and its
 /// `weights` by name. A Relax program takes any separate weights as an argument of the call.
 #[pyclass(name = "Model", module = "packrt", frozen, mapping)]
 pub struct PyModel {
     model: Model,
     // What a pickle needs to make the model again.
     module: Py<Library>,
-    graph: Option<String>,
+    graph_json: Option<String>,
     weights: Option<Weights>,
 }
 
@@ -29,19 +29,19 @@ pub struct PyModel {
 impl PyModel {
     #[new]
     #[pyo3(
-        signature = (module, device = DeviceLike::CPU, *, graph = None, weights = None),
-        text_signature = "(module, device='cpu', *, graph=None, weights=None)"
+        signature = (module, device = DeviceLike::CPU, *, graph_json = None, weights = None),
+        text_signature = "(module, device='cpu', *, graph_json=None, weights=None)"
     )]
     fn new(
         py: Python<'_>,
         module: Py<Library>,
         device: DeviceLike,
-        graph: Option<String>,
+        graph_json: Option<String>,
         weights: Option<&Bound<'_, PyMapping>>,
     ) -> PyResult<Self> {
         let given = weights.map(|weights| weights::from_python("Model", weights)).transpose()?;
         let prepare = || {
-            let model = match &graph {
+            let model = match &graph_json {
                 Some(json) => Model::from_graph(&module.get().module, json, device.0)?,
                 None => Model::new(&module.get().module, device.0)?,
             };
@@ -51,7 +51,7 @@ impl PyModel {
             Ok((model.with_weights(&weights)?, Some(weights)))
         };
         let (model, weights) = py.detach(prepare).or_raise(py)?;
-        Ok(Self { model, module, graph, weights })
+        Ok(Self { model, module, graph_json, weights })
     }
 
     /// The device that the model runs on.
@@ -88,7 +88,7 @@ impl PyModel {
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let weights = self.weights.as_ref().map(|set| weights::to_python(py, set)).transpose()?;
-        let parts = (&self.module, self.model.device().to_string(), &self.graph, weights);
+        let parts = (&self.module, self.model.device().to_string(), &self.graph_json, weights);
         py.import("packrt._pickling")?.call_method1("reduce_model", parts)
     }
 

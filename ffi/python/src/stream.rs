@@ -63,13 +63,13 @@ impl PyStream {
 
     /// The driver's handle, such as a `CUstream`, valid while this object lives. 0 on the CPU.
     #[getter]
-    fn handle(&self, py: Python<'_>) -> usize {
+    fn native_handle(&self, py: Python<'_>) -> usize {
         remember(py, self.stream());
         self.stream().native_handle().expose_provenance()
     }
 
     /// Make later work on this stream wait for what `other` has been given so far.
-    fn wait(&self, py: Python<'_>, other: &Self) -> PyResult<()> {
+    fn wait_stream(&self, py: Python<'_>, other: &Self) -> PyResult<()> {
         py.detach(|| self.stream().wait(&other.stream().record()?)).or_raise(py)
     }
 

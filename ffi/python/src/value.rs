@@ -181,7 +181,7 @@ fn build<'py>(py: Python<'py>, value: ValueRef<'_>, depth: usize) -> PyResult<Bo
         ValueKind::Pointer => {
             class!(py, "ctypes", "c_void_p")?.call1((get!(*mut c_void).expose_provenance(),))
         }
-        ValueKind::Array => {
+        ValueKind::Tuple => {
             let depth = descend(depth)?;
             let items = get!(&[Value]).iter().map(|item| build(py, item.as_ref(), depth));
             Ok(PyTuple::new(py, items.collect::<PyResult<Vec<_>>>()?)?.into_any())

@@ -24,8 +24,8 @@ def being_filled(stream: packrt.Stream) -> packrt.Tensor:
 
 for number, reader, sees in [
     (-1, theirs, 0),
-    (theirs.handle, theirs, 1),
-    (theirs.handle, default, 0),
+    (theirs.native_handle, theirs, 1),
+    (theirs.native_handle, default, 0),
     (None, default, 1),
     (None, theirs, 0),
     (1, default, 1),
@@ -49,7 +49,7 @@ class WorksOnTheirs(Producer):
             return super().__dlpack__(**options)
 
 
-for stream, number in [(default, 1), (ours, ours.handle)]:
+for stream, number in [(default, 1), (ours, ours.native_handle)]:
     producer = WorksOnTheirs(being_filled(theirs))
     with stream:
         assert set(packrt.from_dlpack(producer).numpy()) == {1}

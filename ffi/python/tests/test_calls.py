@@ -188,7 +188,7 @@ def test_a_relax_model_takes_weights_as_a_tuple() -> None:
 def test_a_graph_in_three_files() -> None:
     model = packrt.Model(
         packrt.load_module(CLASSIC / "mlp.so"),
-        graph=(CLASSIC / "mlp.graph.json").read_text(),
+        graph_json=(CLASSIC / "mlp.graph.json").read_text(),
         weights={**packrt.load_weights(CLASSIC / "mlp.params"), "spare": np.ones(1)},
     )
     assert (model.input_names(), model.unused_weights) == (["data"], ["spare"])
@@ -222,10 +222,10 @@ def test_memory_statistics() -> None:
     tensor = packrt.empty(1 << 20, np.uint8)
     assert CPU.memory_stats()["in_use"] == before["in_use"] + (1 << 20)
     del tensor
-    assert CPU.memory_stats()["cached"] >= 1 << 20
-    CPU.set_cache_limit(0)
-    assert CPU.memory_stats()["cached"] == 0
-    CPU.set_cache_limit(before["cache_limit"])
+    assert CPU.memory_stats()["pooled"] >= 1 << 20
+    CPU.set_pool_limit(0)
+    assert CPU.memory_stats()["pooled"] == 0
+    CPU.set_pool_limit(before["pool_limit"])
 
 
 def test_devices() -> None:

@@ -28,7 +28,7 @@ def opencl(name: str, *args: object) -> None:
 @contextmanager
 def stalled(stream: packrt.Stream) -> Iterator[Callable[[], None]]:
     """Holds back later work on an OpenCL stream until the block ends or the result is called."""
-    queue, context = c_void_p(stream.handle), c_void_p()
+    queue, context = c_void_p(stream.native_handle), c_void_p()
     opencl("clGetCommandQueueInfo", queue, CONTEXT, c_size_t(8), byref(context), None)
     create = ctypes.CDLL("libOpenCL.so.1").clCreateUserEvent
     create.restype = c_void_p
@@ -47,7 +47,7 @@ def stalled(stream: packrt.Stream) -> Iterator[Callable[[], None]]:
 
 def drains(stream: packrt.Stream, seconds: float) -> bool:
     """Whether the stream's work ends in that time."""
-    queue, marker, status = c_void_p(stream.handle), c_void_p(), c_int(1)
+    queue, marker, status = c_void_p(stream.native_handle), c_void_p(), c_int(1)
     opencl("clEnqueueMarkerWithWaitList", queue, 0, None, byref(marker))
     opencl("clFlush", queue)
     deadline = time.monotonic() + seconds
@@ -126,7 +126,7 @@ def test_an_export_makes_the_consumers_stream_wait() -> None:
     with ours, stalled(ours):
         tensor.__dlpack__(stream=-1)
         assert drains(theirs, 30)
-        tensor.__dlpack__(stream=theirs.handle)
+        tensor.__dlpack__(stream=theirs.native_handle)
         assert not drains(theirs, PATIENCE)
     assert drains(theirs, 30)
 
@@ -145,7 +145,7 @@ def test_a_call_is_ordered_within_its_lenders_stream() -> None:
     with ours:
         for first, second in ((theirs, ours), (ours, theirs)):
             with stalled(first):
-                add(a, b, OnStream(b, theirs.handle))
+                add(a, b, OnStream(b, theirs.native_handle))
                 assert not drains(second, PATIENCE)
             assert drains(second, 30)
     assert set(b.numpy()) == {3}
@@ -166,10 +166,10 @@ def test_a_call_ends_before_a_silent_lender_goes_on() -> None:
 
 def test_work_goes_to_an_adopted_stream() -> None:
     theirs, follower = packrt.Stream("opencl"), packrt.Stream("opencl")
-    with packrt.use_raw_stream("opencl", theirs.handle) as adopted:
-        assert packrt.Stream.current("opencl").handle == theirs.handle
+    with packrt.use_raw_stream("opencl", theirs.native_handle) as adopted:
+        assert packrt.Stream.current("opencl").handle == theirs.native_handle
         with stalled(theirs):
-            follower.wait(adopted)
+            follower.wait_stream(adopted)
             assert not drains(follower, PATIENCE)
 
 

@@ -61,7 +61,7 @@ def test_a_model_runs_in_a_process_without_its_file(tmp_path: Path) -> None:
 def test_a_graph_takes_its_weights_along() -> None:
     model = packrt.Model(
         packrt.load_module(CLASSIC / "mlp.so"),
-        graph=(CLASSIC / "mlp.graph.json").read_text(),
+        graph_json=(CLASSIC / "mlp.graph.json").read_text(),
         weights=packrt.load_weights(CLASSIC / "mlp.params"),
     )
     first, _ = pickle.loads(pickle.dumps(model))["main"](np.load(CLASSIC / "data/mlp.data.npy"))

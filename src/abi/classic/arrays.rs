@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-use super::object::{self, ClassicHeader, ClassicObject};
+use super::boxed::{self, ClassicHeader, ClassicObject};
 use crate::abi::ffi::{Offered, extents};
 use crate::abi::pointers::{Out, entry, need, produce};
 use crate::abi::streams;
@@ -220,7 +220,7 @@ pub extern "C" fn TVMArrayToDLPack(
     produce("TVMArrayToDLPack", out, || {
         let object = need(array.object(), "an array")?;
         ensure!(
-            object.type_index() == object::ND_ARRAY,
+            object.type_index() == boxed::ND_ARRAY,
             TYPE,
             "expected an array, got an object of type {}",
             object.type_index()

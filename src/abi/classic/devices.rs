@@ -131,7 +131,9 @@ pub unsafe extern "C" fn TVMDeviceAllocDataSpaceWithScope(
     })
 }
 
-pub extern "C" fn TVMDeviceFreeDataSpace(device: Device, data: *mut c_void) -> i32 {
+/// # Safety
+/// Nothing uses the memory any more.
+pub unsafe extern "C" fn TVMDeviceFreeDataSpace(device: Device, data: *mut c_void) -> i32 {
     entry("TVMDeviceFreeDataSpace", || {
         let key = (Runtime::of(device)?.device, data.addr());
         let block = SPACES.lock().remove(&key);

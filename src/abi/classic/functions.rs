@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_void};
 use std::{ptr, slice};
 
+use super::boxed::{ClassicHandle, ClassicObject};
 use super::errors::take_error;
-use super::object::{ClassicHandle, ClassicObject};
 use super::values;
 pub use super::values::Returned;
 use crate::abi::ffi::{Finalizer, Resource};

@@ -3,12 +3,12 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
-use super::object::{ClassicHandle, ClassicObject};
+use super::boxed::{ClassicHandle, ClassicObject};
 use super::python;
 use crate::abi::pointers::{Out, Text, entry, need, produce};
 use crate::base::error;
 use crate::function::registry;
-use crate::module::blob::Generation;
+use crate::module::Generation;
 use crate::module::{Module, system_symbols};
 
 /// Goes through the registry, as the loader is a layer above this one.

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_void};
 
-use super::object::{ClassicHandle, ClassicObject, KEYS};
+use super::boxed::{ClassicHandle, ClassicObject, KEYS};
 use crate::abi::pointers::{Out, Text, need, produce};
 use crate::base::{Result, ensure, error};
 

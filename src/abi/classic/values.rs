@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 
 use smallvec::SmallVec;
 
-use super::object::{self, ClassicHeader, ClassicObject};
+use super::boxed::{self, ClassicHeader, ClassicObject};
 use crate::abi::pointers::need;
 use crate::base::dlpack::DLTensor;
 use crate::base::{Context, Result, error, fail};
@@ -61,9 +61,9 @@ unsafe fn object_of((payload, code): Coded) -> Option<ManuallyDrop<ClassicObject
 #[inline]
 fn encode_object(object: &ClassicObject) -> Coded {
     match object.type_index() {
-        object::ND_ARRAY => (address(object.array_handle()), ND_ARRAY),
-        object::MODULE => (address(object.as_ptr()), MODULE),
-        object::FUNCTION => (address(object.as_ptr()), FUNCTION),
+        boxed::ND_ARRAY => (address(object.array_handle()), ND_ARRAY),
+        boxed::MODULE => (address(object.as_ptr()), MODULE),
+        boxed::FUNCTION => (address(object.as_ptr()), FUNCTION),
         _ => (address(object.as_ptr()), OBJECT),
     }
 }
@@ -155,6 +155,23 @@ enum Backing {
     Bytes(ByteArray),
 }
 
+/// Classic code gives a whole byte to an element that is narrower, and takes `uint1` for bool.
+#[inline]
+fn expect_room_for_unpacking(tensor: crate::TensorRef<'_>) -> Result<()> {
+    let (dtype, len) = (tensor.dtype(), || tensor.len());
+    let pooled = |owner: &&crate::Tensor| !owner.storage().data().is_null();
+    let is_short =
+        || tensor.owner().filter(pooled).is_some_and(|own| own.unpacked_bytes().is_none());
+    crate::base::ensure!(
+        dtype.item_bits() >= 8 || !is_short(),
+        VALUE,
+        "classic code needs a byte for each of {} {dtype} elements, got packed ones; view a uint8 \
+         tensor of that length",
+        len()
+    );
+    Ok(())
+}
+
 /// Lends native arguments to `call` in classic form. A kernel gets every tensor as a bare pointer.
 #[inline]
 pub(super) fn with_classic<T>(
@@ -177,7 +194,9 @@ pub(super) fn with_classic<T>(
         let (value, code) = match (encode_plain(arg.raw), arg.kind()) {
             (Some(coded), _) => coded,
             (_, ValueKind::Tensor) if for_kernel || arg.object().is_none() => {
-                place(Backing::Tensor(object::describe(arg.get()?)))
+                let tensor = arg.get()?;
+                expect_room_for_unpacking(tensor)?;
+                place(Backing::Tensor(boxed::describe(tensor)))
             }
             // Native strings end in a NUL.
             (_, ValueKind::String) => (address(arg.get::<&[u8]>()?.as_ptr()), STRING),

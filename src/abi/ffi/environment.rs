@@ -14,7 +14,7 @@ use crate::base::{Device, Lock, Result, ensure, limits};
 use crate::device::pool::Purpose;
 use crate::device::stream::Stream;
 use crate::function::raised;
-use crate::module::blob::Generation;
+use crate::module::Generation;
 use crate::module::system_symbols;
 use crate::object::Object;
 use crate::tensor::{Tensor, layout};
@@ -83,7 +83,9 @@ pub extern "C" fn TVMFFIEnvGetStream(device_type: i32, device_id: i32) -> *mut c
     handle.unwrap_or(ptr::null_mut())
 }
 
-pub extern "C" fn TVMFFIEnvSetDLPackManagedTensorAllocator(
+/// # Safety
+/// The allocator follows DLPack's exchange API.
+pub unsafe extern "C" fn TVMFFIEnvSetDLPackManagedTensorAllocator(
     allocator: TensorAllocator,
     for_process: i32,
     previous: Out<'_, TensorAllocator>,

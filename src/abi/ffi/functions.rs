@@ -75,10 +75,14 @@ pub unsafe extern "C" fn TVMFFIFunctionCall(
         Some(object) if object.type_index() == ty::FUNCTION && !result.is_null() => unsafe {
             let (entry, this) = (object.cell::<SafeCall>().read(), object.as_ptr().cast());
             // A C callback then costs one indirect jump, not two.
-            match std::ptr::fn_addr_eq(entry, forward as SafeCall) {
-                true => forward(this, args, count, result),
-                false => entry(this, args, count, result),
+            if std::ptr::fn_addr_eq(entry, forward as SafeCall) {
+                return forward(this, args, count, result);
             }
+            // Any other function does far more work, so it is the one to take a branch.
+            #[cold]
+            fn out_of_line() {}
+            out_of_line();
+            entry(this, args, count, result)
         },
         _ => refuse(function),
     }

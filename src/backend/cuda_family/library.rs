@@ -4,7 +4,8 @@ use std::ffi::c_int;
 use std::path::PathBuf;
 
 use super::error::Failure;
-use crate::base::{Result, error, fail};
+use crate::backend::driver_file;
+use crate::base::{Result, error};
 
 /// One of the four C interfaces: the CUDA driver, NVRTC, HIP or hiprtc.
 pub(in crate::backend) struct Interface {
@@ -30,22 +31,8 @@ pub(in crate::backend) struct Library {
 impl Library {
     /// Opens the first of `candidates` that loads, unless the user has named a file.
     pub fn open(interface: &'static Interface, candidates: Vec<PathBuf>) -> Result<&'static Self> {
-        let Interface { title, variable, .. } = interface;
-        let chosen = std::env::var_os(variable).filter(|path| !path.is_empty());
-        let mut reasons = Vec::new();
-        for path in chosen.map_or(candidates, |path| vec![path.into()]) {
-            // SAFETY: installed drivers, and files that the environment names, are trusted.
-            match unsafe { libloading::Library::new(&path) } {
-                Ok(handle) => return Ok(Box::leak(Box::new(Self { handle, path, interface }))),
-                Err(cause) => {
-                    let detail = std::error::Error::source(&cause).unwrap_or(&cause).to_string();
-                    let name = path.display().to_string();
-                    let named = detail.contains(&name);
-                    reasons.push(if named { detail } else { format!("{name}: {detail}") });
-                }
-            }
-        }
-        fail!(RUNTIME, "cannot load {title} ({variable} sets its path): {}", reasons.join("; "))
+        let (handle, path) = driver_file::open(interface.title, interface.variable, candidates)?;
+        Ok(Box::leak(Box::new(Self { handle, path, interface })))
     }
 
     /// The first of `names` that belongs to this library's interface and that it exports.

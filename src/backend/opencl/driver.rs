@@ -11,6 +11,7 @@ use bytemuck::Pod;
 use libloading::Library;
 
 use super::error::check;
+use crate::backend::driver_file;
 use crate::base::{Error, Result, error};
 
 /// Any of OpenCL's objects.
@@ -78,12 +79,7 @@ const LIBRARY: &str = if cfg!(windows) {
 fn library() -> Result<&'static Library> {
     static LOADED: OnceLock<Result<Library>> = OnceLock::new();
     let loaded = LOADED.get_or_init(|| {
-        let name = std::env::var_os(OVERRIDE).unwrap_or(LIBRARY.into());
-        // SAFETY: this is the system's loader, or the one that the user named.
-        unsafe { Library::new(&name) }.map_err(|cause| {
-            let detail = std::error::Error::source(&cause).unwrap_or(&cause);
-            error!(RUNTIME, "cannot load the OpenCL loader {}: {detail}", name.display())
-        })
+        driver_file::open("the OpenCL loader", OVERRIDE, vec![LIBRARY.into()]).map(|(file, _)| file)
     });
     loaded.as_ref().map_err(Error::clone)
 }

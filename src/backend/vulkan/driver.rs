@@ -6,6 +6,7 @@ use ash::vk;
 use libloading::Library;
 
 use super::error::Check;
+use crate::backend::driver_file;
 use crate::base::{Error, Result, error};
 
 const OVERRIDE: &str = "PACKRT_VULKAN_LIBRARY";
@@ -20,15 +21,12 @@ const LIBRARY: &str = if cfg!(windows) {
 pub(super) fn entry() -> Result<&'static ash::Entry> {
     static LOADED: OnceLock<Result<(ash::Entry, Library)>> = OnceLock::new();
     let loaded = LOADED.get_or_init(|| {
-        let name = std::env::var_os(OVERRIDE).unwrap_or(LIBRARY.into());
-        let explain = |cause: libloading::Error| {
-            let detail = std::error::Error::source(&cause).unwrap_or(&cause);
-            error!(RUNTIME, "cannot load the Vulkan loader {}: {detail}", name.display())
-        };
-        // SAFETY: this is the system's loader or the one that the user named, and it stays loaded.
+        let (library, path) =
+            driver_file::open("the Vulkan loader", OVERRIDE, vec![LIBRARY.into()])?;
+        let lacking = |_| error!(RUNTIME, "{} is not a Vulkan loader", path.display());
+        // SAFETY: the symbol has this type in every loader, and the library stays loaded.
         unsafe {
-            let library = Library::new(&name).map_err(explain)?;
-            let get_instance_proc_addr = *library.get("vkGetInstanceProcAddr").map_err(explain)?;
+            let get_instance_proc_addr = *library.get("vkGetInstanceProcAddr").map_err(lacking)?;
             Ok((ash::Entry::from_static_fn(ash::StaticFn { get_instance_proc_addr }), library))
         }
     });

@@ -16,7 +16,7 @@ use super::error::Check;
 use crate::base::{Result, ensure, error, locked};
 use crate::device::{ALLOCATION_ALIGNMENT, Address};
 
-const FORCE_STAGING: &str = "PACKRT_VULKAN_STAGING";
+const FORCE_STAGING: &str = "PACKRT_TEST_VULKAN_STAGING";
 /// Blocks start small, and double up to the largest.
 const FIRST_BLOCK: u64 = 16 << 20;
 const LARGEST_BLOCK: u64 = 256 << 20;

@@ -16,3 +16,9 @@ mod spirv;
 mod stream;
 
 pub(crate) use device::discover;
+
+#[cfg(fuzzing)]
+pub(crate) fn check_only(code: &[u8]) -> crate::Result<()> {
+    let info = crate::device::DeviceInfo::new("small");
+    spirv::Shader::parse(code)?.check("main", &info, &features::Features::default())
+}

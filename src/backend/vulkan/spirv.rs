@@ -156,6 +156,9 @@ mod tests {
         assert!(refusal("k", &info, &features).message().contains("8000 bytes"));
         info.max_shared_memory = 8000;
         shader.check("k", &info, &features).unwrap();
+        let unknown = [&declarations()[..], bytemuck::cast_slice(&[2 << 16 | OP_CAPABILITY, 6022])];
+        let refused = Shader::parse(&unknown.concat()).unwrap().check("k", &info, &features);
+        assert!(refused.unwrap_err().message().contains("capability 6022"));
     }
 
     #[test]

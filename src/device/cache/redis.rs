@@ -78,6 +78,11 @@ impl Redis {
         Self { timeout, ..self }
     }
 
+    #[cfg(fuzzing)]
+    pub(crate) fn read_only(mut reply: &[u8]) -> Result<()> {
+        read_reply(&mut reply, NESTING).map(drop)
+    }
+
     fn command(&self, words: &[&[u8]]) -> Result<Reply> {
         let paused = locked(&self.failed_at).is_some_and(|failure| failure.elapsed() < PAUSE);
         ensure!(!paused, IO, "{self}: left alone for {PAUSE:?} after a failure");

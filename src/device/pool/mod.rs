@@ -16,7 +16,6 @@ use size_class::STEPS_PER_DOUBLING;
 pub(super) use stack::Stack;
 
 use super::memory::MemoryStats;
-use super::queue::Fence;
 use super::stream::Stream;
 use super::{ALLOCATION_ALIGNMENT, Address, Descriptor, MemoryKind, Runtime};
 use crate::base::{Device, ErrorKind, Lock, Result, ensure};
@@ -277,8 +276,8 @@ impl Arena {
             .min(pool.credit.load(Relaxed));
         MemoryStats {
             in_use: pool.held.load(Relaxed).saturating_sub(cached),
-            cached,
-            cache_limit: pool.limit.load(Relaxed),
+            pooled: cached,
+            pool_limit: pool.limit.load(Relaxed),
             peak: pool.peak.load(Relaxed),
             allocations: pool.allocations.load(Relaxed),
             staged: runtime.staged_bytes.load(Relaxed),

@@ -62,8 +62,9 @@ impl Stack {
             state: AtomicU32::new(0),
             wanted: AtomicBool::new(false),
             owned: AtomicBool::new(false),
-            slots: [const { Slot { data: AtomicPtr::new(ptr::null_mut()), capacity: AtomicUsize::new(0) } };
-                SLOTS],
+            slots: [const {
+                Slot { data: AtomicPtr::new(ptr::null_mut()), capacity: AtomicUsize::new(0) }
+            }; SLOTS],
         }
     }
 

@@ -219,12 +219,9 @@ impl Executor {
 
     /// The tensors in a `.params` blob whose names the graph uses, with their positions.
     fn known_params(&self, blob: &[u8]) -> Result<Vec<(usize, Tensor)>> {
-        let named = Reader::decode(blob, params::read)?.into_iter();
-        Ok(named
-            .filter_map(|(name, tensor)| {
-                Some((self.plan.graph.inputs.iter().position(|(own, _)| *own == name)?, tensor))
-            })
-            .collect())
+        let (named, positions) = (Reader::decode(blob, params::read)?, self.plan.graph.positions());
+        let known = |(name, tensor): (String, _)| Some((*positions.get(&*name)?, tensor));
+        Ok(named.into_iter().filter_map(known).collect())
     }
 
     fn load_params(&self, args: Packed<'_>) -> Result<Value> {
@@ -240,9 +237,10 @@ impl Executor {
         let ExecutorModule(other) = module.downcast().ok_or_else(|| {
             error!(TYPE, "share_params: expected a graph executor, got a {} module", module.kind())
         })?;
+        let their_positions = other.plan.graph.positions();
         for (position, _) in self.known_params(args.get(1)?).context(|| args.name)? {
             let port = &self.plan.graph.inputs[position];
-            let theirs = other.plan.graph.inputs.iter().position(|(name, _)| *name == port.0);
+            let theirs = their_positions.get(&*port.0).copied();
             let slot = locked(&other.inputs)[theirs.ok_or_else(|| {
                 error!(KEY, "share_params: the other executor has no `{}`", port.0)
             })?]

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::parse::Graph;
 use super::plan::Plan;
-use crate::base::{Context, Device, FastMap, Result, error};
+use crate::base::{Context, Device, Result, error};
 use crate::device::pool::Purpose;
 use crate::function::Function;
 use crate::function::adapt;
@@ -83,12 +83,7 @@ impl GraphModel {
     }
 
     pub(crate) fn with_weights(&self, weights: &Weights) -> Result<Self> {
-        let inputs = &self.plan.graph.inputs;
-        let positions: FastMap<_, _> = inputs
-            .iter()
-            .enumerate()
-            .map(|(position, (name, _))| (name.as_str(), position))
-            .collect();
+        let (inputs, positions) = (&self.plan.graph.inputs, self.plan.graph.positions());
         let mut bound = Self { unused: Vec::new(), ..self.clone() };
         for (name, tensor) in weights.iter() {
             match positions.get(name) {

@@ -3,7 +3,7 @@
 use serde_json::Value as Json;
 
 use crate::base::file::{self, JsonExt};
-use crate::base::{Context, DataType, DeviceKind, Result, ensure, error, fail};
+use crate::base::{Context, DataType, DeviceKind, FastMap, Result, ensure, error, fail};
 use crate::tensor::layout;
 
 /// One tensor that flows through the graph.
@@ -55,6 +55,8 @@ impl Rows {
 
 impl Graph {
     pub(crate) fn parse(json: &[u8]) -> Result<Self> {
+        // Each output has a copy of its node's name, so a small file could otherwise fill memory.
+        let mut name_budget = json.len() * 16;
         let json = file::parse_json(json)?;
         let (nodes, entries) = (json.list_at("nodes")?, entries(json.field("attrs")?)?);
         let rows = Rows(json.field("node_row_ptr")?.sizes("node_row_ptr")?);
@@ -95,9 +97,18 @@ impl Graph {
         ensure!(unlisted.is_empty(), VALUE, "`arg_nodes` leaves out {} inputs", unlisted.len());
         for (position, head) in json.list_at("heads")?.iter().enumerate() {
             let (node, entry) = rows.entry(head, count).context(|| "`heads`")?;
-            graph.outputs.push((format!("{}:{position}", nodes[node].text_at("name")?), entry));
+            let name = nodes[node].text_at("name")?;
+            name_budget = name_budget.checked_sub(name.len()).ok_or_else(|| {
+                error!(VALUE, "the names of the outputs add up to over 16 times the graph's size")
+            })?;
+            graph.outputs.push((format!("{name}:{position}"), entry));
         }
         Ok(graph)
+    }
+
+    /// Where each input is, by name.
+    pub(super) fn positions(&self) -> FastMap<&str, usize> {
+        self.inputs.iter().enumerate().rev().map(|(at, (name, _))| (name.as_str(), at)).collect()
     }
 
     fn add_operator(&mut self, node: &Json, index: usize, rows: &Rows) -> Result<()> {
@@ -157,6 +168,7 @@ fn entries(attributes: &Json) -> Result<Vec<Entry>> {
         let (shape, dtype) =
             (shapes[index].sizes("shape")?, parse_dtype(dtypes[index].text("dltype")?)?);
         let code = devices.map(|devices| devices[index].size("device_index")).transpose()?;
+        ensure!(code <= Some(i32::MAX as usize), VALUE, "expected a device type, got {code:?}");
         Ok::<_, crate::Error>(Entry {
             bytes: layout::byte_len(&shape, dtype)?,
             device: code.filter(|code| *code != 0).map(|code| DeviceKind::from_code(code as i32)),

@@ -37,7 +37,6 @@ pub(super) enum Instruction {
 }
 
 /// Every function's instructions, one function after another.
-#[derive(Default)]
 pub(super) struct Code {
     pub(super) instructions: Vec<Instruction>,
     pub(super) operands: Vec<Operand>,

@@ -65,7 +65,7 @@ pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
         }
     }
     let constants = reader.list(8, constant)?;
-    let (offsets, words) = (reader.list(8, Reader::i64)?, reader.list(8, Reader::i64)?);
+    let (offsets, words) = (reader.words()?, reader.words()?);
 
     let null_value = declared.iter().position(|(function, _)| {
         function.body == Body::External && function.name == "vm.builtin.null_value"
@@ -77,7 +77,8 @@ pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
         functions: declared.len(),
         null_value,
     };
-    let mut program = Program { functions: Vec::new(), code: Code::default() };
+    let code = Code { instructions: Vec::with_capacity(offsets.len()), operands: Vec::new() };
+    let mut program = Program { functions: Vec::with_capacity(declared.len()), code };
     for (mut function, range) in declared {
         if let Body::Bytecode(start) = &mut function.body {
             *start = decoder
@@ -131,7 +132,7 @@ fn constant(reader: &mut Reader<'_>) -> Result<Value> {
             tensor.into()
         }
         (_, ty::STRING) => Value::from_text_bytes(&reader.bytes()?),
-        (_, ty::SHAPE) => Value::shape(&reader.list(8, Reader::i64)?),
+        (_, ty::SHAPE) => Value::shape(&reader.words()?),
         (_, ty::INT) => Value::int(reader.i64()?),
         (_, ty::FLOAT) => Value::new(reader.f64()?)?,
         (_, ty::DATA_TYPE) => match reader.dtype()? {
@@ -161,10 +162,11 @@ impl ModuleImpl for Executable {
 
     /// The functions that TVM's own clients call.
     fn function(&self, this: &Module, name: &str) -> Result<Option<Function>> {
-        let (this, own) = (this.clone(), self.names(false));
+        let this = this.clone();
         Ok(match name {
             "vm_load_executable" => Some(Function::new(move || session::create(this.clone()))),
             "has_function" => {
+                let own = self.names(false);
                 Some(Function::new(move |name: &str| own.iter().any(|other| other == name)))
             }
             _ => None,

@@ -4,6 +4,7 @@ use std::{mem, slice};
 
 use super::bytecode::Instruction;
 use super::executable::Body;
+use super::stack;
 use super::vm::{REGISTER, Vm};
 use crate::base::{Context, Result, ensure, limits};
 
@@ -51,9 +52,9 @@ impl Vm {
                         self.check_arity(callee, args.len())?;
                         let (depth, end) =
                             (frames.len() + 1, registers.len() + declaration.registers);
-                        let within = depth < limits::CALL_DEPTH && end <= limits::STACK_REGISTERS;
+                        stack::grow(&declaration.name, declaration.registers)?;
                         ensure!(
-                            within,
+                            depth < limits::CALL_DEPTH,
                             RECURSION,
                             "{}: recursion reached its limit at a depth of {depth}",
                             declaration.name
@@ -65,16 +66,16 @@ impl Vm {
                         }
                         registers.resize_with(end, Value::default);
                     } else {
-                        let value = self.callees[callee].call_packed(args)?;
-                        if let Some(register) = result {
-                            registers[base + register] = value;
-                        }
+                        let mut unused = Value::NONE;
+                        let place = result.map_or(&mut unused, |at| &mut registers[base + at]);
+                        self.callees[callee].call_into(args, place)?;
                     }
                 }
                 Instruction::Return(register) => {
                     let value = register
                         .map_or(Value::NONE, |register| mem::take(&mut registers[base + register]));
                     let Some(caller) = frames.pop() else { return Ok(value) };
+                    stack::shrink(registers.len() - base);
                     registers.truncate(base);
                     (next, base) = (caller.resume_at, caller.first_register);
                     if let Some(register) = caller.result {

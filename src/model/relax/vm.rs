@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, Weak};
 
-use super::bytecode::Operand;
+use super::bytecode::{Instruction, Operand};
 use super::executable::{Body, Executable, Program};
-use super::stack;
+use super::{Closure, stack};
 use crate::base::{Device, FastMap, Result, ensure, error, fail, limits};
 use crate::function::adapt::{self, Policy};
-use crate::function::{Function, registry};
+use crate::function::registry::{self, Callee, GIVEN_THE_MODEL};
+use crate::function::{Callable, Function};
 use crate::model::{Port, Signature, boundary, scratch};
 use crate::module::Module;
 use crate::object::{RawValue, Value, ValueKind, ValueRef, type_index as ty};
@@ -48,6 +49,21 @@ pub(crate) struct Vm {
     policy: Policy,
 }
 
+/// Functions that a program has registered get none in place of the context's address.
+fn hide_context(program: &Program, linked: &mut [RawValue]) {
+    for instruction in &program.code.instructions {
+        let Instruction::Call { callee, operands, .. } = instruction else { continue };
+        for (position, operand) in linked[operands.clone()].iter_mut().enumerate() {
+            let name = program.functions[*callee].name.as_str();
+            if operand.type_index == ty::POINTER
+                && (position > 0 || !GIVEN_THE_MODEL.contains(&name))
+            {
+                *operand = RawValue::NONE;
+            }
+        }
+    }
+}
+
 impl Vm {
     pub(crate) fn link(module: &Module, devices: &[Device]) -> Result<Arc<Self>> {
         let Some((Executable { program, constants }, &device)) =
@@ -67,7 +83,11 @@ impl Vm {
             .chain(&compiled_names)
             .chain(&indirect);
         let find = |name: &str| {
-            Ok(module.import_table().find(name)?.or_else(|| registry::lookup(name.as_bytes())))
+            let global = || registry::callee(name).map(Callee::into_function);
+            match GIVEN_THE_MODEL.contains(&name) {
+                true => Ok(global()),
+                false => Ok(module.import_table().find(name)?.or_else(global)),
+            }
         };
         let mut resolved = boundary::resolve_all(names.map(String::as_str), find)?.into_iter();
         let mut external: FastMap<_, _> =
@@ -103,7 +123,8 @@ impl Vm {
                 Operand::None => RawValue::NONE,
                 Operand::Context => RawValue::pointing(ty::POINTER, &raw const *context),
             };
-            let operands = program.code.operands.iter().map(link).collect();
+            let mut operands: Vec<_> = program.code.operands.iter().map(link).collect();
+            hide_context(program, &mut operands);
             Self {
                 program: program.clone(),
                 operands,
@@ -179,8 +200,8 @@ impl Vm {
                 .then(|| tensor.copy_to(tensor.device()).map(Value::from))
                 .transpose();
         } else if value.kind() == ValueKind::Function {
-            let closure: Function = value.get()?;
-            return Ok(Some(self.expose(move |_, args| closure.call_packed(args)).into()));
+            let closure = Closure::new([Ok(value.clone())])?;
+            return Ok(Some(self.expose(move |_, args| closure.call(args)).into()));
         }
         let items = value.view().items().unwrap_or_default();
         let mut rebuilt = None;
@@ -207,7 +228,7 @@ impl Vm {
     fn invoke(&self, index: usize, args: &[ValueRef<'_>]) -> Result<Value> {
         self.check_arity(index, args.len())?;
         let function = &self.program.functions[index];
-        let _depth = stack::enter(&function.name)?;
+        let _depth = stack::enter(&function.name, function.registers)?;
         scratch::with(|scratch| {
             scratch.values.reserve(function.registers);
             for arg in args {

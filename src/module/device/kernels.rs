@@ -108,7 +108,8 @@ impl Module {
     /// A module of your own device code, which is compiled when a kernel is first launched.
     ///
     /// A kernel takes a tensor for each buffer, then its scalars, then an integer for each launch
-    /// tag. It runs on the current stream of its tensors' device, which must be of `kind`.
+    /// tag that has a size. It runs on the current stream of its tensors' device, which must be of
+    /// `kind`.
     ///
     /// # Safety
     /// The code is trusted, its signatures are right, and every launch stays within its buffers.

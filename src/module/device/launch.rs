@@ -65,7 +65,7 @@ impl Launcher {
             && !tags.iter().any(|tag| matches!(tag, Tag::Cluster(_) | Tag::PreferredCluster(_)));
         let target = code.target;
         ensure!(
-            portable || !Device::new(target, 0).uses_descriptors(),
+            portable || [DeviceKind::CUDA, DeviceKind::ROCM].contains(&target),
             UNSUPPORTED,
             "{target} has no cooperative or cluster launch"
         );

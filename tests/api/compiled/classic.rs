@@ -152,3 +152,18 @@ fn device_modules_show_their_source_without_a_device() {
         );
     }
 }
+
+#[test]
+fn narrow_elements_need_the_byte_that_classic_code_gives_each() {
+    let folder = tempfile::tempdir().unwrap();
+    let source = "int fill(char*** tensors) { __builtin_memset(*tensors[0], 1, 4096); return 0; }";
+    compile_c(source, &folder.path().join("fill.so"), &[]);
+    let fill = try_load(folder.path().join("fill.so")).unwrap().function("fill").unwrap();
+    for dtype in ["uint1", "int4"].map(|name| name.parse().unwrap()) {
+        let packed = Tensor::empty([4096], dtype, Device::CPU).unwrap();
+        assert_fails(fill.run((&packed,)), "ValueError", &["a byte for each of 4096"]);
+        let bytes = Tensor::zeros::<u8>([4096], Device::CPU).unwrap();
+        fill.run((bytes.view([4096], dtype, 0).unwrap(),)).unwrap();
+        assert_eq!(bytes.to_bytes().unwrap(), [1; 4096]);
+    }
+}

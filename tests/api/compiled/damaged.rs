@@ -4,20 +4,9 @@ use std::fs;
 
 use packrt::{Device, Model, Module, Result};
 
-use crate::support::{assert_fails, fixture, isolated, library_with_blob, load, status_bytes};
-
-/// Runs `body` in a process that cannot take more than a further gibibyte.
-fn capped(body: impl FnOnce()) {
-    isolated(|| {
-        let bytes = status_bytes("VmData") + (1 << 30);
-        let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
-        if !cfg!(sanitized) {
-            // SAFETY: this only lowers a limit of the test's own process.
-            assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_DATA, &limit) }, 0);
-        }
-        body();
-    });
-}
+use super::blobs::{module, numbers, program, text};
+use crate::caps::capped;
+use crate::support::{assert_fails, fixture, library_with_blob, load};
 
 fn is_clean_failure<T>(outcome: &Result<T>) -> bool {
     outcome.as_ref().is_err_and(|error| {
@@ -54,46 +43,6 @@ fn damaged_bytecode_and_blobs() {
     });
 }
 
-fn text(text: &str) -> Vec<u8> {
-    [&text.len().to_le_bytes(), text.as_bytes()].concat()
-}
-
-fn numbers(numbers: &[i64]) -> Vec<u8> {
-    [numbers.len() as i64].iter().chain(numbers).flat_map(|number| number.to_le_bytes()).collect()
-}
-
-/// A library whose `main` has one argument and these instructions.
-fn program(registers: i64, instructions: &[&[i64]]) -> Result<Module> {
-    let offsets: Vec<_> =
-        (0..instructions.len()).map(|index| instructions[..index].concat().len() as i64).collect();
-    let main = [
-        &1i32.to_le_bytes()[..],
-        &text("main"),
-        &numbers(&[0, offsets.len() as i64, 1, registers, 0])[8..],
-    ]
-    .concat();
-    let header = [
-        0xD225_DE2F_4214_151Eu64.to_le_bytes().into(),
-        text("0.14"),
-        1u64.to_le_bytes().into(),
-        main,
-    ]
-    .concat();
-    let payload =
-        [header, numbers(&[]), numbers(&[]), numbers(&offsets), numbers(&instructions.concat())]
-            .concat();
-    library_with_blob(
-        &[
-            numbers(&[0, 0]),
-            numbers(&[]),
-            text("relax.VMExecutable"),
-            payload.len().to_le_bytes().into(),
-            payload,
-        ]
-        .concat(),
-    )
-}
-
 #[test]
 fn bytecode_is_checked_before_it_runs() {
     capped(|| {
@@ -121,8 +70,7 @@ fn bytecode_is_checked_before_it_runs() {
 
 #[test]
 fn import_trees_are_checked() {
-    let inert =
-        [text("static_library"), 16usize.to_le_bytes().into(), text(""), numbers(&[])].concat();
+    let inert = module("static_library", &[text(""), numbers(&[])].concat());
     let tree = |rows: &[i64], children: &[i64]| {
         library_with_blob(
             &[numbers(rows), numbers(children), inert.repeat(rows.len().max(1) - 1)].concat(),

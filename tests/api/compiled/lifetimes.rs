@@ -68,11 +68,39 @@ fn a_thousand_swaps_keep_only_the_code() {
         };
         (0..10).for_each(|_| swap());
         let snapshot = || (descriptors(), Device::CPU.memory_stats().unwrap().in_use);
-        let (before, resident) = (snapshot(), status_bytes("VmRSS"));
+        let mappings = || fs::read_to_string("/proc/self/maps").unwrap().lines().count();
+        let (before, mapped, resident) = (snapshot(), mappings(), status_bytes("VmRSS"));
         (0..1000).for_each(|_| swap());
         assert_eq!(snapshot(), before);
         let per_load = (status_bytes("VmRSS") - resident) / 1000;
-        assert!(cfg!(sanitized) || per_load < 80 << 10, "{per_load} bytes for each load");
+        let size = fs::metadata(fixture("modern/mlp.so")).unwrap().len();
+        assert!(cfg!(sanitized) || per_load < size + (24 << 10), "{per_load} bytes for each load");
+        let added = mappings() - mapped;
+        assert!(cfg!(sanitized) || added <= 7 * 1000, "{added} mappings for a thousand loads");
+    });
+}
+
+// The sanitizers cannot run without mappings of their own.
+#[cfg(not(sanitized))]
+#[test]
+fn loading_fails_when_the_table_of_mappings_is_full_and_works_again_after() {
+    isolated(|| {
+        let (add, x) = (load("modern/kernels.so").function("add_f32").unwrap(), floats(&[1.0]));
+        let limit = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
+        let pages = limit.trim().parse::<usize>().unwrap().min(1 << 21);
+        let (bytes, flags) = (pages << 12, libc::MAP_PRIVATE | libc::MAP_ANON);
+        // SAFETY: the mapping is this test's own, and is never touched.
+        unsafe {
+            let filler = libc::mmap(std::ptr::null_mut(), bytes, libc::PROT_NONE, flags, -1, 0);
+            let mut odd_pages = (1..pages).step_by(2).map(|page| filler.byte_add(page << 12));
+            // A system with a far higher limit would take too long to fill.
+            if odd_pages.any(|page| libc::mprotect(page, 4096, libc::PROT_READ) != 0) {
+                assert!(try_load(fixture("modern/mlp.so")).is_err());
+            }
+            add.run((&x, &x, &x)).unwrap();
+            libc::munmap(filler, bytes);
+        }
+        Model::new(&load("modern/mlp.so"), Device::CPU).unwrap();
     });
 }
 

@@ -133,6 +133,10 @@ fn a_library_can_be_mapped_in_place() {
     assert!(fs::read_to_string("/proc/self/maps").unwrap().contains("kernels_no_barrier.so"));
     assert_eq!(in_place("modern/kernels_no_barrier.so").unwrap(), module);
     assert_fails(in_place("modern/cpp_kernel.so"), "NotImplementedError", &["in place"]);
+    options.forbid_staging = true;
+    // SAFETY: as above.
+    let again = unsafe { Module::load_with(fixture("modern/kernels_no_barrier.so"), &options) };
+    assert_fails(again, "ValueError", &["forbid_staging"]);
 }
 
 /// Makes one system call fail in this thread, as a sandbox would.

@@ -61,4 +61,4 @@ def reduce_model(
 def restore_model(version: int, *fields: Any) -> Model:
     _check("model", version)
     module, device, graph, weights = fields
-    return Model(module, device, graph=graph, weights=weights)
+    return Model(module, device, graph_json=graph, weights=weights)

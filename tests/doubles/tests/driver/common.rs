@@ -81,6 +81,18 @@ fn the_applications_streams_and_memory_are_used_but_never_released() {
 }
 
 #[test]
+fn the_manuals_code_shares_a_stream_and_memory() {
+    isolated(|| {
+        let (native, address) = (double::create_stream(1), double::allocate(4096, 1));
+        // SAFETY: both are the device's, and are never released.
+        let tensor = unsafe { manual::share(gpu(1), native, address) }.unwrap();
+        tensor.copy_from_slice(&[1.5f32; 1024]).unwrap();
+        assert_eq!((tensor.as_ptr(), tensor.to_vec::<f32>().unwrap()), (address, vec![1.5; 1024]));
+        assert_eq!(Stream::current(gpu(1)).unwrap().native_handle(), native);
+    });
+}
+
+#[test]
 fn the_per_thread_stream_is_refused() {
     isolated(|| {
         // SAFETY: both drivers give this handle to a stream that always exists.

@@ -8,6 +8,7 @@ mod support;
 mod common;
 mod cuda;
 mod double;
+mod manual;
 mod rocm;
 
 use std::path::PathBuf;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::base::{Result, error};
 
-pub(super) struct Scratch {
+pub(super) struct CodeFile {
     pub(super) file: File,
     /// A name that the loader has never seen: it would take a known one for the earlier library.
     pub(super) path: PathBuf,
@@ -25,7 +25,7 @@ fn memory_file() -> io::Result<File> {
     }
 }
 
-impl Scratch {
+impl CodeFile {
     /// A file in memory, or else in the temporary folder, or else beside `library`.
     pub(super) fn new(library: &Path) -> Result<Self> {
         let mut reasons = Vec::new();
@@ -39,7 +39,7 @@ impl Scratch {
                 .map_or_else(Self::in_memory, Self::in_folder)
                 .and_then(Self::executable)
             {
-                Ok(scratch) => return Ok(scratch),
+                Ok(code_file) => return Ok(code_file),
                 Err(cause) => reasons.push(format!(
                     "{}: {cause}",
                     folder.unwrap_or("memory, through /proc".into()).display()

@@ -113,7 +113,7 @@ impl ClassicObject {
             ValueKind::Tensor => return Self::from_tensor(value.get()?),
             ValueKind::Module => MODULE,
             ValueKind::String => STRING,
-            ValueKind::Array => ARRAY,
+            ValueKind::Tuple => ARRAY,
             ValueKind::Map => MAP,
             ValueKind::Shape => SHAPE,
             ValueKind::Function => FUNCTION,

@@ -1,0 +1,8 @@
+/// TVM's two incompatible families of formats and calling conventions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Generation {
+    /// 0.8 to 0.20.
+    Classic,
+    /// Built on tvm-ffi.
+    Ffi,
+}
