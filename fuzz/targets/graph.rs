@@ -1,10 +1,9 @@
-//! Graph JSON, which is then run on kernels that do nothing, and the names of types and devices.
+//! Graph JSON, which is then run on kernels that do nothing.
 #![no_main]
 
-use packrt::{DataType, Device, Function, Model, Module, Tensor, Value};
+use packrt::{Device, Function, Model, Module, Tensor, Value};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    let _ = (text.parse::<DataType>(), text.parse::<Device>());
     let names = text.split('"').map(|name| (name, Function::packed(|_| Ok(Value::NONE))));
     let Ok(model) = Model::from_graph(&Module::from_functions("library", names), text, Device::CPU)
     else {

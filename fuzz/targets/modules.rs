@@ -8,7 +8,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for module in
         [false, true].into_iter().flat_map(|classic| packrt::fuzzing::decode_blob(&blob, classic))
     {
-        let _ = Model::new(&module, Device::CPU);
+        let _ = (Model::new(&module, Device::CPU), module.function("absent"));
         for part in module.tree().iter().take(4) {
             let _ = (part.source(), part.function_names().first().map(|name| part.function(name)));
         }

@@ -45,6 +45,15 @@ for program in classic_api backend_api ffi_api cpp_host; do
     ASAN_OPTIONS=detect_leaks=1:detect_stack_use_after_return=1 timeout 300 "$SCRATCH/$program" "$SCRATCH/styles.so"
 done
 
+cc -O1 -Wall -Werror -Wno-unused -pthread -I"$prefix/include" "$tests/service.c" "${linked[@]}" -o "$SCRATCH/service"
+[[ $(timeout 300 "$SCRATCH/service") == 'service: ok' ]]
+
+# Another package's files in the prefix are left alone.
+echo '/* theirs */' >"$prefix/include/dlpack/dlpack.h"
+ln -sf libtheirs.so "$prefix/lib/libtvm_runtime.so"
+"$ROOT/ffi/c/install" "$prefix"
+[[ $(<"$prefix/include/dlpack/dlpack.h") == '/* theirs */' && $(readlink "$prefix/lib/libtvm_runtime.so") == libtheirs.so ]]
+
 # The same kernels from Rust, where nothing exports their symbols.
 cd "$ROOT"
 diff - <(cargo run -q --locked -p packrt-cli -- run "$SCRATCH/styles.so" --function styles out:float32:4) <<'END'

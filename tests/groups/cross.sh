@@ -13,7 +13,7 @@ for word; do case $word in *.a | *.lib) touch "${word#-out:}" ;; esac; done
 SCRIPT
 chmod +x "$SCRATCH/empty-ar"
 PATH=$PATH:$SCRATCH TARGET_CC=true TARGET_AR=empty-ar \
-    cargo clippy --locked -Zbuild-std --workspace \
+    cargo clippy --locked -Zbuild-std --workspace --lib --bins --test api --test devices \
     --target aarch64-apple-darwin --target x86_64-pc-windows-msvc -- -D warnings
 
 need_apt qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross >/dev/null

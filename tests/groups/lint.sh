@@ -5,6 +5,14 @@ cargo clippy --locked --workspace --all-targets --all-features \
 rustfmt --check --edition 2024 benches/*.rs benches/src/*.rs benches/src/bin/*.rs fuzz/targets/*.rs
 cargo clippy --manifest-path benches/Cargo.toml --all-targets -- -D warnings
 RUSTDOCFLAGS='-D warnings' cargo doc --locked --no-deps --all-features -p packrt
+tests/layers
+
+# These pages show code that other groups run.
+same_code() {
+    diff <(sed -n '/^```rust$/,/^```$/{/^```/!p}' "$1") <(tail -n +3 "$2")
+}
+same_code docs/devices.md examples/gpu_model.rs
+same_code docs/gpu-back-ends.md tests/doubles/tests/driver/manual.rs
 
 lint=$(need_lint)
 "$lint/bin/ruff" check .

@@ -13,6 +13,7 @@ PACKRT_TEST_DEVICES=opencl:0,cpu cargo test --locked --test devices -- conforman
 cargo test --locked --test opencl -- --skip usm --skip control
 OCL_ICD_VENDORS=$newer_pocl/etc/OpenCL/vendors/pocl.icd cargo test --locked --test opencl interop
 cargo run --locked --example opencl_kernel
+[[ $(cargo run -q --locked --example gpu_model | tr -cd , | wc -c) == 39 ]]
 
 # Oclgrind exits with 0 whatever it finds, has no SVM, and is not thread-safe.
 export OCL_ICD_VENDORS=/usr/lib/oclgrind/liboclgrind-rt-icd.so RUST_TEST_THREADS=1

@@ -3,6 +3,10 @@ compare() {
     cat >"$SCRATCH/$1"
     [[ -s $SCRATCH/$1 ]]
     if [[ ${UPDATE_SNAPSHOTS-} ]]; then
+        if [[ $UPDATE_SNAPSHOTS != rewording ]] && grep -vxFf "$SCRATCH/$1" "tests/surface/$1"; then
+            echo "those lines of $1 are promised, and cannot be removed" >&2
+            return 1
+        fi
         cp "$SCRATCH/$1" "tests/surface/$1"
     fi
     diff -u "tests/surface/$1" "$SCRATCH/$1"
@@ -12,8 +16,10 @@ RUSTDOCFLAGS='-D warnings' cargo doc -q --locked --no-deps --all-features -p pac
 python3 tests/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt" | compare rust.txt
 
 # The `c` group checks these declarations against the library's exports.
-sed -n '/^macro_rules! __c_functions/,/^}/p' src/abi/symbols.rs | grep -oE '\b(TVM|__)\w+\(' | tr -d '(' |
-    LC_ALL=C sort | compare c.txt
+{
+    sed -n '/^macro_rules! __c_functions/,/^}/p' src/abi/symbols.rs | grep -oE '\b(TVM|__)\w+\(' | tr -d '('
+    cat ffi/c/include/tvm/runtime/*.h | tr -s ' \n' ' ' | grep -oE 'TVM_DLL [a-zA-Z_ *0-9]+\([^;#]*;'
+} | LC_ALL=C sort | compare c.txt
 
 # The `python` group checks the stubs against the module.
 python3 tests/surface/python_items.py ffi/python/python/packrt | compare python.txt
@@ -28,6 +34,9 @@ usage() {
     done
 }
 usage | compare command.txt
+
+"$CARGO_TARGET_DIR/debug/packrt" bench --json --profile --runs 1 examples/assets/digits.so out:float32:1x64 |
+    python3 tests/surface/names.py | compare names.txt
 
 minimum=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 toolchain=$(need_conda "rust-$minimum" --no-deps "rust=$minimum" "rust-std-x86_64-unknown-linux-gnu=$minimum")

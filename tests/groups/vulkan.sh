@@ -24,7 +24,7 @@ validated() {
 }
 # Lavapipe's memory is the host's, so only the second round stages every copy.
 for staging in 0 1; do
-    export PACKRT_VULKAN_STAGING=$staging
+    export PACKRT_TEST_VULKAN_STAGING=$staging
     validated --test devices -- conformance exported c_api
     validated --test vulkan -- --skip control
 done

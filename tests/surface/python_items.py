@@ -14,7 +14,9 @@ def items(owner: str, body: list[ast.stmt]) -> Iterator[str]:
             yield f"{owner}.{node.name}"
             yield from items(f"{owner}.{node.name}", node.body)
         elif isinstance(node, ast.FunctionDef):
-            yield f"{owner}.{node.name}({ast.unparse(node.args)})"
+            marks = "".join(f" @{ast.unparse(mark)}" for mark in node.decorator_list)
+            result = ast.unparse(node.returns) if node.returns else "None"
+            yield f"{owner}.{node.name}({ast.unparse(node.args)}) -> {result}{marks}"
         elif isinstance(node, ast.AnnAssign):
             yield f"{owner}.{ast.unparse(node.target)}"
 

@@ -1,0 +1,7 @@
+//! The program cache: entries, whose fields are read before the checksum, and a server's replies.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let _ = packrt::device::cache::Entry::from_bytes(bytes);
+    let _ = packrt::fuzzing::read_redis_reply(bytes);
+});

@@ -1,0 +1,27 @@
+"""Lists the public names that are only strings: variables, features, spans, keys and globals.
+
+The standard input is the output of `packrt bench --json --profile`.
+"""
+
+import json
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+IN_SOURCE = {
+    "variable": ("src", r'"((?:PACKRT_(?!TEST)|TVM_NUM|OMP_NUM)\w+)"'),
+    "span": ("src", r'_span!\(\s*"(\w+)"'),
+    "global function": ("src/builtins", r'\(\s*"((?:ffi|relax|runtime|tvm|vm)\.[\w.]+|__tvm\w+)",'),
+    "memory_stats key": ("ffi/python/src", r'figures\.set_item\("(\w+)"'),
+}
+
+report = json.load(sys.stdin)
+lines = {f"bench key {key}" for key in report} | {f"kernel key {k}" for k in report["kernels"][0]}
+for manifest in ("Cargo.toml", "cli/Cargo.toml"):
+    parsed = tomllib.loads(Path(manifest).read_text())
+    lines |= {f"feature {parsed['package']['name']}/{name}" for name in parsed["features"]}
+for what, (folder, pattern) in IN_SOURCE.items():
+    source = "".join(path.read_text() for path in Path(folder).rglob("*.rs"))
+    lines |= {f"{what} {name}" for name in re.findall(pattern, source)}
+print(*sorted(lines), sep="\n")
