@@ -8,10 +8,10 @@ use super::classic::ClassicObject;
 use super::pointers::{Out, Text, produce};
 use crate::base::{Error, Lock, Result, briefly, error, forever};
 use crate::function::registry::{self, Callee};
-use crate::function::{Callable, Function};
+use crate::function::{Callable, Function, SafeCall, answer_c};
 use crate::module::Generation;
 use crate::module::{Imports, Module};
-use crate::object::{Object, Value, ValueRef};
+use crate::object::{Object, RawValue, Value, ValueRef};
 
 /// Tells a context from a module handle, which TVM accepts in its place.
 const MARK: u64 = u64::from_be_bytes(*b"packrtcx");
@@ -92,16 +92,47 @@ struct StandIn {
     callee: Weak<Function>,
 }
 
+impl StandIn {
+    fn callee(&self) -> Result<Arc<Function>> {
+        let registered = || registry::lookup(self.name.as_bytes()).map(Arc::new);
+        self.callee.upgrade().or_else(registered).ok_or_else(|| missing(&self.name))
+    }
+}
+
 impl Callable for StandIn {
+    const FROM_C: Option<SafeCall> = Some(forward);
+
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
-        match self.callee.upgrade() {
-            Some(callee) => callee.call_packed(args),
-            None => {
-                let callee = registry::lookup(self.name.as_bytes());
-                callee.ok_or_else(|| missing(&self.name))?.call_packed(args)
+        self.callee()?.call_packed(args)
+    }
+}
+
+/// C code reaches C code unchanged. Anything else gets no more trust than a Rust caller has.
+///
+/// # Safety
+/// `object` is a function made from a `StandIn`, and the rest follows [`SafeCall`].
+unsafe extern "C" fn forward(
+    object: *mut c_void,
+    args: *const RawValue,
+    count: i32,
+    result: *mut RawValue,
+) -> i32 {
+    // SAFETY: the caller's contract; a function object starts with its entry.
+    unsafe {
+        match Function::body_at::<StandIn>(object).callee() {
+            Ok(callee) if callee.is_c_code() => {
+                let object = callee.object();
+                object.cell::<SafeCall>().read()(object.as_ptr().cast(), args, count, result)
             }
+            callee => answer_c(args, count, result, |args| callee?.call_packed(args)),
         }
     }
+}
+
+/// The function that `function` stands in for, if it does.
+#[inline]
+pub(super) fn behind(function: &Function) -> Option<Arc<Function>> {
+    function.downcast::<StandIn>()?.callee().ok()
 }
 
 fn missing(name: &str) -> Error {
@@ -124,7 +155,8 @@ fn lend(scope: &Scope, generation: Generation, name: &str) -> Result<*mut c_void
     };
     let stand_in = |callee| Function::from_callable(StandIn { name: name.into(), callee });
     let address = |function: &Function| function.object().as_ptr().addr();
-    let (identity, callee) = match imports.as_ref().map(|imports| imports.find(name)).transpose()? {
+    let searched = imports.as_ref().filter(|_| !registry::GIVEN_THE_MODEL.contains(&name));
+    let (identity, callee) = match searched.map(|imports| imports.find(name)).transpose()? {
         Some(Some(imported)) => (0, imported),
         _ => match registry::callee(name).ok_or_else(|| missing(name))? {
             Callee::BuiltIn(function) => return share(address(&function), function),

@@ -12,4 +12,4 @@ pub(crate) use arguments::Packed;
 pub use closure::IntoFunction;
 pub use packed::Function;
 pub use packed::SafeCall;
-pub(crate) use packed::{Callable, call_safe};
+pub(crate) use packed::{Callable, answer_c, call_safe};

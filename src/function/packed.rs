@@ -40,6 +40,7 @@ struct Entries {
     from_cpp: usize,
     from_rust: unsafe fn(&Object, &[ValueRef<'_>], &mut Value) -> Result<()>,
     body_type: TypeId,
+    has_own_c_entry: bool,
 }
 
 #[repr(C)]
@@ -91,6 +92,7 @@ impl Function {
             from_cpp: 0,
             from_rust: call_from_rust::<T>,
             body_type: TypeId::of::<T>(),
+            has_own_c_entry: T::FROM_C.is_some(),
         };
         Self(Ref::new(FunctionBody { entries, callable }).into_object())
     }
@@ -155,6 +157,11 @@ impl Function {
     #[inline]
     fn entries(&self) -> Option<&Entries> {
         self.0.downcast::<FunctionBody<()>>().map(|body| &body.entries)
+    }
+
+    /// Whether a C caller's arguments go straight to C or C++ code.
+    pub(crate) fn is_c_code(&self) -> bool {
+        self.entries().is_none_or(|entries| entries.has_own_c_entry)
     }
 
     /// The function in `value`, without counting a reference.
@@ -227,8 +234,23 @@ unsafe extern "C" fn call_from_c<T: Callable>(
     result: *mut RawValue,
 ) -> i32 {
     // SAFETY: the caller's contract.
+    unsafe { answer_c(args, count, result, |args| Function::body_at::<T>(object).call_for_c(args)) }
+}
+
+/// Runs `body` for a C caller.
+///
+/// # Safety
+/// The arguments follow [`SafeCall`].
+#[inline]
+pub(crate) unsafe fn answer_c(
+    args: *const RawValue,
+    count: i32,
+    result: *mut RawValue,
+    body: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>,
+) -> i32 {
+    // SAFETY: the caller's contract.
     raised::status(|| unsafe {
-        let value = Function::body_at::<T>(object).call_for_c(arguments_from_c(args, count)?)?;
+        let value = body(arguments_from_c(args, count)?)?;
         if !result.is_null() {
             result.write(value.into_raw());
         }

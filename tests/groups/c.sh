@@ -46,7 +46,8 @@ for program in classic_api backend_api ffi_api cpp_host; do
 done
 
 cc -O1 -Wall -Werror -Wno-unused -pthread -I"$prefix/include" "$tests/service.c" "${linked[@]}" -o "$SCRATCH/service"
-[[ $(timeout 300 "$SCRATCH/service") == 'service: ok' ]]
+printed=$(timeout 300 "$SCRATCH/service")
+[[ $printed == 'service: ok' ]]
 
 # Another package's files in the prefix are left alone.
 echo '/* theirs */' >"$prefix/include/dlpack/dlpack.h"

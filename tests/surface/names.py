@@ -6,8 +6,9 @@ The standard input is the output of `packrt bench --json --profile`.
 import json
 import re
 import sys
-import tomllib
 from pathlib import Path
+
+import tomllib
 
 IN_SOURCE = {
     "variable": ("src", r'"((?:PACKRT_(?!TEST)|TVM_NUM|OMP_NUM)\w+)"'),

@@ -52,6 +52,10 @@ static int echo(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* out
   return -1;
 }
 
+static int same(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* out) {
+  return (void)self, (void)count, *out = *args, 0;
+}
+
 static void count_call(void* counter) { ++*(int*)counter; }
 
 static void test_functions(void) {
@@ -69,6 +73,11 @@ static void test_functions(void) {
   CHECK(TVMFFIFunctionGetGlobal(BYTES("absent"), &found) == 0 && !found);
   CHECK(TVMFFIEnvModLookupFromImports(NULL, "ffi.String", &found) == 0 && found);
   FAILS(TVMFFIEnvModLookupFromImports(NULL, "absent", &found), "absent");
+  OK(TVMFFIFunctionCreate(NULL, same, NULL, &found));
+  OK(TVMFFIFunctionSetGlobal(BYTES("test.same"), found, 0));
+  OK(TVMFFIObjectDecRef(found));
+  OK(TVMFFIEnvModLookupFromImports(NULL, "test.same", &found));
+  CHECK(call(found, ARGS(POINTING(kTVMFFIDLTensorPtr, &deleted))) == 0 && result.v_ptr == &deleted);
 
   OK(call(function, ARGS(POINTING(kTVMFFIRawStr, "7 bytes"))));
   CHECK(result.type_index == kTVMFFISmallStr && strcmp(result.v_bytes, "7 bytes") == 0);

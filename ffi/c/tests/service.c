@@ -99,6 +99,26 @@ static void race_for_the_registry(void) {
   OK(TVMFuncFree(function));
 }
 
+static int echo(TVMValue* args, int* codes, int count, TVMRetValueHandle result, void* unused) {
+  return (void)unused, TVMCFuncSetReturn(result, args, codes, count);
+}
+
+/* Nothing is converted between a library and a C callback, so even a bare description passes. */
+static void test_callbacks_of_libraries(void) {
+  TVMFunctionHandle function;
+  TVMModuleHandle module;
+  DLTensor no_data = {NULL, CPU, 1, F32, (int64_t[]){4}, NULL, 0};
+  TVMValue arg = {.v_handle = &no_data}, result;
+  int code;
+  OK(TVMFuncCreateFromCFunc(echo, NULL, NULL, &function));
+  OK(TVMFuncRegisterGlobal("service.echo", function, 1) | TVMFuncFree(function));
+  OK(TVMModLoadFromFile("classic/kernels.so", "", &module));
+  OK(TVMBackendGetFuncFromEnv(module, "service.echo", &function));
+  OK(TVMFuncCall(function, &arg, &(int){kTVMDLTensorHandle}, 1, &result, &code));
+  CHECK(code == kTVMDLTensorHandle && result.v_handle == &no_data);
+  OK(TVMModFree(module));
+}
+
 static int meet(int id, TVMParallelGroupEnv* env, void* unused) {
   return (void)unused, TVMBackendParallelBarrier(id, env);
 }
@@ -211,6 +231,7 @@ int main(void) {
   atexit(at_exit);
   shared_add = load_function("classic/kernels.so", "vector_add");
   test_threads_and_forks();
+  test_callbacks_of_libraries();
   test_changing_files(path);
   test_truncated_graphs_and_weights();
   test_long_service();

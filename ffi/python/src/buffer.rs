@@ -1,7 +1,6 @@
 //! Host memory without DLPack: the buffer protocol, in both directions.
 
 use std::ffi::{CStr, c_int, c_long, c_void};
-use std::ptr::NonNull;
 
 use packrt::{DataType, Device, Tensor};
 use pyo3::exceptions::{PyBufferError, PyValueError};
@@ -9,7 +8,6 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
-use crate::dlpack::{self, Managed};
 use crate::error::OrRaise;
 use crate::owner::Owner;
 use crate::tensor::{PyTensor, extents};

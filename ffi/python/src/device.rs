@@ -77,7 +77,7 @@ impl PyDevice {
     /// The allocator's figures.
     ///
     /// `in_use`, `pooled`, `pool_limit` and `peak` are bytes of memory. `allocations` counts the
-    /// requests that missed the cache, and `staged` the bytes copied to suit a kernel's alignment.
+    /// requests that missed the pool, and `staged` the bytes copied to suit a kernel's alignment.
     fn memory_stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let stats = py.detach(|| self.0.memory_stats()).or_raise(py)?;
         let figures = PyDict::new(py);

@@ -39,7 +39,7 @@ pub fn load_weights(
     to_python(py, &py.detach(|| Weights::load(path)?.to_device(device.0)).or_raise(py)?)
 }
 
-/// Write named arrays as safetensors if `path` ends in `.safetensors`, and otherwise as `.params`.
+/// Write named arrays in the format that `path` ends in: `.params` or `.safetensors`.
 #[pyfunction]
 pub fn save_weights(path: PathBuf, weights: &Bound<'_, PyMapping>) -> PyResult<()> {
     let (py, weights) = (weights.py(), from_python("save_weights", weights)?);

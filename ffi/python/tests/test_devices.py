@@ -167,7 +167,7 @@ def test_a_call_ends_before_a_silent_lender_goes_on() -> None:
 def test_work_goes_to_an_adopted_stream() -> None:
     theirs, follower = packrt.Stream("opencl"), packrt.Stream("opencl")
     with packrt.use_raw_stream("opencl", theirs.native_handle) as adopted:
-        assert packrt.Stream.current("opencl").handle == theirs.native_handle
+        assert packrt.Stream.current("opencl").native_handle == theirs.native_handle
         with stalled(theirs):
             follower.wait_stream(adopted)
             assert not drains(follower, PATIENCE)

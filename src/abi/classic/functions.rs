@@ -109,7 +109,8 @@ pub unsafe extern "C" fn TVMFuncCall(
     };
     // SAFETY: the caller's contract. The result may overlap the arguments, so it is written last.
     raised::status(|| unsafe {
-        (*result, *result_code) = match callee.downcast::<Callback>() {
+        let behind = crate::abi::lookup::behind(callee);
+        (*result, *result_code) = match behind.as_deref().unwrap_or(callee).downcast::<Callback>() {
             // From one classic client to another, nothing needs converting.
             Some(callback) => {
                 callback.invoke(values, codes, count, |returned| Ok(returned.take_coded()))?

@@ -6,7 +6,7 @@
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
 
 use super::{Arena, Block, Idle, RawBlock, UNCACHED, size_class};
@@ -185,10 +185,12 @@ impl Stack {
     }
 
     /// Moves the blocks to the shards, now or when the last is taken back.
+    ///
+    /// An owner that takes the last one back at this very moment may only see the request next time.
     pub(super) fn recall(&self, arena: Arena) {
-        let is_idle = self.state.compare_exchange(0, RECALLING, Acquire, Relaxed).is_ok();
-        self.wanted.store(!is_idle, Relaxed);
-        if is_idle {
+        self.wanted.store(true, Relaxed);
+        if self.state.compare_exchange(0, RECALLING, AcqRel, Relaxed).is_ok() {
+            self.wanted.store(false, Relaxed);
             self.slots.iter().for_each(|slot| slot.empty_into(arena));
             self.state.store(0, Release);
         }

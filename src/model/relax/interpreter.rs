@@ -4,7 +4,7 @@ use std::{mem, slice};
 
 use super::bytecode::Instruction;
 use super::executable::Body;
-use super::stack;
+use super::stack::Entered;
 use super::vm::{REGISTER, Vm};
 use crate::base::{Context, Result, ensure, limits};
 
@@ -20,7 +20,12 @@ pub(in crate::model) struct Frame {
 
 impl Vm {
     /// Runs the function at `start`, whose registers are `scratch.values`.
-    pub(super) fn interpret(&self, start: usize, scratch: &mut Scratch) -> Result<Value> {
+    pub(super) fn interpret(
+        &self,
+        start: usize,
+        scratch: &mut Scratch,
+        usage: &mut Entered,
+    ) -> Result<Value> {
         let Scratch { values: registers, arguments, frames } = scratch;
         let (mut next, mut base) = (start, 0);
         loop {
@@ -52,7 +57,7 @@ impl Vm {
                         self.check_arity(callee, args.len())?;
                         let (depth, end) =
                             (frames.len() + 1, registers.len() + declaration.registers);
-                        stack::grow(&declaration.name, declaration.registers)?;
+                        usage.grow(&declaration.name, declaration.registers)?;
                         ensure!(
                             depth < limits::CALL_DEPTH,
                             RECURSION,
@@ -75,7 +80,7 @@ impl Vm {
                     let value = register
                         .map_or(Value::NONE, |register| mem::take(&mut registers[base + register]));
                     let Some(caller) = frames.pop() else { return Ok(value) };
-                    stack::shrink(registers.len() - base);
+                    usage.shrink(registers.len() - base);
                     registers.truncate(base);
                     (next, base) = (caller.resume_at, caller.first_register);
                     if let Some(register) = caller.result {

@@ -20,48 +20,54 @@ struct Usage {
 
 thread_local!(static USAGE: Cell<Usage> = const { Cell::new(Usage { depth: 0, registers: 0 }) });
 
-/// The usage before the call.
-pub(super) struct Entered(Usage);
+/// One call's part of the usage. Calls on coroutines need not end in reverse order.
+pub(super) struct Entered {
+    registers: usize,
+}
 
 /// Counts a call that is made on the native stack.
 #[inline]
 pub(super) fn enter(function: &str, registers: usize) -> Result<Entered> {
-    let before = USAGE.get();
-    let depth = before.depth;
+    let usage @ Usage { depth, .. } = USAGE.get();
     ensure!(
         depth < UNCHECKED_DEPTH || has_room(depth),
         RECURSION,
         "{function}: recursion reached the thread's stack limit at a depth of {depth}"
     );
-    let registers = registers_after(before, function, registers)?;
-    USAGE.set(Usage { depth: depth + 1, registers });
-    Ok(Entered(before))
+    USAGE.set(Usage { depth: depth + 1, ..usage });
+    let mut entered = Entered { registers: 0 };
+    entered.grow(function, registers).map(|()| entered)
+}
+
+impl Entered {
+    /// Counts the registers of a function that the call starts.
+    #[inline]
+    pub(super) fn grow(&mut self, function: &str, more: usize) -> Result<()> {
+        let usage = USAGE.get();
+        let (registers, limit) = (usage.registers + more, limits::STACK_REGISTERS);
+        ensure!(
+            registers <= limit,
+            RECURSION,
+            "{function}: recursion needs more than {limit} registers"
+        );
+        USAGE.set(Usage { registers, ..usage });
+        self.registers += more;
+        Ok(())
+    }
+
+    pub(super) fn shrink(&mut self, fewer: usize) {
+        let usage = USAGE.get();
+        USAGE.set(Usage { registers: usage.registers - fewer, ..usage });
+        self.registers -= fewer;
+    }
 }
 
 impl Drop for Entered {
     #[inline]
     fn drop(&mut self) {
-        USAGE.set(self.0);
+        let Usage { depth, registers } = USAGE.get();
+        USAGE.set(Usage { depth: depth - 1, registers: registers - self.registers });
     }
-}
-
-#[inline]
-fn registers_after(usage: Usage, function: &str, more: usize) -> Result<usize> {
-    let (total, limit) = (usage.registers + more, limits::STACK_REGISTERS);
-    ensure!(total <= limit, RECURSION, "{function}: recursion needs more than {limit} registers");
-    Ok(total)
-}
-
-/// Counts the registers of a call from bytecode to bytecode.
-pub(super) fn grow(function: &str, registers: usize) -> Result<()> {
-    let usage = USAGE.get();
-    USAGE.set(Usage { registers: registers_after(usage, function, registers)?, ..usage });
-    Ok(())
-}
-
-pub(super) fn shrink(registers: usize) {
-    let usage = USAGE.get();
-    USAGE.set(Usage { registers: usage.registers - registers, ..usage });
 }
 
 #[cold]

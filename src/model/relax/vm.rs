@@ -228,7 +228,7 @@ impl Vm {
     fn invoke(&self, index: usize, args: &[ValueRef<'_>]) -> Result<Value> {
         self.check_arity(index, args.len())?;
         let function = &self.program.functions[index];
-        let _depth = stack::enter(&function.name, function.registers)?;
+        let mut usage = stack::enter(&function.name, function.registers)?;
         scratch::with(|scratch| {
             scratch.values.reserve(function.registers);
             for arg in args {
@@ -236,7 +236,7 @@ impl Vm {
             }
             scratch.values.resize_with(function.registers, Value::default);
             if let Body::Bytecode(start) = function.body {
-                return self.interpret(start, scratch);
+                return self.interpret(start, scratch, &mut usage);
             }
             let lists = [
                 (&raw const *self.context).cast(),

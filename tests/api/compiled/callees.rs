@@ -82,12 +82,13 @@ fn a_programs_function_never_sees_a_models_address() {
             let spy = Function::packed(|args| panic!("it was given {args:?}"));
             registry::replace(&format!("vm.builtin.{name}"), spy);
         }
+        let spy = registry::get("vm.builtin.alloc_storage").unwrap();
+        let spies = Module::from_functions("spies", [("vm.builtin.alloc_storage", spy)]);
         let input = Tensor::zeros::<f32>([1, 16], Device::CPU).unwrap();
         for library in ["modern/mlp.so", "modern/mlp_compiled.so"] {
-            Model::new(&load(library), Device::CPU)
-                .unwrap()
-                .call::<Value>("main", (&input,))
-                .unwrap();
+            let module = load(library);
+            module.tree().iter().for_each(|part| part.import(&spies).unwrap());
+            Model::new(&module, Device::CPU).unwrap().call::<Value>("main", (&input,)).unwrap();
         }
         packrt::register("keep", |context: ValueRef<'_>| Value::new(context)).unwrap();
         let leaking = program_calling(&["keep"], 0, 1, &[&[1, 0, 1, 1, CONTEXT], &[2, 0]]).unwrap();

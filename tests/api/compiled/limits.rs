@@ -90,11 +90,16 @@ fn a_shard_that_is_listed_again_and_again() {
 #[test]
 fn a_module_tree_whose_symbol_has_no_size() {
     let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("unsized.so");
-    let name = "__tvm_ffi__library_bin";
-    let source = format!(r#"__asm__(".data; .globl {name}; {name}: .quad 1 << 40, 0");"#);
-    compile_c(&source, &path, &[]);
-    assert_fails(try_load(&path), "ValueError", &["module tree", "out of range"]);
+    let (path, name) = (folder.path().join("unsized.so"), "__tvm_ffi__library_bin");
+    let tree = [numbers(&[0, 0]), numbers(&[]), text("_lib")].concat();
+    let bytes = tree.iter().map(u8::to_string).collect::<Vec<_>>().join(",");
+    let stating = |len: usize| {
+        let assembly = format!(".data; .globl {name}; {name}: .quad {len}; .byte {bytes}");
+        compile_c(&format!("__asm__({assembly:?});"), &path, &[]);
+        try_load(&path)
+    };
+    assert_eq!(stating(tree.len()).unwrap().kind(), "library");
+    assert_fails(stating(1 << 40), "ValueError", &["module tree", "out of range"]);
 }
 
 #[test]

@@ -7,7 +7,6 @@ pub mod import;
 use std::ffi::{CStr, c_void};
 
 pub const VERSION: Version = Version { major: 1, minor: 3 };
-pub const FLAG_READ_ONLY: u64 = 1;
 pub const FLAG_COPIED: u64 = 2;
 
 /// The names of capsules that nobody has consumed yet.
