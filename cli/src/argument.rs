@@ -19,7 +19,11 @@ impl Argument {
     pub fn parse(argument: &OsStr) -> Result<Self> {
         let Some(text) = argument.to_str() else { return Ok(Self::Input(argument.into(), None)) };
         let word = text.trim_start();
-        let is_npy = |path: &str| path.to_ascii_lowercase().ends_with(".npy");
+        let is_pipe = |path: &str| {
+            path == "/dev/stdin"
+                || path.strip_prefix("/dev/fd/").is_some_and(|number| number.parse::<u32>().is_ok())
+        };
+        let is_npy = |path: &str| path.to_ascii_lowercase().ends_with(".npy") || is_pipe(path);
         Ok(if is_npy(text) {
             Self::Input(text.into(), None)
         } else if let Some((path, dtype)) = text.rsplit_once(':').filter(|(path, _)| is_npy(path)) {

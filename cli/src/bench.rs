@@ -100,6 +100,7 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     )?;
     if let Some(kernels) = kernels {
         let total: Duration = kernels.iter().map(|kernel| kernel.time).sum();
+        writeln!(out, "in kernels   {:.3?} of each profiled call", total / runs as u32)?;
         writeln!(out, "\n share        time  calls  kernel (for each call of the function)")?;
         for kernel in kernels {
             let share = 100.0 * kernel.time.div_duration_f64(total);

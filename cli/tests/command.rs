@@ -218,6 +218,15 @@ fn the_transcript_in_the_manual_is_what_it_prints() {
 }
 
 #[test]
+fn an_array_may_come_from_standard_input() {
+    let array = std::fs::File::open(fixture("classic/data/data.npy")).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_packrt"));
+    command.current_dir(fixture("")).args(["run", "classic/mlp_factory.so", "/dev/stdin"]);
+    let printed = String::from_utf8(command.stdin(array).output().unwrap().stdout).unwrap();
+    assert_eq!((0, printed), packrt("run classic/mlp_factory.so classic/data/data.npy"));
+}
+
+#[test]
 fn endless_files_and_lying_headers_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("x.npy");

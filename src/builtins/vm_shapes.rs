@@ -37,12 +37,12 @@ pub(super) const UNSAFE: &[Entry] = &[
     }),
 ];
 
-/// An error that starts with the compiler's description of the place, which is the last argument.
+/// An error that ends with the compiler's long description of the place, which is the last argument.
 #[cold]
 fn mismatch(args: Packed<'_>, kind: ErrorKind, detail: impl Display) -> Error {
     let place =
         args.values.last().and_then(|last| last.get::<&str>().ok()).filter(|_| args.len() > 1);
-    Error::new(kind, format!("{}: {detail}", place.unwrap_or(args.name).trim_end()))
+    Error::new(kind, format!("{detail}, in {}", place.unwrap_or(args.name).trim_end()))
 }
 
 #[inline]

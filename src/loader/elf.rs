@@ -60,6 +60,8 @@ fn check_identity<'a>(data: impl ReadRef<'a>, len: u64) -> Result<&'a FileHeader
         [0xcf, 0xfa, 0xed, 0xfe, ..] | [0xca, 0xfe, 0xba, 0xbe, ..] => {
             Some("a macOS library".into())
         }
+        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Some("a .npy file".into()),
+        [0xb7, 0x9c, 0x04, 0x05, ..] => Some("a .params file of weights".into()),
         [b'M', b'Z', ..] => Some("a Windows library".into()),
         [0x1f, 0x8b, ..] | [b'!', b'<', b'a', b'r', ..] => {
             Some("an archive of objects, which must be linked first".into())

@@ -107,7 +107,10 @@ impl Model {
     /// as an argument: see [`Weights::to_tuple`].
     pub fn with_weights(&self, weights: &Weights) -> Result<Self> {
         let graph = self.0.graph.as_ref().ok_or_else(|| {
-            error!(UNSUPPORTED, "with_weights: a Relax program takes its weights as an argument")
+            error!(
+                UNSUPPORTED,
+                "binding weights: a Relax program takes them as one tuple, in each call"
+            )
         })?;
         Ok(Self::of_graph(graph.with_weights(weights).context(|| "with_weights")?, self.0.device))
     }

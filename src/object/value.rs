@@ -224,7 +224,11 @@ impl<'a> ValueRef<'a> {
 
     #[cold]
     pub(crate) fn mismatch(&self, expected: &str) -> Error {
-        error!(TYPE, "expected {expected}, got {}", self.type_name())
+        match (self.items(), self.kind()) {
+            (Some(items), _) => error!(TYPE, "expected {expected}, got a tuple of {}", items.len()),
+            (_, ValueKind::Map) => error!(TYPE, "expected {expected}, got a map"),
+            _ => error!(TYPE, "expected {expected}, got {}", self.type_name()),
+        }
     }
 
     fn describe(&self, f: &mut fmt::Formatter<'_>, depth: usize) -> fmt::Result {

@@ -15,6 +15,9 @@ impl Tensor {
     /// # Errors
     /// If the shape has a different number of elements, or memory runs out.
     pub fn from_slice<T: Element>(elements: &[T], shape: impl AsRef<[usize]>) -> Result<Self> {
+        let (shape, given) = (shape.as_ref(), elements.len());
+        let needed = layout::byte_len(shape, T::DTYPE)? / size_of::<T>();
+        ensure!(given == needed, VALUE, "the shape {shape:?} needs {needed} elements, got {given}");
         Self::from_bytes(bytemuck::cast_slice(elements), shape, T::DTYPE)
     }
 

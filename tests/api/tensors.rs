@@ -58,7 +58,7 @@ fn zeros_are_zero_in_recycled_memory() {
 
 #[test]
 fn impossible_tensors_are_errors() {
-    assert_fails(Tensor::from_slice(&[1.0f32; 5], [2, 3]), "ValueError", &["24 bytes", "20"]);
+    assert_fails(Tensor::from_slice(&[1.0f32; 5], [2, 3]), "ValueError", &["6 elements", "got 5"]);
     assert_fails(Tensor::zeros::<f32>([usize::MAX, 2], Device::CPU), "ValueError", &["overflows"]);
     assert_fails(Tensor::zeros::<f32>([0, usize::MAX], Device::CPU), "ValueError", &["overflows"]);
     assert_fails(Tensor::zeros::<u8>([1; 65], Device::CPU), "ValueError", &["64 axes", "65"]);

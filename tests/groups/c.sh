@@ -34,6 +34,10 @@ for program in add add_static add_pc; do
     [[ $("$SCRATCH/example/$program" modern/kernels.so add_f32) == '2 4 6' ]]
 done
 
+# The manual's own commands.
+manual=$(sed -n '/^## Running a model/,/^## /p' "$ROOT/docs/c.md" | sed -n '/^```sh$/,/^```$/{/^```/!p}')
+[[ $(cd "$ROOT" && eval "$manual" | grep -cE 'shows a ([0-9]); the model says \1') == 10 ]]
+
 checked=(-g -fsanitize=address -pthread)
 linked=(-L"$prefix/lib" -ltvm_runtime -lm "-Wl,-rpath,$prefix/lib")
 cc -Wall -Werror "${checked[@]}" -I"$prefix/include" "$tests/classic_api.c" classic/kernels_sys.o "${linked[@]}" -o "$SCRATCH/classic_api"

@@ -19,6 +19,10 @@ int main(int argc, char** argv) {
   TVMFunctionHandle add;
   check(TVMModLoadFromFile(argv[1], "", &module));
   check(TVMModGetFunction(module, argv[2], 0, &add));
+  if (!add) {
+    fprintf(stderr, "%s has no kernel `%s`\n", argv[1], argv[2]);
+    return 1;
+  }
 
   float numbers[3] = {1, 2, 3};
   int64_t shape[1] = {3};

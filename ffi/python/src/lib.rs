@@ -14,6 +14,7 @@ mod model;
 mod module;
 mod numpy;
 mod owner;
+mod scalar;
 mod stream;
 mod tensor;
 mod value;

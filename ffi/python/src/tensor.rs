@@ -3,17 +3,18 @@
 use std::ffi::c_int;
 
 use packrt::{DataType, Device, Tensor};
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict, PyTuple};
+use pyo3::types::{PyCapsule, PyDict, PyFloat, PyInt, PyTuple};
 
 use crate::buffer::HostArray;
 use crate::device::{self, DeviceLike, PyDevice};
 use crate::dlpack::{exchange, export, import};
 use crate::error::OrRaise;
 use crate::stream::Lenders;
-use crate::{buffer, numpy, value};
+use crate::{buffer, numpy, scalar, value};
 
 /// An n-dimensional array on some device.
 ///
@@ -75,6 +76,36 @@ impl PyTensor {
     /// bfloat16 and float8 need the package `ml_dtypes`.
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         numpy::export(py, &self.0)
+    }
+
+    /// The one element, as a Python number. `int`, `float`, `bool` and `==` with a number use it too.
+    fn item<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        scalar::item(py, &self.0)
+    }
+
+    // Without these, Python would read the buffer as the text of a number.
+    fn __int__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        py.get_type::<PyInt>().call1((self.item(py)?,))
+    }
+
+    fn __float__(&self, py: Python<'_>) -> PyResult<f64> {
+        self.item(py)?.extract()
+    }
+
+    fn __bool__(&self, py: Python<'_>) -> PyResult<bool> {
+        self.item(py)?.is_truthy()
+    }
+
+    fn __eq__(&self, other: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+        let py = other.py();
+        match other.is_instance_of::<PyInt>() || other.is_instance_of::<PyFloat>() {
+            true => self.item(py)?.eq(other)?.into_py_any(py),
+            false => Ok(py.NotImplemented()),
+        }
+    }
+
+    fn __hash__(this: &Bound<'_, Self>) -> usize {
+        this.as_ptr().addr()
     }
 
     /// This tensor if it is on `device`, or else a copy there.

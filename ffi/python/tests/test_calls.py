@@ -251,3 +251,17 @@ def test_reprs_and_docstrings(kernels: packrt.Module) -> None:
         members = vars(item).items() if isinstance(item, type) else []
         assert item.__doc__, name
         assert all(getattr(item, key).__doc__ for key, _ in members if key[0] != "_"), name
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "float32"])
+def test_one_element_is_a_number(dtype: str) -> None:
+    array = np.array([55]).astype(dtype)
+    tensor, number = packrt.tensor(array), array.item()
+    assert (tensor.item(), int(tensor), float(tensor)) == (number, number, number)
+    assert tensor == number
+    assert tensor != 7
+    assert tensor in {tensor}
+    assert tensor
+    assert not packrt.tensor(np.zeros((), dtype))
+    with pytest.raises(ValueError, match=r"one element, got the shape \[2\]"):
+        int(packrt.tensor(np.zeros(2, dtype)))

@@ -51,7 +51,7 @@ impl Session {
         ensure!(
             count > 0 && count.is_multiple_of(3),
             TYPE,
-            "vm_initialization: expected triples of integers, got {count} arguments"
+            "vm_initialization: expected a device type, a device id and an allocator for each device, got {count} arguments"
         );
         let devices =
             (0..count).step_by(3).map(|at| Ok(Device::from_c(args.get(at)?, args.get(at + 1)?)));

@@ -216,10 +216,11 @@ impl Vm {
     pub(super) fn check_arity(&self, index: usize, given: usize) -> Result<()> {
         let function = &self.program.functions[index];
         let (name, arity, names) = (&function.name, function.arity, &function.parameter_names);
+        let plural = if arity == 1 { "" } else { "s" };
         ensure!(
             given == arity,
             TYPE,
-            "{name}: expected {arity} arguments ({}), got {given}",
+            "{name}: expected {arity} argument{plural} ({}), got {given}",
             names.join(", ")
         );
         Ok(())

@@ -47,7 +47,7 @@ fn objects_that_are_not_tensors_are_never_read_as_tensors() {
         "TypeError",
         &["str"],
     );
-    assert_fails(add.run((&three, &three, (1, 2))), "TypeError", &["Array"]);
+    assert_fails(add.run((&three, &three, (1, 2))), "TypeError", &["a tuple of 2"]);
     assert_fails(add.run((&three, &three, &add)), "TypeError", &["Function"]);
 }
 

@@ -17,7 +17,7 @@ fn wrong_arguments_name_the_parameter() {
         assert_fails(
             model.call::<Value>("main", ()),
             "TypeError",
-            &["main", "1 arguments (x)", "got 0"],
+            &["main", "1 argument (x)", "got 0"],
         );
         assert_fails(call(Value::new(3).unwrap()), "TypeError", &["param=x", "tensor", "int"]);
         assert_fails(call(floats(&[0.0]).into()), "ValueError", &["param=x", "2 axes", "got 1"]);
