@@ -77,7 +77,9 @@ impl Queue {
 
     /// Notes that the stream has passed `tick`, and drops what was held for that.
     pub(super) fn reached(&self, tick: u64) {
-        self.clock.finished.fetch_max(tick, Ordering::AcqRel);
+        // ThreadSanitizer does not see the ordering that `fetch_max` gives.
+        let raise = |finished: u64| Some(finished.max(tick));
+        let _ = self.clock.finished.fetch_update(Ordering::AcqRel, Ordering::Acquire, raise);
         // Dropped after the lock, as a destructor may come back to this queue.
         let _released: Vec<_> = {
             let mut pending = locked(&self.pending);
