@@ -27,7 +27,7 @@ pub(crate) trait Callable: Send + Sync + Sized + 'static {
 }
 
 impl<F: Fn(&[ValueRef<'_>]) -> Result<Value> + Send + Sync + 'static> Callable for F {
-    #[inline]
+    #[inline(always)]
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
         self(args)
     }
