@@ -219,11 +219,11 @@ fn the_transcript_in_the_manual_is_what_it_prints() {
 
 #[test]
 fn an_array_may_come_from_standard_input() {
-    let array = std::fs::File::open(fixture("classic/data/data.npy")).unwrap();
+    let array = std::fs::File::open(fixture("classic/data/mlp.data.npy")).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_packrt"));
     command.current_dir(fixture("")).args(["run", "classic/mlp_factory.so", "/dev/stdin"]);
     let printed = String::from_utf8(command.stdin(array).output().unwrap().stdout).unwrap();
-    assert_eq!((0, printed), packrt("run classic/mlp_factory.so classic/data/data.npy"));
+    assert_eq!((0, printed), packrt("run classic/mlp_factory.so classic/data/mlp.data.npy"));
 }
 
 #[test]
