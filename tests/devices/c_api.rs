@@ -41,6 +41,24 @@ fn ok(status: i32) {
 }
 
 #[test]
+fn running_out_of_memory_is_an_error_that_passes() {
+    on_each_device(|device| {
+        let (kind, id, mut array) = (device.kind().code(), device.index() as i32, null_mut());
+        // SAFETY: the shapes have one extent, and the error is read before the next failure.
+        unsafe {
+            assert_eq!(TVMArrayAlloc(&(1 << 60), 1, 1, 8, 1, kind, id, &mut array), -1);
+            let error = CStr::from_ptr(TVMGetLastError()).to_str().unwrap();
+            assert!(
+                error.contains("MemoryError") && error.contains(&device.to_string()),
+                "{error}"
+            );
+            ok(TVMArrayAlloc(&64, 1, 1, 8, 1, kind, id, &mut array));
+            ok(TVMArrayFree(array));
+        }
+    });
+}
+
+#[test]
 fn arrays_are_copied_across_streams() {
     on_each_device(|device| {
         let (kind, id) = (device.kind().code(), device.index() as i32);

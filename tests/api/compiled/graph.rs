@@ -81,6 +81,26 @@ fn the_older_name_of_the_factory_loads() {
 }
 
 #[test]
+fn calls_never_copy_a_large_weight() {
+    isolated(|| {
+        let json = r#"{"nodes": [{"op": "null", "name": "w"}, {"op": "tvm_op", "name": "y",
+            "inputs": [[0, 0]], "attrs": {"func_name": "use"}}], "arg_nodes": [0], "heads": [[1, 0]],
+            "node_row_ptr": [0, 1, 2], "attrs": {"dltype": ["", ["uint8", "uint8"]],
+            "shape": ["", [[16777216], [1]]], "storage_id": ["", [0, 1]]}}"#;
+        let library = Module::from_functions(
+            "library",
+            [("use", packrt::Function::packed(|_| Ok(packrt::Value::NONE)))],
+        );
+        let weight = Tensor::zeros::<u8>([16 << 20], Device::CPU).unwrap();
+        let model = Model::from_graph(&library, json, Device::CPU).unwrap();
+        let model = model.with_weights(&[("w", weight)].into_iter().collect()).unwrap();
+        let work = || (0..20).for_each(|_| drop(model.call::<Tensor>("main", ()).unwrap()));
+        std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(work)));
+        assert!(Device::CPU.memory_stats().unwrap().peak < 17 << 20);
+    });
+}
+
+#[test]
 fn weights_are_shared_checked_and_listed_when_unused() {
     isolated(|| {
         let (bare, mut weights) = (

@@ -91,7 +91,14 @@ fn offsets_are_folded_and_misaligned_tensors_are_staged() {
 
 #[test]
 fn unused_strides_do_not_upset_a_kernel() {
-    let (matmul, weights) = (kernel("matmul"), floats(&[1.0; 64 * 32]).reshape([64, 32]).unwrap());
+    let mut options = packrt::LoadOptions::default();
+    options.forbid_staging = true;
+    // SAFETY: the fixture is ours.
+    let library = unsafe {
+        packrt::Module::load_with(crate::support::fixture("modern/kernels.so"), &options)
+    };
+    let matmul = library.unwrap().function("matmul").unwrap();
+    let weights = floats(&[1.0; 64 * 32]).reshape([64, 32]).unwrap();
     for (rows, strides) in [(1, [1, 1]), (1, [999, 1]), (0, [0, 0])] {
         let output = Tensor::zeros::<f32>([rows, 32], Device::CPU).unwrap();
         matmul
@@ -135,6 +142,8 @@ fn callbacks_get_lent_tensors_and_their_errors_keep_their_identity() {
     );
     registry::replace("demo.observe", Function::packed(|_| panic!("in a callback")));
     assert_fails(kernel("call_back").run((&input,)), "RuntimeError", &["in a callback"]);
+    registry::replace("demo.observe", Function::packed(|_| Ok(packrt::Value::NONE)));
+    kernel("call_back").run((&input,)).unwrap();
 }
 
 #[test]

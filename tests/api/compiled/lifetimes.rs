@@ -21,6 +21,29 @@ fn objects_outlive_the_library_that_made_them() {
 }
 
 #[test]
+fn a_tensors_deleter_in_a_library_runs_once_after_the_module_has_gone() {
+    const SOURCE: &str = r#"
+        typedef struct { int type, unused; void* pointer; } Any;
+        int TVMFFITensorFromDLPack(void*, int, int, void**);
+        static int deletions;
+        static void delete(void* managed) { deletions++; }
+        static struct { void* data; int device[2], rank, dtype; void *shape, *strides, *offset, *owner, *deleter; }
+            managed = {&deletions, {1, 0}, 0, 0x12000, 0, 0, 0, 0, delete};
+        int __tvm_ffi_make(void* self, Any* args, int count, Any* result) {
+          result->type = 70;
+          return TVMFFITensorFromDLPack(&managed, 0, 0, &result->pointer);
+        }"#;
+    let folder = tempfile::tempdir().unwrap();
+    crate::support::compile_c(SOURCE, &folder.path().join("maker.so"), &[]);
+    let make = try_load(folder.path().join("maker.so")).unwrap().function("make").unwrap();
+    let [first, counter]: [Tensor; 2] = [(); 2].map(|()| make.call(()).unwrap());
+    drop(make);
+    assert_eq!(counter.to_vec::<i32>().unwrap(), [0]);
+    drop(first);
+    assert_eq!(counter.to_vec::<i32>().unwrap(), [1]);
+}
+
+#[test]
 fn each_load_sees_the_files_current_bytes_and_keeps_them() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("model.so");
