@@ -56,10 +56,8 @@ pub(crate) fn try_pop(device: Device, data: *mut c_void) -> bool {
     own_stack().is_some_and(|stack| device.is_host() && stack.pop(data))
 }
 
+/// A workspace from the pool, for when `try_push` had none.
 pub(crate) fn allocate(device: Device, bytes: usize) -> Result<*mut c_void> {
-    if let Some(data) = try_push(device, bytes) {
-        return Ok(data);
-    }
     let block = Arena::of(Runtime::of(device)?).allocate(bytes, Purpose::InStreamOrder)?;
     let data = block.data();
     if EXIT.try_with(|_| ()).is_err() {
@@ -79,10 +77,8 @@ pub(crate) fn allocate(device: Device, bytes: usize) -> Result<*mut c_void> {
     Ok(data)
 }
 
+/// Frees a workspace that `try_pop` did not find.
 pub(crate) fn free(device: Device, data: *mut c_void) -> Result<()> {
-    if try_pop(device, data) {
-        return Ok(());
-    }
     let matches =
         |block: &Block| block.data() == data && (device.is_host() || block.device() == device);
     // Kernels free in reverse order.
