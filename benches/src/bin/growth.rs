@@ -60,8 +60,9 @@ fn program(folder: &Path, functions: usize, copies: usize) -> PathBuf {
 }
 
 fn weights(folder: &Path, tensors: usize, bytes: usize) -> PathBuf {
-    let (path, tensor) =
-        (folder.join("weights.params"), Tensor::zeros::<u8>([bytes], Device::CPU).unwrap());
+    // The name tells the process that loads the file how many tensors to expect.
+    let path = folder.join(format!("{tensors}.params"));
+    let tensor = Tensor::zeros::<u8>([bytes], Device::CPU).unwrap();
     let named = (0..tensors).map(|index| (format!("p_{index}"), tensor.clone()));
     named.collect::<Weights>().save(&path).unwrap();
     path
@@ -70,7 +71,8 @@ fn weights(folder: &Path, tensors: usize, bytes: usize) -> PathBuf {
 fn time_one_load(path: &Path) -> u128 {
     let start = Instant::now();
     if path.extension().is_some_and(|ending| ending == "params") {
-        assert!(!Weights::load(path).unwrap().is_empty());
+        let tensors: usize = path.file_stem().unwrap().to_str().unwrap().parse().unwrap();
+        assert_eq!(Weights::load(path).unwrap().len(), tensors);
     } else {
         // SAFETY: `program` made the library, which holds no code.
         let model = Model::new(&unsafe { Module::load(path) }.unwrap(), Device::CPU).unwrap();
