@@ -93,7 +93,7 @@ pub extern "C" fn TVMBackendParallelLaunch(body: TaskBody, data: *mut c_void, co
     launch(body, data, count, Split::PerThread)
 }
 
-/// Stands in for `TVMBackendParallelLaunch` in libraries that never use the barrier.
+/// Replaces `TVMBackendParallelLaunch` in libraries that never use the barrier.
 pub(super) extern "C" fn launch_without_barrier(
     body: TaskBody,
     data: *mut c_void,

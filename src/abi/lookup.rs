@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use super::classic::ClassicObject;
 use super::pointers::{Out, Text, produce};
-use crate::base::{Error, Lock, Result, briefly, error, forever};
+use crate::base::{Error, Lock, Result, between_forks, error, forever};
 use crate::function::registry::{self, Callee};
 use crate::function::{Callable, Function, SafeCall, answer_c};
 use crate::module::Generation;
@@ -84,22 +84,22 @@ impl Lent {
     }
 }
 
-/// Stands in for a callee, since code that has cached it may be called after its module has gone.
+/// Passes calls on to a callee, since code that has cached its handle may be called after its module has gone.
 ///
 /// The callee is released with the module. After that, the registry is asked at each call.
-struct StandIn {
+struct Forwarder {
     name: Box<str>,
     callee: Weak<Function>,
 }
 
-impl StandIn {
+impl Forwarder {
     fn callee(&self) -> Result<Arc<Function>> {
         let registered = || registry::lookup(self.name.as_bytes()).map(Arc::new);
         self.callee.upgrade().or_else(registered).ok_or_else(|| missing(&self.name))
     }
 }
 
-impl Callable for StandIn {
+impl Callable for Forwarder {
     const FROM_C: Option<SafeCall> = Some(forward);
 
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
@@ -110,7 +110,7 @@ impl Callable for StandIn {
 /// C code reaches C code unchanged. Anything else gets no more trust than a Rust caller has.
 ///
 /// # Safety
-/// `object` is a function made from a `StandIn`, and the rest follows [`SafeCall`].
+/// `object` is a function made from a `Forwarder`, and the rest follows [`SafeCall`].
 unsafe extern "C" fn forward(
     object: *mut c_void,
     args: *const RawValue,
@@ -119,7 +119,7 @@ unsafe extern "C" fn forward(
 ) -> i32 {
     // SAFETY: the caller's contract; a function object starts with its entry.
     unsafe {
-        match Function::body_at::<StandIn>(object).callee() {
+        match Function::body_at::<Forwarder>(object).callee() {
             Ok(callee) if callee.is_c_code() => {
                 let object = callee.object();
                 object.cell::<SafeCall>().read()(object.as_ptr().cast(), args, count, result)
@@ -129,10 +129,10 @@ unsafe extern "C" fn forward(
     }
 }
 
-/// The function that `function` stands in for, if it does.
+/// The function that `function` forwards to, if it does.
 #[inline]
 pub(super) fn behind(function: &Function) -> Option<Arc<Function>> {
-    function.downcast::<StandIn>()?.callee().ok()
+    function.downcast::<Forwarder>()?.callee().ok()
 }
 
 fn missing(name: &str) -> Error {
@@ -144,7 +144,7 @@ fn missing(name: &str) -> Error {
 
 /// A handle that the caller may cache without owning it. Asking again lends the same one.
 fn lend(scope: &Scope, generation: Generation, name: &str) -> Result<*mut c_void> {
-    /// Built-ins by their address, and stand-ins that belong to no module.
+    /// Built-ins by their address, and forwarders that belong to no module.
     static SHARED: Lock<BTreeMap<(Generation, String, usize), Lent>> = Lock::new(BTreeMap::new());
 
     let (generation, imports) = scope.resolve(generation)?;
@@ -153,7 +153,7 @@ fn lend(scope: &Scope, generation: Generation, name: &str) -> Result<*mut c_void
         let fresh = Lent::new(generation, function)?;
         Ok(SHARED.lock().entry(key(identity)).or_insert(fresh).handle())
     };
-    let stand_in = |callee| Function::from_callable(StandIn { name: name.into(), callee });
+    let forwarder = |callee| Function::from_callable(Forwarder { name: name.into(), callee });
     let address = |function: &Function| function.object().as_ptr().addr();
     let searched = imports.as_ref().filter(|_| !registry::GIVEN_THE_MODEL.contains(&name));
     let (identity, callee) = match searched.map(|imports| imports.find(name)).transpose()? {
@@ -163,12 +163,13 @@ fn lend(scope: &Scope, generation: Generation, name: &str) -> Result<*mut c_void
             Callee::Registered(function) => (address(&function), function),
         },
     };
-    let Some(imports) = imports else { return share(0, stand_in(Weak::new())) };
+    let Some(imports) = imports else { return share(0, forwarder(Weak::new())) };
 
     let callee = Arc::new(callee);
-    let fresh = Lent::new(generation, stand_in(Arc::downgrade(&callee)))?;
+    let fresh = Lent::new(generation, forwarder(Arc::downgrade(&callee)))?;
     let keep = || (forever(Box::new(fresh)).handle().expose_provenance(), callee.clone());
-    let handle = briefly(&imports.lent, |lent| lent.entry(key(identity)).or_insert_with(keep).0);
+    let handle =
+        between_forks(&imports.lent, |lent| lent.entry(key(identity)).or_insert_with(keep).0);
     Ok(std::ptr::with_exposed_provenance_mut(handle))
 }
 

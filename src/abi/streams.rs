@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use crate::base::{Device, Lock, Result, error};
-use crate::device::Runtime;
+use crate::device::DeviceState;
 use crate::device::stream::Stream;
 
 /// Streams that C code created, by handle.
@@ -16,7 +16,9 @@ pub(super) fn handle_of(stream: &Stream) -> *mut c_void {
         return std::ptr::null_mut();
     }
     let is_default = || {
-        Runtime::of(device).and_then(Runtime::default_stream).is_ok_and(|default| default == stream)
+        DeviceState::of(device)
+            .and_then(DeviceState::default_stream)
+            .is_ok_and(|default| default == stream)
     };
     match if device.uses_descriptors() { std::ptr::null_mut() } else { stream.native_handle() } {
         native if native.is_null() && !is_default() => stream.id(),
@@ -34,7 +36,7 @@ pub(super) fn create(device: Device) -> Result<*mut c_void> {
 }
 
 pub(super) fn free(device: Device, handle: *mut c_void) -> Result<()> {
-    let runtime = Runtime::of(device)?;
+    let device_state = DeviceState::of(device)?;
     if handle.is_null() {
         return Ok(());
     }
@@ -46,7 +48,7 @@ pub(super) fn free(device: Device, handle: *mut c_void) -> Result<()> {
     let stream = removed
         .ok_or_else(|| error!(VALUE, "{handle:?} is not a stream that was created on {device}"))?;
     if Stream::current(device)? == stream {
-        runtime.default_stream()?.make_current()?;
+        device_state.default_stream()?.make_current()?;
     }
     Ok(())
 }
@@ -56,9 +58,9 @@ pub(super) fn free(device: Device, handle: *mut c_void) -> Result<()> {
 /// # Safety
 /// On CUDA and ROCm, a handle that is not ours is the driver's, and outlives its use here.
 pub(super) unsafe fn resolve(device: Device, handle: *mut c_void) -> Result<Stream> {
-    let runtime = Runtime::of(device)?;
+    let device_state = DeviceState::of(device)?;
     if handle.is_null() || device.is_host() {
-        return runtime.default_stream().cloned();
+        return device_state.default_stream().cloned();
     }
     let created = CREATED
         .lock()

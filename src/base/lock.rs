@@ -13,33 +13,33 @@ pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Locks one object's mutex so that `fork` never finds it held. [`Lock`]'s rules bind `access`.
-pub(crate) fn briefly<T, R>(mutex: &Mutex<T>, access: impl FnOnce(&mut T) -> R) -> R {
+pub(crate) fn between_forks<T, R>(mutex: &Mutex<T>, access: impl FnOnce(&mut T) -> R) -> R {
     static NO_FORK: Lock<()> = Lock::new(());
     let _no_fork = NO_FORK.lock();
     access(&mut locked(mutex))
 }
 
 /// Lets threads do something slow one at a time. A forked child finds it free.
-pub(crate) struct Turn(AtomicU32);
+pub(crate) struct SlowLock(AtomicU32);
 
-pub(crate) struct TurnGuard(&'static Turn);
+pub(crate) struct SlowLockGuard(&'static SlowLock);
 
-impl Turn {
+impl SlowLock {
     pub(crate) const fn new() -> Self {
         Self(AtomicU32::new(0))
     }
 
-    pub(crate) fn take(&'static self) -> TurnGuard {
+    pub(crate) fn take(&'static self) -> SlowLockGuard {
         fork::watch();
         let this_process = fork::generation() + 1;
         while self.0.swap(this_process, Ordering::Acquire) == this_process {
             thread::sleep(Duration::from_micros(100));
         }
-        TurnGuard(self)
+        SlowLockGuard(self)
     }
 }
 
-impl Drop for TurnGuard {
+impl Drop for SlowLockGuard {
     fn drop(&mut self) {
         self.0.0.store(0, Ordering::Release);
     }

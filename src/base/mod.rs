@@ -19,7 +19,7 @@ pub use element::Element;
 pub(crate) use error::{Context, catch_panic, ensure, error, fail};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use forever::forever;
-pub(crate) use lock::{Lock, LockGuard, Turn, briefly, locked};
+pub(crate) use lock::{Lock, LockGuard, SlowLock, between_forks, locked};
 pub(crate) use reader::Reader;
 
 /// A map with a fast hasher that is seeded against collision attacks.

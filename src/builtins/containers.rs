@@ -3,7 +3,7 @@
 use super::Entry;
 use crate::abi::classic::ClassicObject;
 use crate::base::{Context, Reader, Result, ensure, error, file};
-use crate::function::Packed;
+use crate::function::CallArgs;
 use crate::object::{Value, ValueKind, ValueRef};
 use crate::tensor::Tensor;
 use crate::weights::{Weights, params};
@@ -45,11 +45,11 @@ fn as_classic_object(value: Value) -> Result<Value> {
     if value.kind() == ValueKind::String { ClassicObject::string_object(value) } else { Ok(value) }
 }
 
-fn shape(args: Packed<'_>) -> Result<Value> {
+fn shape(args: CallArgs<'_>) -> Result<Value> {
     Ok(Value::shape(&(0..args.len()).map(|at| args.get(at)).collect::<Result<Vec<_>>>()?))
 }
 
-fn shape_item(args: Packed<'_>) -> Result<Value> {
+fn shape_item(args: CallArgs<'_>) -> Result<Value> {
     let (extents, index) = (args.extents(0)?, args.get::<i64>(1)?);
     let extent = extents.get(index as usize).copied().map(Value::int);
     extent.ok_or_else(|| {
@@ -57,19 +57,19 @@ fn shape_item(args: Packed<'_>) -> Result<Value> {
     })
 }
 
-fn array(args: Packed<'_>) -> Result<Value> {
+fn array(args: CallArgs<'_>) -> Result<Value> {
     Value::array((0..args.len()).map(|at| args.get(at)))
 }
 
-fn array_size(args: Packed<'_>) -> Result<Value> {
+fn array_size(args: CallArgs<'_>) -> Result<Value> {
     Value::new(args.get::<&[Value]>(0)?.len())
 }
 
-fn array_item(args: Packed<'_>) -> Result<Value> {
+fn array_item(args: CallArgs<'_>) -> Result<Value> {
     args.at(0)?.item(args.get(1)?).cloned().context(|| args.name)
 }
 
-fn map(args: Packed<'_>) -> Result<Value> {
+fn map(args: CallArgs<'_>) -> Result<Value> {
     let count = args.len();
     ensure!(
         count.is_multiple_of(2),
@@ -80,19 +80,19 @@ fn map(args: Packed<'_>) -> Result<Value> {
     Value::map((0..count).step_by(2).map(|at| Ok((args.get(at)?, args.get(at + 1)?))))
 }
 
-fn entries<'a>(args: Packed<'a>) -> Result<Vec<(&'a Value, &'a Value)>> {
+fn entries<'a>(args: CallArgs<'a>) -> Result<Vec<(&'a Value, &'a Value)>> {
     args.at(0).and_then(ValueRef::entries).context(|| args.name)
 }
 
-fn map_size(args: Packed<'_>) -> Result<Value> {
+fn map_size(args: CallArgs<'_>) -> Result<Value> {
     Value::new(entries(args)?.len())
 }
 
-fn map_count(args: Packed<'_>) -> Result<Value> {
+fn map_count(args: CallArgs<'_>) -> Result<Value> {
     Ok(Value::int(args.at(0)?.lookup(args.at(1)?).context(|| args.name)?.is_some().into()))
 }
 
-fn map_item(args: Packed<'_>) -> Result<Value> {
+fn map_item(args: CallArgs<'_>) -> Result<Value> {
     let key = args.at(1)?;
     args.at(0)?
         .lookup(key)
@@ -101,7 +101,7 @@ fn map_item(args: Packed<'_>) -> Result<Value> {
         .ok_or_else(|| error!(KEY, "{}: the map has no key {key:?}", args.name))
 }
 
-fn map_items(args: Packed<'_>) -> Result<Value> {
+fn map_items(args: CallArgs<'_>) -> Result<Value> {
     Value::array(entries(args)?.into_iter().flat_map(|(key, value)| [key, value]).cloned().map(Ok))
 }
 
@@ -109,7 +109,7 @@ fn params_map(named: Vec<(String, Tensor)>) -> Result<Value> {
     Value::map(named.into_iter().map(|(name, tensor)| Ok((Value::new(name)?, tensor.into()))))
 }
 
-fn load_params_file(args: Packed<'_>) -> Result<Value> {
+fn load_params_file(args: CallArgs<'_>) -> Result<Value> {
     params_map(
         Weights::load(args.get::<&str>(0)?)?
             .iter()
@@ -118,7 +118,7 @@ fn load_params_file(args: Packed<'_>) -> Result<Value> {
     )
 }
 
-fn named_tensors(args: Packed<'_>) -> Result<Vec<(String, Tensor)>> {
+fn named_tensors(args: CallArgs<'_>) -> Result<Vec<(String, Tensor)>> {
     entries(args)?
         .into_iter()
         .map(|(name, tensor)| Ok((name.get()?, tensor.get()?)))
@@ -126,12 +126,12 @@ fn named_tensors(args: Packed<'_>) -> Result<Vec<(String, Tensor)>> {
         .context(|| args.name)
 }
 
-fn save_params(args: Packed<'_>) -> Result<Value> {
+fn save_params(args: CallArgs<'_>) -> Result<Value> {
     let mut bytes = Vec::new();
     params::write(&named_tensors(args)?, &mut bytes).map(|()| Value::from_bytes(&bytes))
 }
 
-fn save_params_file(args: Packed<'_>) -> Result<Value> {
+fn save_params_file(args: CallArgs<'_>) -> Result<Value> {
     let (named, path) = (named_tensors(args)?, args.get::<&str>(1)?);
     file::replace(path.as_ref(), |out| params::write(&named, out))
         .map(super::nothing)

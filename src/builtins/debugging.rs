@@ -5,7 +5,7 @@ use std::io::Write;
 
 use super::{Entry, nothing, vm};
 use crate::base::{Context, Lock, Result, error, limits};
-use crate::function::{Function, Packed, registry};
+use crate::function::{CallArgs, Function, registry};
 use crate::object::{Value, ValueKind, ValueRef};
 use crate::tensor::TensorRef;
 
@@ -38,7 +38,7 @@ pub(super) const SAFE: &[Entry] = &[
 
 static CALLBACKS: Lock<BTreeMap<String, Function>> = Lock::new(BTreeMap::new());
 
-fn register_callback(args: Packed<'_>) -> Result<Value> {
+fn register_callback(args: CallArgs<'_>) -> Result<Value> {
     let (name, function) = (args.get(0)?, args.get(1)?);
     let replaced = CALLBACKS.lock().insert(name, function);
     Ok(nothing(replaced))
@@ -50,12 +50,12 @@ fn callback(name: &str) -> Result<Function> {
         .ok_or_else(|| error!(KEY, "`{name}` has not been given to vm.builtin.register_py_func"))
 }
 
-fn call_callback(args: Packed<'_>) -> Result<Value> {
+fn call_callback(args: CallArgs<'_>) -> Result<Value> {
     let (name, arguments): (&str, &[Value]) = args.get(0)?;
     callback(name)?.call_packed(Value::views(arguments))
 }
 
-fn assert_op(args: Packed<'_>) -> Result<Value> {
+fn assert_op(args: CallArgs<'_>) -> Result<Value> {
     if vm::condition(args)? {
         return Ok(Value::NONE);
     }
@@ -77,7 +77,7 @@ fn render(value: &ValueRef<'_>, depth: usize) -> Result<String> {
 }
 
 /// Fills the template at `position`, in the syntax of Python's `str.format`, with the later arguments.
-fn format(args: Packed<'_>, position: usize, separator: &str) -> Result<String> {
+fn format(args: CallArgs<'_>, position: usize, separator: &str) -> Result<String> {
     let mut rest: &str = args.get(position)?;
     let values = args
         .rest(position + 1)?

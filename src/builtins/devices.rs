@@ -3,8 +3,8 @@
 use super::{Entry, nothing};
 use crate::abi::classic::{allocate_array, expect_global_scope};
 use crate::base::{Context, Device, DeviceKind, Result, fail};
-use crate::device::{self, Runtime};
-use crate::function::Packed;
+use crate::device::{self, DeviceState};
+use crate::function::CallArgs;
 use crate::module::device::select_device;
 use crate::object::{Shape, Value};
 use crate::parallel;
@@ -29,7 +29,7 @@ pub(super) const UNSAFE: &[Entry] = &[("runtime.TVMArrayAllocWithScope", allocat
 
 /// Takes a shape, a type, a device and perhaps a scope.
 fn allocate(
-    args: Packed<'_>,
+    args: CallArgs<'_>,
     allocate: fn(&[usize], crate::DataType, Device) -> Result<Tensor>,
 ) -> Result<Value> {
     let (shape, dtype, device) = (args.get::<Shape>(0)?, args.get(1)?, args.get(2)?);
@@ -39,7 +39,7 @@ fn allocate(
         .context(|| args.name)
 }
 
-fn allocate_classic(args: Packed<'_>) -> Result<Value> {
+fn allocate_classic(args: CallArgs<'_>) -> Result<Value> {
     let allocate_as_classic = |shape: &[usize], dtype: crate::DataType, device| {
         allocate_array(
             shape,
@@ -57,7 +57,7 @@ fn allocate_classic(args: Packed<'_>) -> Result<Value> {
     };
     let shape = Value::new(Shape::new(shape.context(|| args.name)?))?;
     allocate(
-        Packed {
+        CallArgs {
             values: &[shape.as_ref(), args.values[2], args.values[3], args.values[4]],
             ..args
         },
@@ -66,19 +66,19 @@ fn allocate_classic(args: Packed<'_>) -> Result<Value> {
 }
 
 /// Takes a tensor and a shape, and from TVM 0.17 a type and a byte offset.
-fn create_view(args: Packed<'_>) -> Result<Value> {
+fn create_view(args: CallArgs<'_>) -> Result<Value> {
     let (tensor, shape) = (args.get::<Tensor>(0)?, args.get::<Shape>(1)?);
     let (dtype, offset) =
         (args.optional(2)?.unwrap_or(tensor.dtype()), args.optional(3)?.unwrap_or(0));
     tensor.view(shape, dtype, offset).map(Value::from).context(|| args.name)
 }
 
-fn attribute(args: Packed<'_>) -> Result<Value> {
+fn attribute(args: CallArgs<'_>) -> Result<Value> {
     let (device, kind) = (Device::from_c(args.get(0)?, args.get(1)?), args.get::<i64>(2)?);
     if kind == 0 {
         return Ok(Value::int(device.exists().into()));
     }
-    let api = &Runtime::of(device).context(|| args.name)?.api;
+    let api = &DeviceState::of(device).context(|| args.name)?.api;
     let info = api.info();
     let limit = |limit: usize| Value::new((limit != usize::MAX).then_some(limit));
     match kind {
@@ -104,7 +104,7 @@ fn attribute(args: Packed<'_>) -> Result<Value> {
 }
 
 /// Whether this build has the back end, whether or not a device is present.
-fn is_enabled(args: Packed<'_>) -> Result<Value> {
+fn is_enabled(args: CallArgs<'_>) -> Result<Value> {
     let target: &str = args.get(0)?;
     let kind = match target.split(' ').next().unwrap_or_default() {
         "gpu" | "nvptx" => DeviceKind::CUDA,
@@ -118,7 +118,7 @@ fn is_enabled(args: Packed<'_>) -> Result<Value> {
 }
 
 /// Takes an affinity mode, a count and perhaps CPUs. Threads are never pinned, so only the count is used.
-fn configure_threads(args: Packed<'_>) -> Result<Value> {
+fn configure_threads(args: CallArgs<'_>) -> Result<Value> {
     let listed = args.optional::<&[Value]>(2)?.map(<[_]>::len);
     let count =
         [Some(args.get::<usize>(1)?), listed].into_iter().flatten().find(|count| *count > 0);

@@ -17,7 +17,7 @@ use crate::backend;
 use crate::base::{DeviceKind, Result};
 use crate::device::Backend;
 use crate::function::registry::Origin;
-use crate::function::{Callable, Function, Packed};
+use crate::function::{CallArgs, Callable, Function};
 use crate::model::{graph, relax};
 use crate::module::Generation::{Classic, Ffi};
 use crate::module::blob::Loader;
@@ -68,7 +68,7 @@ pub(crate) static LOADERS: &[Loader] = &[
 ];
 
 /// A name and a body.
-type Entry = (&'static str, fn(Packed<'_>) -> Result<Value>);
+type Entry = (&'static str, fn(CallArgs<'_>) -> Result<Value>);
 
 /// Functions that are sound with any arguments.
 const SAFE: &[&[Entry]] = &[
@@ -93,7 +93,7 @@ impl Callable for Builtin {
     #[inline]
     fn call(&self, values: &[ValueRef<'_>]) -> Result<Value> {
         let (name, body) = self.0;
-        body(Packed { name, values })
+        body(CallArgs { name, values })
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Entry, nothing};
 use crate::base::{Context, Device, Result, ensure, file};
-use crate::function::{Function, Packed, registry};
+use crate::function::{CallArgs, Function, registry};
 use crate::model::graph::{self, Graph, GraphModel};
 use crate::module::Generation;
 use crate::module::Module;
@@ -38,16 +38,16 @@ pub(super) const UNSAFE: &[Entry] = &[
     ("ffi.SystemLib", |args| system(args, Generation::Ffi)),
 ];
 
-fn kind(args: Packed<'_>) -> Result<Value> {
+fn kind(args: CallArgs<'_>) -> Result<Value> {
     Value::new(args.get::<Module>(0)?.kind())
 }
 
-fn source(args: Packed<'_>) -> Result<Value> {
+fn source(args: CallArgs<'_>) -> Result<Value> {
     Value::new(args.get::<Module>(0)?.source())
 }
 
 /// Only source can be saved: a library's own file is not kept.
-fn save(args: Packed<'_>) -> Result<Value> {
+fn save(args: CallArgs<'_>) -> Result<Value> {
     let (source, path) =
         (args.get::<Module>(0)?.source().context(|| args.name)?, args.get::<&str>(1)?);
     file::replace(path.as_ref(), |out| Ok(out.write_all(source.as_bytes())?))
@@ -55,15 +55,15 @@ fn save(args: Packed<'_>) -> Result<Value> {
         .context(|| format!("saving {path}"))
 }
 
-fn find(args: Packed<'_>) -> Result<Option<Function>> {
+fn find(args: CallArgs<'_>) -> Result<Option<Function>> {
     args.get::<Module>(0)?.find(args.get(1)?, args.optional(2)?.unwrap_or(false))
 }
 
-fn implements(args: Packed<'_>) -> Result<Value> {
+fn implements(args: CallArgs<'_>) -> Result<Value> {
     Value::new(find(args)?.is_some())
 }
 
-fn import_at(args: Packed<'_>) -> Result<Value> {
+fn import_at(args: CallArgs<'_>) -> Result<Value> {
     Value::new(args.get::<Module>(0)?.imports())?
         .view()
         .item(args.get(1)?)
@@ -72,7 +72,7 @@ fn import_at(args: Packed<'_>) -> Result<Value> {
 }
 
 /// A function that gives the number of names for -1, and otherwise the name at an index.
-fn list_globals(_: Packed<'_>) -> Result<Value> {
+fn list_globals(_: CallArgs<'_>) -> Result<Value> {
     let names = registry::names();
     let (count, names) = (names.len(), Value::new(names)?);
     Ok(Function::new(
@@ -84,7 +84,7 @@ fn list_globals(_: Packed<'_>) -> Result<Value> {
 }
 
 /// Takes a path and perhaps a format, which is otherwise the file's extension.
-fn load(args: Packed<'_>) -> Result<Value> {
+fn load(args: CallArgs<'_>) -> Result<Value> {
     #[cfg(unix)]
     let path: &Path =
         <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(args.get(0)?).as_ref();
@@ -114,7 +114,7 @@ fn load(args: Packed<'_>) -> Result<Value> {
 }
 
 /// Prefers a library of either generation that has registered under the prefix.
-fn system(args: Packed<'_>, generation: Generation) -> Result<Value> {
+fn system(args: CallArgs<'_>, generation: Generation) -> Result<Value> {
     let prefix = args.optional(0)?.unwrap_or_default();
     // SAFETY: only native callers reach this, and they vouch for what is linked in.
     unsafe {
@@ -128,7 +128,7 @@ fn system(args: Packed<'_>, generation: Generation) -> Result<Value> {
 
 /// Takes the JSON, the library, perhaps a function that finds linked weights, and then the type
 /// and id of each device.
-fn create_graph_executor(args: Packed<'_>) -> Result<Value> {
+fn create_graph_executor(args: CallArgs<'_>) -> Result<Value> {
     let first = if args.at(2)?.kind() == ValueKind::Int { 2 } else { 3 };
     let lookup: Option<Function> = if first == 3 { args.get(2)? } else { None };
     let devices = (first..args.len())

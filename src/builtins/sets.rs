@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::Entry;
 use super::sort::resolve_axis;
 use crate::base::{Context, Result};
-use crate::function::Packed;
+use crate::function::CallArgs;
 use crate::object::Value;
 use crate::tensor::{Tensor, TensorRef};
 
@@ -18,7 +18,7 @@ fn beside(input: TensorRef<'_>, result: Tensor) -> Result<Value> {
 }
 
 /// One row of coordinates for each axis.
-fn nonzero(args: Packed<'_>) -> Result<Value> {
+fn nonzero(args: CallArgs<'_>) -> Result<Value> {
     let input: TensorRef<'_> = args.get(0)?;
     let (_, scalars) = input.decode().context(|| args.name)?;
     let found: Vec<_> =
@@ -32,7 +32,7 @@ fn nonzero(args: Packed<'_>) -> Result<Value> {
 }
 
 /// Takes the input, whether to sort, three flags for further results, and perhaps an axis.
-fn unique(args: Packed<'_>) -> Result<Value> {
+fn unique(args: CallArgs<'_>) -> Result<Value> {
     let (input, sorted) = (args.get::<TensorRef<'_>>(0)?, args.get::<bool>(1)?);
     let (mut shape, axis) = match args.optional(5)? {
         Some(axis) => {

@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::Entry;
 use crate::base::{Context, DataType, Result, ensure, error, fail};
-use crate::function::Packed;
+use crate::function::CallArgs;
 use crate::object::Value;
 use crate::tensor::{Scalar, TensorRef};
 
@@ -35,7 +35,7 @@ struct Request<'a> {
 
 impl<'a> Request<'a> {
     /// Sorts whole lanes. The axis is at `position`, and the direction comes last.
-    fn whole(args: Packed<'a>, position: usize) -> Result<Self> {
+    fn whole(args: CallArgs<'a>, position: usize) -> Result<Self> {
         let input: TensorRef<'a> = args.get(0)?;
         let axis = resolve_axis(args.get(position)?, input.shape().len()).context(|| args.name)?;
         let ascending = args.get(args.len().max(position + 2) - 1)?;
@@ -147,7 +147,7 @@ fn write_indices(indices: &[usize], output: TensorRef<'_>) -> Result<()> {
     }
 }
 
-fn argsort_nms(args: Packed<'_>) -> Result<Value> {
+fn argsort_nms(args: CallArgs<'_>) -> Result<Value> {
     let request = Request::whole(args, 3)?;
     let counts =
         args.get::<TensorRef<'_>>(1)?.to_vec::<i32>().map_err(|cause| args.at_fault(1, cause))?;
@@ -162,7 +162,7 @@ fn argsort_nms(args: Packed<'_>) -> Result<Value> {
 }
 
 /// Takes the input, one or two outputs, `k`, the axis, which outputs those are, and the direction.
-fn topk(args: Packed<'_>) -> Result<Value> {
+fn topk(args: CallArgs<'_>) -> Result<Value> {
     let options = args.len().max(6) - 4;
     let mut request = Request::whole(args, options + 1)?;
     let (k, extent) = (args.get::<i64>(options)?, request.keep);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Entry, nothing};
 use crate::base::{Device, Lock, Result, error, fail};
-use crate::function::{Function, Packed};
+use crate::function::{CallArgs, Function};
 use crate::module::Module;
 use crate::object::Value;
 use crate::tensor::{Tensor, TensorRef};
@@ -40,7 +40,7 @@ fn require(name: &str) -> Result<Value> {
     get(name).map(Value::from).ok_or_else(|| error!(KEY, "the tensor cache has no `{name}`"))
 }
 
-fn load(args: Packed<'_>) -> Result<Value> {
+fn load(args: CallArgs<'_>) -> Result<Value> {
     let weights = Weights::load(args.get::<&str>(0)?)?
         .to_device(Device::from_c(args.get(1)?, args.get(2)?))?;
     for (name, tensor) in weights.iter() {
@@ -49,7 +49,7 @@ fn load(args: Packed<'_>) -> Result<Value> {
     Ok(Value::NONE)
 }
 
-fn update(args: Packed<'_>) -> Result<Value> {
+fn update(args: CallArgs<'_>) -> Result<Value> {
     let (name, lent, may_replace) =
         (args.get::<&str>(0)?, args.get::<TensorRef<'_>>(1)?, args.optional(2)?.unwrap_or(false));
     let tensor = args.get::<Tensor>(1).or_else(|_| lent.copy_to(lent.device()))?;
@@ -63,7 +63,7 @@ fn update(args: Packed<'_>) -> Result<Value> {
 }
 
 /// `prefix_0`, `prefix_1` and so on: a given number of them, or with -1 up to the first gap.
-fn numbered(args: Packed<'_>) -> Result<Value> {
+fn numbered(args: CallArgs<'_>) -> Result<Value> {
     let (prefix, count) = (args.get::<&str>(0)?, args.get::<i64>(1)?);
     let tensors = (0..).map(|index: i64| (index, require(&format!("{prefix}_{index}"))));
     Value::array(
@@ -73,7 +73,7 @@ fn numbered(args: Packed<'_>) -> Result<Value> {
     )
 }
 
-fn named(args: Packed<'_>) -> Result<Value> {
+fn named(args: CallArgs<'_>) -> Result<Value> {
     Value::array(args.get::<Vec<&str>>(0)?.into_iter().map(require))
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::Entry;
 use crate::base::{Context, Device, Result, ensure, error};
 use crate::device::stream::Stream;
-use crate::function::{Function, Packed, registry};
+use crate::function::{CallArgs, Function, registry};
 use crate::module::Module;
 use crate::object::{Value, ValueRef};
 use crate::tensor::Tensor;
@@ -31,7 +31,7 @@ fn global(name: &str) -> Result<Function> {
 }
 
 /// Each release of TVM inserted arguments before the last, so their number tells the form.
-fn create(args: Packed<'_>) -> Result<Value> {
+fn create(args: CallArgs<'_>) -> Result<Value> {
     let count = args.len();
     ensure!(
         [8, 10, 11, 12].contains(&count),

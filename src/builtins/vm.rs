@@ -8,7 +8,7 @@ use super::{Entry, nothing};
 use crate::abi::classic::expect_global_scope;
 use crate::base::{Context, DataType, Device, Result, error};
 use crate::device::pool::Purpose;
-use crate::function::{Function, Packed};
+use crate::function::{CallArgs, Function};
 use crate::model::relax::{Closure, VmContext};
 use crate::object::{Value, ValueKind, ValueRef};
 use crate::tensor::{Scalar, Storage, Tensor, TensorRef, layout};
@@ -36,7 +36,7 @@ pub(super) const UNSAFE: &[Entry] = &[
     ("vm.builtin.tuple_reset_item", tuple_reset_item),
 ];
 
-fn alloc_storage(args: Packed<'_>) -> Result<Value> {
+fn alloc_storage(args: CallArgs<'_>) -> Result<Value> {
     // SAFETY: native callers and bytecode pass the running VM's context.
     let context = unsafe { args.get::<*mut c_void>(0)?.cast::<VmContext>().as_ref() };
     let context =
@@ -55,7 +55,7 @@ fn alloc_storage(args: Packed<'_>) -> Result<Value> {
     Ok(Value::from_object(allocate().context(|| args.name)?.into_object()))
 }
 
-fn alloc_tensor(args: Packed<'_>) -> Result<Value> {
+fn alloc_tensor(args: CallArgs<'_>) -> Result<Value> {
     let (storage, offset, extents, dtype) =
         (args.at(0)?, args.get(1)?, args.extents(2)?, args.get::<DataType>(3)?);
     let place = || {
@@ -71,7 +71,7 @@ fn alloc_tensor(args: Packed<'_>) -> Result<Value> {
     place().map(Value::from).context(|| args.name)
 }
 
-fn reshape(args: Packed<'_>) -> Result<Value> {
+fn reshape(args: CallArgs<'_>) -> Result<Value> {
     let (tensor, extents) = (args.get::<Tensor>(0)?, args.extents(1)?);
     layout::unsigned(extents)
         .and_then(|shape| tensor.reshape(shape))
@@ -79,7 +79,7 @@ fn reshape(args: Packed<'_>) -> Result<Value> {
         .context(|| args.name)
 }
 
-fn ensure_zero_offset(args: Packed<'_>) -> Result<Value> {
+fn ensure_zero_offset(args: CallArgs<'_>) -> Result<Value> {
     let tensor: Tensor = args.get(0)?;
     Ok(match tensor.as_ref().is_kernel_ready() {
         true => tensor,
@@ -88,7 +88,7 @@ fn ensure_zero_offset(args: Packed<'_>) -> Result<Value> {
     .into())
 }
 
-fn to_device(args: Packed<'_>) -> Result<Value> {
+fn to_device(args: CallArgs<'_>) -> Result<Value> {
     let (tensor, device) =
         (args.get::<TensorRef<'_>>(0)?, Device::from_c(args.get(1)?, args.get(2)?));
     expect_global_scope(args.optional(3)?)
@@ -98,7 +98,7 @@ fn to_device(args: Packed<'_>) -> Result<Value> {
 }
 
 /// A scalar condition, or the first element of an integer or bool tensor.
-pub(super) fn condition(args: Packed<'_>) -> Result<bool> {
+pub(super) fn condition(args: CallArgs<'_>) -> Result<bool> {
     if args.at(0)?.kind() != ValueKind::Tensor {
         return args.get(0);
     }
@@ -117,22 +117,22 @@ pub(super) fn condition(args: Packed<'_>) -> Result<bool> {
     }
 }
 
-fn read_if_cond(args: Packed<'_>) -> Result<Value> {
+fn read_if_cond(args: CallArgs<'_>) -> Result<Value> {
     Value::new(condition(args)?)
 }
 
-fn tuple_reset_item(args: Packed<'_>) -> Result<Value> {
+fn tuple_reset_item(args: CallArgs<'_>) -> Result<Value> {
     // SAFETY: a model that calls this gets copies of its caller's tuples; C callers answer for theirs.
     unsafe { args.at(0)?.reset_item(args.get(1)?) }.map(nothing).context(|| args.name)
 }
 
-fn make_closure(args: Packed<'_>) -> Result<Value> {
+fn make_closure(args: CallArgs<'_>) -> Result<Value> {
     args.get::<Function>(0)?;
     Ok(Function::from_callable(Closure::new(args.values.iter().map(ValueRef::keep))?).into())
 }
 
 /// Calls a kernel with its last argument, a shape, spread into integers.
-fn call_tir_dyn(args: Packed<'_>) -> Result<Value> {
+fn call_tir_dyn(args: CallArgs<'_>) -> Result<Value> {
     let last = args.len().max(2) - 1;
     let (function, extents) = (args.get::<Function>(0)?, args.extents(last)?);
     let extents: SmallVec<[_; 8]> = extents.iter().copied().map(Value::int).collect();

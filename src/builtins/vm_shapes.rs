@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use super::Entry;
 use crate::base::{Context, DataType, Device, Error, ErrorKind, Result, ensure, error, fail};
-use crate::function::Packed;
+use crate::function::CallArgs;
 use crate::object::{Value, ValueKind, type_index as ty};
 use crate::tensor::layout::Dims;
 use crate::tensor::{Tensor, TensorRef};
@@ -39,14 +39,14 @@ pub(super) const UNSAFE: &[Entry] = &[
 
 /// An error that ends with the compiler's long description of the place, which is the last argument.
 #[cold]
-fn mismatch(args: Packed<'_>, kind: ErrorKind, detail: impl Display) -> Error {
+fn mismatch(args: CallArgs<'_>, kind: ErrorKind, detail: impl Display) -> Error {
     let place =
         args.values.last().and_then(|last| last.get::<&str>().ok()).filter(|_| args.len() > 1);
     Error::new(kind, format!("{detail}, in {}", place.unwrap_or(args.name).trim_end()))
 }
 
 #[inline]
-fn expect_kind(args: Packed<'_>, kind: ValueKind, expected: &str) -> Result<Value> {
+fn expect_kind(args: CallArgs<'_>, kind: ValueKind, expected: &str) -> Result<Value> {
     let value = args.at(0)?;
     if value.kind() == kind {
         Ok(Value::NONE)
@@ -57,7 +57,7 @@ fn expect_kind(args: Packed<'_>, kind: ValueKind, expected: &str) -> Result<Valu
 
 /// A rank or a length of -1 accepts any.
 #[inline]
-fn expect_size(args: Packed<'_>, found: usize, unit: &str) -> Result<Value> {
+fn expect_size(args: CallArgs<'_>, found: usize, unit: &str) -> Result<Value> {
     match args.get::<i64>(1)? {
         expected if expected == -1 || expected == found as i64 => Ok(Value::NONE),
         expected => Err(mismatch(
@@ -68,7 +68,7 @@ fn expect_size(args: Packed<'_>, found: usize, unit: &str) -> Result<Value> {
     }
 }
 
-fn check_tensor_info(args: Packed<'_>) -> Result<Value> {
+fn check_tensor_info(args: CallArgs<'_>) -> Result<Value> {
     expect_kind(args, ValueKind::Tensor, "a tensor")?;
     let tensor: TensorRef<'_> = args.get(0)?;
     expect_size(args, tensor.shape().len(), "axes")?;
@@ -88,17 +88,17 @@ fn check_tensor_info(args: Packed<'_>) -> Result<Value> {
     }
 }
 
-fn check_shape_info(args: Packed<'_>) -> Result<Value> {
+fn check_shape_info(args: CallArgs<'_>) -> Result<Value> {
     expect_kind(args, ValueKind::Shape, "a shape")?;
     expect_size(args, args.extents(0)?.len(), "axes")
 }
 
-fn check_tuple_info(args: Packed<'_>) -> Result<Value> {
+fn check_tuple_info(args: CallArgs<'_>) -> Result<Value> {
     expect_kind(args, ValueKind::Tuple, "a tuple")?;
     expect_size(args, args.get::<&[Value]>(0)?.len(), "items in the tuple")
 }
 
-fn check_prim_value_info(args: Packed<'_>) -> Result<Value> {
+fn check_prim_value_info(args: CallArgs<'_>) -> Result<Value> {
     let (value, dtype) = (args.at(0)?, args.get::<DataType>(1)?);
     let accepted = match dtype.code() {
         DataType::CODE_INT | DataType::CODE_UINT | DataType::CODE_BOOL => {
@@ -114,7 +114,7 @@ fn check_prim_value_info(args: Packed<'_>) -> Result<Value> {
     }
 }
 
-fn alloc_shape_heap(args: Packed<'_>) -> Result<Value> {
+fn alloc_shape_heap(args: CallArgs<'_>) -> Result<Value> {
     let heap = Tensor::empty([args.get(1)?], DataType::I64, Device::CPU)?;
     heap.storage().access.make_always_native()?;
     Ok(heap.into())
@@ -125,7 +125,7 @@ struct Heap<'a>(&'a [Cell<i64>]);
 
 impl<'a> Heap<'a> {
     #[inline(always)]
-    fn at(args: Packed<'a>, position: usize) -> Result<Self> {
+    fn at(args: CallArgs<'a>, position: usize) -> Result<Self> {
         let value = args.at(position)?;
         let Some(tensor) = value.object().and_then(Tensor::downcast) else {
             return args.get::<()>(position).map(|()| Self(&[]));
@@ -174,7 +174,7 @@ impl<'a> Heap<'a> {
     }
 }
 
-fn match_shape(args: Packed<'_>) -> Result<Value> {
+fn match_shape(args: CallArgs<'_>) -> Result<Value> {
     let shape =
         args.at(0)?.extents().map_or_else(|| args.get(0).map(TensorRef::signed_shape), Ok)?;
     let (heap, rank) = (Heap::at(args, 1)?, args.get::<usize>(2)?);
@@ -198,7 +198,7 @@ fn match_shape(args: Packed<'_>) -> Result<Value> {
     Ok(Value::NONE)
 }
 
-fn match_prim_value(args: Packed<'_>) -> Result<Value> {
+fn match_prim_value(args: CallArgs<'_>) -> Result<Value> {
     let found = args.get(0)?;
     match Heap::at(args, 1)?.unify(found, args.get(2)?, args.get(3)?)? {
         expected if expected == found => Ok(Value::NONE),
@@ -210,7 +210,7 @@ fn match_prim_value(args: Packed<'_>) -> Result<Value> {
     }
 }
 
-fn make_shape(args: Packed<'_>) -> Result<Value> {
+fn make_shape(args: CallArgs<'_>) -> Result<Value> {
     let (heap, mut extents) = (Heap::at(args, 0)?, Dims::new());
     for axis in 0..args.get::<usize>(1)? {
         extents.push(heap.load(args.get(2 + 2 * axis)?, args.get(3 + 2 * axis)?)?);
@@ -218,7 +218,7 @@ fn make_shape(args: Packed<'_>) -> Result<Value> {
     Ok(Value::shape(&extents))
 }
 
-fn tensor_to_shape(args: Packed<'_>) -> Result<Value> {
+fn tensor_to_shape(args: CallArgs<'_>) -> Result<Value> {
     let tensor: TensorRef<'_> = args.get(0)?;
     let extents: Option<Dims<_>> = tensor
         .decode()

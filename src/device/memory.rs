@@ -1,6 +1,6 @@
 //! What a program can see and set of the allocator.
 
-use super::Runtime;
+use super::DeviceState;
 use super::pool::Arena;
 use crate::base::{Device, Result};
 
@@ -28,7 +28,7 @@ impl Device {
     /// # Errors
     /// If the device is absent.
     pub fn memory_stats(self) -> Result<MemoryStats> {
-        Ok(Arena::of(Runtime::of(self)?).stats())
+        Ok(Arena::of(DeviceState::of(self)?).stats())
     }
 
     /// Gives every idle block back to the system or the driver.
@@ -36,9 +36,9 @@ impl Device {
     /// # Errors
     /// If the device is absent.
     pub fn trim_memory(self) -> Result<()> {
-        let runtime = Runtime::of(self)?;
-        Arena::of(runtime).shrink_to(0);
-        Arena::pinned(runtime).shrink_to(0);
+        let device_state = DeviceState::of(self)?;
+        Arena::of(device_state).shrink_to(0);
+        Arena::pinned(device_state).shrink_to(0);
         Ok(())
     }
 
@@ -47,8 +47,8 @@ impl Device {
     /// # Errors
     /// If the device is absent.
     pub fn set_pool_limit(self, bytes: usize) -> Result<()> {
-        let runtime = Runtime::of(self)?;
-        for arena in [Arena::of(runtime), Arena::pinned(runtime)] {
+        let device_state = DeviceState::of(self)?;
+        for arena in [Arena::of(device_state), Arena::pinned(device_state)] {
             arena.set_limit(bytes);
         }
         Ok(())

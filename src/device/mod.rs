@@ -11,7 +11,7 @@ pub(crate) mod memory;
 pub(crate) mod pool;
 mod program;
 mod queue;
-mod runtime;
+mod state;
 pub(crate) mod stream;
 pub(crate) mod workspace;
 
@@ -20,8 +20,8 @@ pub(crate) use address::Descriptor;
 pub use api::{DeviceApi, EventApi, KernelApi, ProgramApi, StreamApi};
 pub use info::{DeviceClass, DeviceInfo, MemoryKind};
 pub use program::{KernelArgument, KernelSignature, Launch, Program};
-pub(crate) use runtime::{Backend, Runtime, trim_all};
-pub use runtime::{kinds, list, register};
+pub(crate) use state::{Backend, DeviceState, trim_all};
+pub use state::{kinds, list, register};
 
 /// The alignment of every allocation. TVM 0.8 and 0.9 assume this much.
 pub(crate) const ALLOCATION_ALIGNMENT: usize = 128;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use smallvec::SmallVec;
 
-use super::{EventApi, Runtime, StreamApi};
+use super::{DeviceState, EventApi, StreamApi};
 use crate::base::{Result, locked};
 
 /// Counts a stream's operations. Reading it never calls the driver.
@@ -27,7 +27,7 @@ struct Pending {
 pub(super) struct Queue {
     pending: Mutex<Pending>,
     pub(super) api: Box<dyn StreamApi>,
-    pub(super) runtime: &'static Runtime,
+    pub(super) device_state: &'static DeviceState,
     pub(super) clock: Arc<Clock>,
     /// The application may enqueue work too, so the stream never counts as idle.
     shared: AtomicBool,
@@ -37,13 +37,14 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn new(
-        runtime: &'static Runtime,
+        device_state: &'static DeviceState,
         api: Box<dyn StreamApi>,
         shared: bool,
     ) -> Arc<Self> {
         let (pending, clock, shared) = (Mutex::default(), Arc::default(), shared.into());
-        let queue = Arc::new(Self { pending, api, runtime, clock, shared, closed: false.into() });
-        runtime.track(&queue);
+        let queue =
+            Arc::new(Self { pending, api, device_state, clock, shared, closed: false.into() });
+        device_state.track(&queue);
         queue
     }
 
@@ -91,7 +92,7 @@ impl Queue {
     /// Blocks until the stream is idle.
     pub(super) fn drain(&self) -> Result<()> {
         // The host has nothing to wait for, and taking no lock keeps it usable after a fork.
-        if self.runtime.device.is_host() {
+        if self.device_state.device.is_host() {
             return Ok(());
         }
         let (tick, closed) =
@@ -124,7 +125,7 @@ impl Queue {
         };
         match progress() {
             Ok(Some(tick)) => self.reached(tick),
-            outcome => self.runtime.keep_fault(outcome.map(drop), true),
+            outcome => self.device_state.keep_fault(outcome.map(drop), true),
         }
     }
 

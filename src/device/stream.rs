@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::queue::{Clock, Queue};
-use super::{EventApi, Runtime, StreamApi};
+use super::{DeviceState, EventApi, StreamApi};
 use crate::base::{Context, Device, Result, ensure};
 
 thread_local! {
@@ -27,7 +27,7 @@ struct Owner(Arc<Queue>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.runtime.keep_fault(self.0.close(), true);
+        self.0.device_state.keep_fault(self.0.close(), true);
     }
 }
 
@@ -37,10 +37,12 @@ impl Stream {
     /// # Errors
     /// If the device is absent, or its driver fails.
     pub fn new(device: Device) -> Result<Self> {
-        let runtime = Runtime::of(device)?;
-        let api =
-            runtime.api.create_stream().context(|| format!("creating a stream on {device}"))?;
-        Ok(Self::from_api(runtime, api, false))
+        let device_state = DeviceState::of(device)?;
+        let api = device_state
+            .api
+            .create_stream()
+            .context(|| format!("creating a stream on {device}"))?;
+        Ok(Self::from_api(device_state, api, false))
     }
 
     /// Uses the application's `CUstream`, `hipStream_t`, `cl_command_queue` or `MTLCommandQueue`.
@@ -54,18 +56,22 @@ impl Stream {
     /// # Errors
     /// If the device is absent, or cannot adopt streams.
     pub unsafe fn from_native(device: Device, native: *mut c_void) -> Result<Self> {
-        let runtime = Runtime::of(device)?;
+        let device_state = DeviceState::of(device)?;
         // SAFETY: the caller's contract.
-        let api = unsafe { runtime.api.adopt_stream(native) };
-        Ok(Self::from_api(runtime, api.context(|| format!("adopting a stream on {device}"))?, true))
+        let api = unsafe { device_state.api.adopt_stream(native) };
+        Ok(Self::from_api(
+            device_state,
+            api.context(|| format!("adopting a stream on {device}"))?,
+            true,
+        ))
     }
 
     pub(crate) fn from_api(
-        runtime: &'static Runtime,
+        device_state: &'static DeviceState,
         api: Box<dyn StreamApi>,
         shared: bool,
     ) -> Self {
-        Self(Arc::new(Owner(Queue::new(runtime, api, shared))))
+        Self(Arc::new(Owner(Queue::new(device_state, api, shared))))
     }
 
     /// The stream that this thread uses on `device`: at first, one that all threads share.
@@ -73,14 +79,14 @@ impl Stream {
     /// # Errors
     /// If the device is absent, or its driver fails.
     pub fn current(device: Device) -> Result<Self> {
-        Self::current_on(Runtime::of(device)?)
+        Self::current_on(DeviceState::of(device)?)
     }
 
-    pub(crate) fn current_on(runtime: &'static Runtime) -> Result<Self> {
+    pub(crate) fn current_on(device_state: &'static DeviceState) -> Result<Self> {
         let chosen = CURRENT.try_with(|streams| {
-            streams.borrow().iter().find(|stream| stream.device() == runtime.device).cloned()
+            streams.borrow().iter().find(|stream| stream.device() == device_state.device).cloned()
         });
-        chosen.ok().flatten().map_or_else(|| runtime.default_stream().cloned(), Ok)
+        chosen.ok().flatten().map_or_else(|| device_state.default_stream().cloned(), Ok)
     }
 
     /// Makes this the calling thread's stream on its device, and returns the one before.
@@ -88,7 +94,7 @@ impl Stream {
     /// # Errors
     /// If the device's shared stream is needed as the result and cannot be created.
     pub fn make_current(&self) -> Result<Self> {
-        let previous = Self::current_on(self.queue().runtime)?;
+        let previous = Self::current_on(self.queue().device_state)?;
         // A thread that is exiting keeps the shared stream.
         let _ = CURRENT.try_with(|streams| {
             let mut streams = streams.borrow_mut();
@@ -100,7 +106,7 @@ impl Stream {
 
     /// The stream's device.
     pub fn device(&self) -> Device {
-        self.queue().runtime.device
+        self.queue().device_state.device
     }
 
     /// The driver's handle, valid while this stream lives. It is null on the CPU and on Vulkan.
@@ -141,7 +147,7 @@ impl Stream {
     /// # Errors
     /// If that work failed, or something on the device could not be released since the last wait.
     pub fn synchronize(&self) -> Result<()> {
-        self.queue().runtime.report(self.queue().drain())
+        self.queue().device_state.report(self.queue().drain())
     }
 
     fn queue(&self) -> &Queue {
@@ -199,7 +205,7 @@ pub struct Event {
 impl Event {
     /// The event's device.
     pub fn device(&self) -> Device {
-        self.queue.runtime.device
+        self.queue.device_state.device
     }
 
     /// Whether the event has fired.
@@ -220,7 +226,7 @@ impl Event {
     /// As for [`Stream::synchronize`].
     pub fn synchronize(&self) -> Result<()> {
         let outcome = self.api.synchronize().inspect(|()| self.queue.reached(self.tick));
-        self.queue.runtime.report(outcome)
+        self.queue.device_state.report(outcome)
     }
 
     /// Waits for both events, and gives the device time from `start` to this one.

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 
-use super::Runtime;
+use super::DeviceState;
 use super::pool::{Arena, Block, Purpose, Stack};
 use crate::base::{Device, Lock, Result, error};
 
@@ -31,7 +31,7 @@ impl Drop for HandOverAtExit {
     fn drop(&mut self) {
         let mut blocks = HELD.with(|held| held.others.take());
         if let (Some(stack), Ok(host)) =
-            (HELD.with(|held| held.stack.take()), Runtime::of(Device::CPU))
+            (HELD.with(|held| held.stack.take()), DeviceState::of(Device::CPU))
         {
             blocks.extend(stack.disown(Arena::of(host)));
         }
@@ -58,7 +58,7 @@ pub(crate) fn try_pop(device: Device, data: *mut c_void) -> bool {
 
 /// A workspace from the pool, for when `try_push` had none.
 pub(crate) fn allocate(device: Device, bytes: usize) -> Result<*mut c_void> {
-    let block = Arena::of(Runtime::of(device)?).allocate(bytes, Purpose::InStreamOrder)?;
+    let block = Arena::of(DeviceState::of(device)?).allocate(bytes, Purpose::InStreamOrder)?;
     let data = block.data();
     if EXIT.try_with(|_| ()).is_err() {
         ORPHANS.lock().push(block);

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use smallvec::SmallVec;
 
 use crate::base::{Context, Device, Result, ensure, limits};
-use crate::device::Runtime;
+use crate::device::DeviceState;
 
 use crate::object::{Value, ValueKind, ValueRef, type_index as ty};
 use crate::tensor::{Claim, Keeper, Tensor, TensorRef, Use};
@@ -165,7 +165,7 @@ impl<'a> Adapter<'a> {
             self.claims.extend(tensor.claim(Use::Native)?);
         }
         if let Some(device) = policy.upload_to.filter(|_| tensor.device().is_host()) {
-            Runtime::of(device)?.count_staged(tensor.byte_len());
+            DeviceState::of(device)?.count_staged(tensor.byte_len());
             return Ok(Some(tensor.copy_to(device)?.into()));
         }
         // Only hand-written kernels look inside containers, and they assume nothing.
@@ -212,7 +212,7 @@ impl<'a> Adapter<'a> {
             self.claims.extend(original.claim(Use::Native)?);
         }
         let copy = original.copy_to(original.device())?;
-        Runtime::of(original.device())?.count_staged(original.byte_len());
+        DeviceState::of(original.device())?.count_staged(original.byte_len());
         if self.policy.write_back {
             self.staged.push(Staged { original, digest: digest(&copy)?, copy: copy.clone() });
         }

@@ -91,12 +91,12 @@ for_each_tuple!(tuple);
 
 /// The arguments of a named function, read with errors that give the name and the position.
 #[derive(Clone, Copy)]
-pub(crate) struct Packed<'a> {
+pub(crate) struct CallArgs<'a> {
     pub(crate) name: &'a str,
     pub(crate) values: &'a [ValueRef<'a>],
 }
 
-impl<'a> Packed<'a> {
+impl<'a> CallArgs<'a> {
     #[inline]
     pub(crate) fn len(self) -> usize {
         self.values.len()
@@ -149,7 +149,7 @@ impl<'a> Packed<'a> {
     }
 }
 
-// These take scalars: passing them a whole `Packed` would keep it in memory on the fast path too.
+// These take scalars: passing them a whole `CallArgs` would keep it in memory on the fast path too.
 #[cold]
 fn at_fault(name: &str, position: usize, cause: Error) -> Error {
     cause.context(format_args!("{name}: argument {position}"))

@@ -1,4 +1,4 @@
-use super::{Function, Packed};
+use super::{CallArgs, Function};
 use crate::object::convert::for_each_tuple;
 use crate::object::{IntoValue, Parameter, ValueRef};
 
@@ -43,7 +43,7 @@ macro_rules! closure {
                 let (closure, name) = (Box::new(self), Box::<str>::from(name));
                 Function::from_callable(move |values: &[ValueRef<'_>]| {
                     // Only a failure reads the name.
-                    let args = || Packed { name: &name, values };
+                    let args = || CallArgs { name: &name, values };
                     let [$($name),*] = values else {
                         return Err(args().wrong_count("", <[usize]>::len(&[$($index),*])));
                     };

@@ -1,4 +1,4 @@
-//! Packed functions: calling them, making them, and finding them by name.
+//! CallArgs functions: calling them, making them, and finding them by name.
 
 pub(crate) mod adapt;
 mod arguments;
@@ -8,7 +8,7 @@ pub(crate) mod raised;
 pub mod registry;
 
 pub use arguments::Arguments;
-pub(crate) use arguments::Packed;
+pub(crate) use arguments::CallArgs;
 pub use closure::IntoFunction;
 pub use packed::Function;
 pub use packed::SafeCall;

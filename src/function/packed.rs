@@ -34,7 +34,7 @@ impl<F: Fn(&[ValueRef<'_>]) -> Result<Value> + Send + Sync + 'static> Callable f
 }
 
 #[repr(C)]
-struct Entries {
+struct EntryPoints {
     from_c: SafeCall,
     /// C++ callers use this in place of `from_c` unless it is null.
     from_cpp: usize,
@@ -45,11 +45,11 @@ struct Entries {
 
 #[repr(C)]
 struct FunctionBody<T> {
-    entries: Entries,
+    entries: EntryPoints,
     callable: T,
 }
 
-// SAFETY: every function made here starts with `Entries`, which starts with tvm-ffi's two fields.
+// SAFETY: every function made here starts with `EntryPoints`, which starts with tvm-ffi's two fields.
 unsafe impl<T: Send + Sync + 'static> Body for FunctionBody<T> {
     const TYPE_INDEX: i32 = type_index::FUNCTION;
 }
@@ -87,7 +87,7 @@ impl Function {
     }
 
     pub(crate) fn from_callable<T: Callable>(callable: T) -> Self {
-        let entries = Entries {
+        let entries = EntryPoints {
             from_c: T::FROM_C.unwrap_or(call_from_c::<T>),
             from_cpp: 0,
             from_rust: call_from_rust::<T>,
@@ -155,7 +155,7 @@ impl Function {
     }
 
     #[inline]
-    fn entries(&self) -> Option<&Entries> {
+    fn entries(&self) -> Option<&EntryPoints> {
         self.0.downcast::<FunctionBody<()>>().map(|body| &body.entries)
     }
 

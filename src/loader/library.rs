@@ -7,7 +7,7 @@ use crate::abi::classic::{self, ClassicKernel};
 use crate::abi::lookup::LibraryContext;
 use crate::base::{Reader, Result};
 use crate::function::adapt::{self, Policy};
-use crate::function::{Callable, Function, Packed, SafeCall, call_safe};
+use crate::function::{CallArgs, Callable, Function, SafeCall, call_safe};
 use crate::module::{Generation, blob};
 use crate::module::{Module, ModuleImpl};
 use crate::object::{Value, ValueKind, ValueRef, type_index};
@@ -66,9 +66,9 @@ impl ModuleImpl for Library {
         // SAFETY: whoever loaded the library vouched that its functions follow its convention.
         let entry = unsafe {
             match self.generation {
-                Generation::Ffi => Entry::Ffi(mem::transmute::<*const (), SafeCall>(address)),
+                Generation::Ffi => EntryPoint::Ffi(mem::transmute::<*const (), SafeCall>(address)),
                 Generation::Classic => {
-                    Entry::Classic(mem::transmute::<*const (), ClassicKernel>(address))
+                    EntryPoint::Classic(mem::transmute::<*const (), ClassicKernel>(address))
                 }
             }
         };
@@ -102,7 +102,7 @@ impl ModuleImpl for Library {
 }
 
 #[derive(Clone, Copy)]
-enum Entry {
+enum EntryPoint {
     Ffi(SafeCall),
     Classic(ClassicKernel),
 }
@@ -111,7 +111,7 @@ struct Kernel {
     name: Box<str>,
     /// Generated code would read any object in these positions as a tensor.
     tensors: Box<[usize]>,
-    entry: Entry,
+    entry: EntryPoint,
     policy: Policy,
     /// Keeps the imports that the code calls.
     _library: Module,
@@ -131,7 +131,7 @@ impl Callable for Kernel {
                     && arg.raw.type_index >= type_index::MOVABLE_OBJECT
                     && arg.kind() != ValueKind::Tensor
             }) {
-                return Err(Packed { name: &self.name, values: args }
+                return Err(CallArgs { name: &self.name, values: args }
                     .at_fault(position, arg.mismatch("a tensor")));
             }
         }
@@ -140,8 +140,8 @@ impl Callable for Kernel {
         // SAFETY: whoever loaded the library vouched for its calls.
         adapt::call(args, self.policy, |args| unsafe {
             match self.entry {
-                Entry::Ffi(entry) => call_safe(entry, ptr::null_mut(), args),
-                Entry::Classic(entry) => classic::call_kernel(entry, args),
+                EntryPoint::Ffi(entry) => call_safe(entry, ptr::null_mut(), args),
+                EntryPoint::Classic(entry) => classic::call_kernel(entry, args),
             }
         })
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::library::{self, Library};
 use super::{Mapped, platform};
 use crate::abi::symbols;
-use crate::base::{Context, Lock, Reader, Result, Turn, ensure, file};
+use crate::base::{Context, Lock, Reader, Result, SlowLock, ensure, file};
 use crate::function::registry;
 use crate::module::Module;
 use crate::module::blob;
@@ -81,7 +81,7 @@ impl Module {
 unsafe fn load_file(file: &File, path: &Path, options: &LoadOptions) -> Result<Module> {
     /// Libraries loaded in place, by the address of a symbol. Each has only one set of slots.
     static IN_PLACE: Lock<Vec<(usize, Module, bool)>> = Lock::new(Vec::new());
-    static LINKING_IN_PLACE: Turn = Turn::new();
+    static LINKING_IN_PLACE: SlowLock = SlowLock::new();
 
     let stamp = || file.metadata().map(|metadata| (metadata.len(), metadata.modified().ok()));
     let before = stamp()?;

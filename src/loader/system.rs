@@ -5,7 +5,7 @@ use std::ffi::c_void;
 
 use super::FFI_FUNCTION_PREFIX;
 use super::library::{self, Library, SymbolSource};
-use crate::base::{Context, Lock, Result, Turn, error};
+use crate::base::{Context, Lock, Result, SlowLock, error};
 use crate::module::Generation;
 use crate::module::{Module, system_symbols};
 
@@ -101,7 +101,7 @@ impl Module {
     pub(crate) unsafe fn system_of(generation: Generation, prefix: &str) -> Result<Self> {
         /// The code has one context variable, so it gets one module for good.
         static MODULES: Lock<BTreeMap<(Generation, String), Module>> = Lock::new(BTreeMap::new());
-        static LINKING: Turn = Turn::new();
+        static LINKING: SlowLock = SlowLock::new();
         let (_turn, key) = (LINKING.take(), (generation, prefix.to_owned()));
         if let Some(module) = MODULES.lock().get(&key) {
             return Ok(module.clone());

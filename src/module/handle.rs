@@ -3,7 +3,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Imports;
-use crate::base::{Result, Turn, error, fail};
+use crate::base::{Result, SlowLock, error, fail};
 use crate::function::Function;
 use crate::object::convert::{object_conversions, sealed};
 use crate::object::{Body, Object, Ref, ValueRef, type_index};
@@ -139,7 +139,7 @@ impl Module {
     /// If that would make a cycle.
     pub fn import(&self, dependency: &Module) -> Result<()> {
         // Two threads could otherwise each add half of a cycle.
-        static LINKING: Turn = Turn::new();
+        static LINKING: SlowLock = SlowLock::new();
         let _linking = LINKING.take();
         if dependency.tree().contains(self) {
             fail!(

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Generation, Module};
-use crate::base::{Result, briefly};
+use crate::base::{Result, between_forks};
 use crate::function::Function;
 use crate::object::{Value, release_flat};
 
@@ -27,12 +27,12 @@ impl Drop for Imports {
 
 impl Imports {
     pub(super) fn list(&self) -> Vec<Module> {
-        briefly(&self.modules, |modules| modules.clone())
+        between_forks(&self.modules, |modules| modules.clone())
     }
 
     /// The caller has ruled out a cycle.
     pub(super) fn add(&self, module: Module) {
-        briefly(&self.modules, |modules| modules.push(module));
+        between_forks(&self.modules, |modules| modules.push(module));
     }
 
     /// The first function of that name, depth first.

@@ -67,8 +67,8 @@ pub(crate) fn allocate<T>(value: T) -> NonNull<T> {
 #[inline(always)]
 pub(super) fn reserve<T>() -> NonNull<T> {
     let class = const { class_of::<T>() };
-    let cached = LISTS.with(|lists| lists.classes.get(class)?.pop());
-    cached.unwrap_or_else(|| allocate_fresh(class)).cast()
+    let listed = LISTS.with(|lists| lists.classes.get(class)?.pop());
+    listed.unwrap_or_else(|| allocate_fresh(class)).cast()
 }
 
 #[cold]
@@ -93,14 +93,14 @@ pub(crate) unsafe fn free<T>(block: NonNull<T>) {
             list.len.set(list.len.get() + 1);
         }
         // SAFETY: the caller's contract.
-        _ => unsafe { free_uncached(lists, block.cast(), class) },
+        _ => unsafe { free_unlisted(lists, block.cast(), class) },
     });
 }
 
 /// # Safety
 /// `block` is an unused block of `class`.
 #[cold]
-unsafe fn free_uncached(lists: &Lists, block: NonNull<u8>, class: usize) {
+unsafe fn free_unlisted(lists: &Lists, block: NonNull<u8>, class: usize) {
     // Recycling would hide a use after free from the sanitizers.
     if !cfg!(sanitized) && DRAIN.try_with(|_| ()).is_ok() {
         lists.capacity.set(CAPACITY);

@@ -37,7 +37,7 @@ pub struct Column {
 
 const _: () = assert!(size_of::<TypeInfo>() == 72);
 
-struct Entry {
+struct TypeRecord {
     info: *mut TypeInfo,
     key: &'static str,
     ancestors: &'static [*const TypeInfo],
@@ -47,7 +47,7 @@ struct Entry {
 
 #[derive(Default)]
 struct Table {
-    entries: FastMap<i32, Entry>,
+    entries: FastMap<i32, TypeRecord>,
     indices: FastMap<&'static str, i32>,
     columns: FastMap<Vec<u8>, *mut Column>,
     next_index: i32,
@@ -98,7 +98,7 @@ impl Table {
             metadata: ptr::null(),
         }));
         let spare = index + 1..index + 1 + child_slots;
-        self.entries.insert(index, Entry { info, key, ancestors, spare });
+        self.entries.insert(index, TypeRecord { info, key, ancestors, spare });
         self.indices.insert(key, index);
     }
 
@@ -109,7 +109,7 @@ impl Table {
         *self.columns.entry(name.to_vec()).or_insert_with(empty)
     }
 
-    fn entry(&mut self, index: i32) -> Result<&mut Entry> {
+    fn entry(&mut self, index: i32) -> Result<&mut TypeRecord> {
         self.entries.get_mut(&index).ok_or_else(|| error!(KEY, "no type has the index {index}"))
     }
 }

@@ -7,7 +7,7 @@ use super::{Tensor, TensorRef, Use, strided};
 use crate::base::{Device, Element, Result, ensure, error};
 use crate::device::pool::Purpose;
 use crate::device::stream::Stream;
-use crate::device::{Address, Runtime};
+use crate::device::{Address, DeviceState};
 
 fn zeroed<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(count).map_err(|()| {
@@ -299,7 +299,7 @@ unsafe fn copy_on_devices(
             .enqueue("copying", |api| unsafe { api.copy(from.1, to.1, bytes) })?;
         return Ok(true);
     }
-    let peer = &*Runtime::of(from.0)?.api;
+    let peer = &*DeviceState::of(from.0)?.api;
     Stream::current(from.0)?.synchronize()?;
     finish(to.0, |stream| {
         // SAFETY: the caller's contract; the wait ends the use of the peer's memory.

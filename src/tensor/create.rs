@@ -6,7 +6,7 @@ use crate::base::dlpack::DLTensor;
 use crate::base::{Context, DataType, Device, Element, Result, ensure};
 use crate::device::pool::{Arena, Purpose};
 use crate::device::stream::Stream;
-use crate::device::{MemoryKind, Runtime};
+use crate::device::{DeviceState, MemoryKind};
 use crate::object::Ref;
 
 impl Tensor {
@@ -75,13 +75,17 @@ impl Tensor {
     /// # Errors
     /// As for [`empty`](Self::empty).
     pub fn pinned(shape: impl AsRef<[usize]>, dtype: DataType, device: Device) -> Result<Self> {
-        let (shape, runtime) = (shape.as_ref(), Runtime::of(device)?);
-        if !runtime.api.info().memory_kinds.contains(&MemoryKind::Pinned) {
+        let (shape, device_state) = (shape.as_ref(), DeviceState::of(device)?);
+        if !device_state.api.info().memory_kinds.contains(&MemoryKind::Pinned) {
             return Self::empty(shape, dtype, Device::CPU);
         }
         let bytes = layout::byte_len(shape, dtype)?;
-        let storage =
-            Storage::allocate_in(Arena::pinned(runtime), Device::CPU, bytes, Purpose::General)?;
+        let storage = Storage::allocate_in(
+            Arena::pinned(device_state),
+            Device::CPU,
+            bytes,
+            Purpose::General,
+        )?;
         Self::in_storage(storage, 0, shape, dtype)
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Claim, Keeper, Tensor, TensorRef, Use};
 use crate::base::dlpack::{self, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
 use crate::base::{Context, DataType, Result, ensure, fail};
-use crate::device::{Address, Descriptor, Runtime};
+use crate::device::{Address, Descriptor, DeviceState};
 use crate::object::slab;
 
 /// What the legacy and the versioned structure have in common.
@@ -153,7 +153,7 @@ impl Tensor {
         let mut raw = self.0.raw;
         if raw.device.uses_descriptors() {
             let Address { handle, offset } = self.as_ref().address();
-            let api = &Runtime::of(raw.device)?.api;
+            let api = &DeviceState::of(raw.device)?.api;
             // SAFETY: the tensor keeps its handle alive.
             let data =
                 NonNull::new(handle).map(|handle| unsafe { api.export_memory(handle) }).transpose();
@@ -237,7 +237,7 @@ impl Tensor {
         let end = raw.byte_offset as usize + tensor.span()?.end as usize;
         // SAFETY: the caller's contract, and the back end's for the handle.
         unsafe {
-            let (handle, guard) = Runtime::of(device)?.api.import_memory(data, end)?;
+            let (handle, guard) = DeviceState::of(device)?.api.import_memory(data, end)?;
             Self::from_handle(
                 &DLTensor { data: handle.as_ptr(), ..*raw },
                 || (guard, keeper()),

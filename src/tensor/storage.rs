@@ -2,7 +2,7 @@ use std::ffi::c_void;
 
 use super::access::Access;
 use crate::base::{Device, Result};
-use crate::device::Runtime;
+use crate::device::DeviceState;
 use crate::device::pool::{Arena, Block, Purpose};
 use crate::object::{Body, Object, Ref, ValueRef, type_index};
 
@@ -66,7 +66,7 @@ unsafe impl Body for Storage {
 impl Storage {
     #[inline]
     pub(crate) fn allocate(device: Device, len: usize, purpose: Purpose) -> Result<Ref<Self>> {
-        Self::allocate_in(Arena::of(Runtime::of(device)?), device, len, purpose)
+        Self::allocate_in(Arena::of(DeviceState::of(device)?), device, len, purpose)
     }
 
     #[inline]
@@ -115,9 +115,9 @@ impl Drop for Storage {
         // A kernel may still be queued, and the owner knows nothing of our streams.
         if let Memory::Foreign(keeper) = &mut self.memory
             && !self.device.is_host()
-            && let Ok(runtime) = Runtime::of(self.device)
+            && let Ok(device_state) = DeviceState::of(self.device)
         {
-            runtime.retire(std::mem::replace(keeper, Keeper::Nobody));
+            device_state.retire(std::mem::replace(keeper, Keeper::Nobody));
         }
     }
 }

@@ -6,7 +6,7 @@ use super::layout::{self, Dims};
 use super::owned::Placement;
 use super::{Keeper, Storage, Tensor};
 use crate::base::{Context, DataType, Result, ensure};
-use crate::device::{Descriptor, KERNEL_ALIGNMENT, Runtime};
+use crate::device::{Descriptor, DeviceState, KERNEL_ALIGNMENT};
 
 impl Tensor {
     /// The same elements in another shape.
@@ -181,7 +181,8 @@ impl Tensor {
         } else if !self.is_contiguous() {
             return Ok(None);
         } else if device.uses_descriptors() {
-            if !address.offset.is_multiple_of(Runtime::of(device)?.api.info().offset_alignment) {
+            if !address.offset.is_multiple_of(DeviceState::of(device)?.api.info().offset_alignment)
+            {
                 return Ok(None);
             }
             let keeper = std::sync::Arc::new((Descriptor(address), storage));

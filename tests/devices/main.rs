@@ -18,9 +18,9 @@ mod conformance;
 mod discovery;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod exported;
-mod simulated;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-mod stand_in;
+mod metal_kernels;
+mod simulated;
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 
@@ -42,7 +42,7 @@ fn devices() -> &'static [Device] {
             Device::CPU,
             device::register(DeviceKind::EXTENSION, Simulator::new(1 << 30)).unwrap(),
             #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-            device::register(DeviceKind::METAL, stand_in::for_metal()).unwrap(),
+            device::register(DeviceKind::METAL, metal_kernels::for_metal()).unwrap(),
         ]
     })
 }

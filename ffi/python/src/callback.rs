@@ -24,30 +24,30 @@ pub fn wrap(callable: &Bound<'_, PyAny>) -> Function {
 
 fn call(callable: &Bound<'_, PyAny>, args: &[ValueRef<'_>]) -> PyResult<Value> {
     let py = callable.py();
-    let (mut objects, mut stand_ins) = (Vec::with_capacity(args.len()), Vec::new());
+    let (mut objects, mut copies) = (Vec::with_capacity(args.len()), Vec::new());
     for arg in args {
         objects.push(if arg.kind() == ValueKind::Tensor && arg.get::<Tensor>().is_err() {
-            let stand_in = arg.get().and_then(StandIn::new).or_raise(py)?;
-            let object = Bound::new(py, PyTensor(stand_in.copy.clone()))?.into_any();
-            stand_ins.push(stand_in);
+            let lent = arg.get().and_then(LentCopy::new).or_raise(py)?;
+            let object = Bound::new(py, PyTensor(lent.copy.clone()))?.into_any();
+            copies.push(lent);
             object
         } else {
             value::to_python(py, *arg)?
         });
     }
     let result = callable.call1(PyTuple::new(py, objects)?)?;
-    stand_ins.iter().try_for_each(StandIn::write_back).or_raise(py)?;
+    copies.iter().try_for_each(LentCopy::write_back).or_raise(py)?;
     value::from_python(&result, &mut Lenders::default())
 }
 
 /// A copy of a tensor that is only lent for the call, since Python code can keep any argument.
-struct StandIn<'a> {
+struct LentCopy<'a> {
     original: TensorRef<'a>,
     copy: Tensor,
     before: Vec<u8>,
 }
 
-impl<'a> StandIn<'a> {
+impl<'a> LentCopy<'a> {
     fn new(original: TensorRef<'a>) -> packrt::Result<Self> {
         let copy = original.copy_to(original.device())?;
         Ok(Self { original, before: copy.to_bytes()?, copy })

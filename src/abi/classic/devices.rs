@@ -9,7 +9,7 @@ use crate::abi::pointers::{Out, Text, entry, produce};
 use crate::abi::streams;
 use crate::base::{DataType, Device, Lock, Result, ensure, error};
 use crate::device::pool::{Arena, Block, Purpose};
-use crate::device::{ALLOCATION_ALIGNMENT, Runtime};
+use crate::device::{ALLOCATION_ALIGNMENT, DeviceState};
 use crate::tensor::layout;
 
 pub extern "C" fn TVMStreamCreate(
@@ -85,8 +85,8 @@ fn allocate_space(device: Device, bytes: usize, alignment: usize) -> Result<*mut
     );
     let slack =
         if alignment > ALLOCATION_ALIGNMENT && !device.uses_descriptors() { alignment } else { 0 };
-    let block =
-        Arena::of(Runtime::of(device)?).allocate(bytes.saturating_add(slack), Purpose::General)?;
+    let block = Arena::of(DeviceState::of(device)?)
+        .allocate(bytes.saturating_add(slack), Purpose::General)?;
     let data = block.data().map_addr(|start| start.next_multiple_of(slack.max(1)));
     SPACES.lock().insert((block.device(), data.addr()), block);
     Ok(data)
@@ -135,7 +135,7 @@ pub unsafe extern "C" fn TVMDeviceAllocDataSpaceWithScope(
 /// Nothing uses the memory any more.
 pub unsafe extern "C" fn TVMDeviceFreeDataSpace(device: Device, data: *mut c_void) -> i32 {
     entry("TVMDeviceFreeDataSpace", || {
-        let key = (Runtime::of(device)?.device, data.addr());
+        let key = (DeviceState::of(device)?.device, data.addr());
         let block = SPACES.lock().remove(&key);
         (block.is_some() || data.is_null())
             .then_some(())

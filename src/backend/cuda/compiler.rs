@@ -28,7 +28,7 @@ const RELEASES: [(c_int, &str, &str); 3] = [
 const DEFAULT_OPTIONS: [&str; 3] = ["--std=c++17", "-default-device", "--use_fast_math"];
 
 /// The little of libcu++ that every TVM kernel includes, for machines with no toolkit.
-const STAND_IN_HEADERS: [(&CStr, &CStr); 2] = [
+const BUNDLED_HEADERS: [(&CStr, &CStr); 2] = [
     (c"cuda/std/cstdint", header(concat!(include_str!("include/cstdint.h"), "\0"))),
     (c"cuda/std/type_traits", header(concat!(include_str!("include/type_traits.h"), "\0"))),
 ];
@@ -105,7 +105,7 @@ pub(super) fn compile(
     let nvrtc = NVRTC.get_or_init(|| Nvrtc::load(driver_major)).as_ref().map_err(Clone::clone)?;
 
     let mut options = options_for(program, &DEFAULT_OPTIONS, &nvrtc.target(capability)?);
-    let mut headers = &STAND_IN_HEADERS[..];
+    let mut headers = &BUNDLED_HEADERS[..];
     for folder in
         toolkit().iter().flat_map(|root| ["include", "include/cccl"].map(|name| root.join(name)))
     {

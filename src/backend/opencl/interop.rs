@@ -19,7 +19,7 @@ use std::sync::Mutex;
 use super::device::OpenClDevice;
 use super::memory::Memory;
 use crate::base::{Context, DataType, Device, DeviceKind, Result, ensure, error, locked};
-use crate::device::{self, Address, DeviceApi, MemoryKind, Runtime};
+use crate::device::{self, Address, DeviceApi, DeviceState, MemoryKind};
 use crate::tensor::Tensor;
 
 /// Where a tensor's first element is.
@@ -35,7 +35,7 @@ pub struct NativeMemory {
 }
 
 fn backend(device: Device) -> Result<&'static OpenClDevice> {
-    Runtime::of(device)?.backend()
+    DeviceState::of(device)?.backend()
 }
 
 /// A device that works in the application's context, for the rest of the process's life.

@@ -20,7 +20,7 @@ use super::memory::Buffer;
 use super::stream::{Timeline, own};
 use crate::base::{Context as _, DataType, Device, DeviceKind, Result, ensure, locked};
 use crate::device::stream::Stream;
-use crate::device::{self, Runtime};
+use crate::device::{self, DeviceState};
 use crate::tensor::Tensor;
 
 /// The Vulkan objects behind a device.
@@ -81,7 +81,7 @@ fn typed<T: Handle>(pointer: *mut c_void) -> T {
 }
 
 fn backend(device: Device) -> Result<&'static VulkanDevice> {
-    Runtime::of(device)?.backend()
+    DeviceState::of(device)?.backend()
 }
 
 /// A device that works on the application's `VkDevice` and `VkQueue`.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Entry, Folder, Key};
 use crate::base::{Lock, Result, catch_panic, ensure};
-use crate::device::{Program, ProgramApi, Runtime};
+use crate::device::{DeviceState, Program, ProgramApi};
 
 /// Keeps bytes by key. The runtime checks what comes back, so a store may lose or damage entries.
 ///
@@ -94,12 +94,12 @@ pub fn fetch(key: Key) -> Option<Entry> {
 /// # Safety
 /// The program is trusted.
 pub(crate) unsafe fn load(
-    runtime: &Runtime,
+    device_state: &DeviceState,
     program: &Program,
     key: impl FnOnce() -> Result<Key>,
 ) -> Result<Box<dyn ProgramApi>> {
     // SAFETY: the caller's contract, and that of `set_stores` for a binary.
-    let load = |binary: Option<&[u8]>| unsafe { runtime.api.load_program(program, binary) };
+    let load = |binary: Option<&[u8]>| unsafe { device_state.api.load_program(program, binary) };
     let stores = stores();
     if stores.is_empty() {
         return load(None);
@@ -115,8 +115,8 @@ pub(crate) unsafe fn load(
         }
     }
     let compiled = load(None)?;
-    if let Some(binary) = tolerate(&runtime.device, || compiled.binary()).flatten() {
-        let (device, format) = (runtime.api.info().name.clone(), program.format.clone());
+    if let Some(binary) = tolerate(&device_state.device, || compiled.binary()).flatten() {
+        let (device, format) = (device_state.api.info().name.clone(), program.format.clone());
         write(&stores, &Entry { key, device, format, kernels: program.kernels.clone(), binary });
     }
     Ok(compiled)

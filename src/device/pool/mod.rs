@@ -1,7 +1,7 @@
-//! The caching allocator behind tensors, model storage and workspaces, on every device.
+//! The pooling allocator behind tensors, model storage and workspaces, on every device.
 //!
 //! Idle blocks sit in shards, and each thread has a shard of its own to try first. A shard holds
-//! credit from the cache's limit in advance, so the common path writes to nothing shared.
+//! credit from the pool's limit in advance, so the common path writes to nothing shared.
 
 mod shard;
 mod size_class;
@@ -17,11 +17,11 @@ pub(super) use stack::Stack;
 
 use super::memory::MemoryStats;
 use super::stream::Stream;
-use super::{ALLOCATION_ALIGNMENT, Address, Descriptor, MemoryKind, Runtime};
+use super::{ALLOCATION_ALIGNMENT, Address, Descriptor, DeviceState, MemoryKind};
 use crate::base::{Device, ErrorKind, Lock, Result, ensure};
 
-/// The class of a block that is not to be cached.
-const UNCACHED: usize = usize::MAX;
+/// The class of a block that is not to be pooled.
+const UNPOOLED: usize = usize::MAX;
 const DEFAULT_LIMIT: usize = 512 << 20;
 
 /// How a block will be used, which decides what may be recycled for it.
@@ -50,7 +50,7 @@ impl Block {
 
     #[inline]
     pub(crate) fn device(&self) -> Device {
-        self.arena.runtime.device
+        self.arena.device_state.device
     }
 }
 
@@ -80,7 +80,7 @@ pub(crate) struct Pool {
     limit: AtomicUsize,
     /// The sum of the shards' credit.
     credit: AtomicUsize,
-    /// Bytes that the device has given out, cached or not.
+    /// Bytes that the device has given out, idle or not.
     held: AtomicUsize,
     peak: AtomicUsize,
     allocations: AtomicU64,
@@ -105,30 +105,30 @@ impl Pool {
 /// One of a device's pools, together with the device.
 #[derive(Clone, Copy)]
 pub(crate) struct Arena {
-    runtime: &'static Runtime,
+    device_state: &'static DeviceState,
     pool: &'static Pool,
 }
 
 impl Arena {
     #[inline]
-    pub(crate) fn of(runtime: &'static Runtime) -> Self {
-        Self { runtime, pool: &runtime.memory }
+    pub(crate) fn of(device_state: &'static DeviceState) -> Self {
+        Self { device_state, pool: &device_state.memory }
     }
 
-    pub(crate) fn pinned(runtime: &'static Runtime) -> Self {
-        Self { runtime, pool: &runtime.pinned }
+    pub(crate) fn pinned(device_state: &'static DeviceState) -> Self {
+        Self { device_state, pool: &device_state.pinned }
     }
 
     /// A block of at least `bytes`; a real one even if that is zero.
     #[inline(always)]
     pub(crate) fn allocate(self, bytes: usize, purpose: Purpose) -> Result<Block> {
-        if self.runtime.device.is_host()
+        if self.device_state.device.is_host()
             && purpose != Purpose::Lasting
             && bytes <= isize::MAX as usize
         {
-            let cached =
+            let ready =
                 self.pool.shards[own_shard()].lock().take_ready(size_class::class_of(bytes));
-            if let Some(raw) = cached {
+            if let Some(raw) = ready {
                 return Ok(Block { raw, arena: self });
             }
         }
@@ -137,7 +137,7 @@ impl Arena {
 
     #[inline(never)]
     fn search_or_allocate(self, bytes: usize, purpose: Purpose) -> Result<RawBlock> {
-        let device = self.runtime.device;
+        let device = self.device_state.device;
         ensure!(
             bytes <= isize::MAX as usize / 2,
             OUT_OF_MEMORY,
@@ -146,25 +146,25 @@ impl Arena {
         let exact = bytes.max(1).next_multiple_of(ALLOCATION_ALIGNMENT);
         let class = size_class::class_of(bytes);
         let rounded = size_class::size_of(class);
-        let cacheable = purpose != Purpose::Lasting && rounded <= self.pool.limit.load(Relaxed);
-        if cacheable && let Some(block) = self.search(class, purpose)? {
+        let poolable = purpose != Purpose::Lasting && rounded <= self.pool.limit.load(Relaxed);
+        if poolable && let Some(block) = self.search(class, purpose)? {
             return Ok(block);
         }
-        let attempt = || match cacheable {
+        let attempt = || match poolable {
             true => self.allocate_fresh(rounded, class),
-            false => self.allocate_fresh(exact, UNCACHED),
+            false => self.allocate_fresh(exact, UNPOOLED),
         };
         let exhausted = |outcome: &Result<RawBlock>| {
             outcome.as_ref().is_err_and(|error| *error.kind() == ErrorKind::OUT_OF_MEMORY)
         };
         let mut outcome = attempt();
         if exhausted(&outcome) {
-            self.runtime.quiesce();
+            self.device_state.quiesce();
             self.shrink_to(0);
             outcome = attempt();
         }
-        if exhausted(&outcome) && cacheable && exact < rounded {
-            outcome = self.allocate_fresh(exact, UNCACHED);
+        if exhausted(&outcome) && poolable && exact < rounded {
+            outcome = self.allocate_fresh(exact, UNPOOLED);
         }
         outcome.map_err(|error| {
             error.context(format_args!("cannot allocate {bytes} bytes on {device}"))
@@ -173,9 +173,9 @@ impl Arena {
 
     /// Looks in every shard for a block of `class`, or of up to twice that size.
     fn search(self, class: usize, purpose: Purpose) -> Result<Option<RawBlock>> {
-        let on_host = self.runtime.device.is_host();
+        let on_host = self.device_state.device.is_host();
         let stream = (purpose == Purpose::InStreamOrder && !on_host)
-            .then(|| Stream::current_on(self.runtime))
+            .then(|| Stream::current_on(self.device_state))
             .transpose()?;
         let viewer = stream.as_ref().map(Stream::clock);
         // Vulkan binds a whole block, and its limit for that is a power of two, or one below.
@@ -190,17 +190,17 @@ impl Arena {
             })
         };
         Ok(scan().or_else(|| {
-            (!on_host).then(|| self.runtime.queues().iter().for_each(|queue| queue.poll()))?;
+            (!on_host).then(|| self.device_state.queues().iter().for_each(|queue| queue.poll()))?;
             scan()
         }))
     }
 
     fn uses_descriptors(self) -> bool {
-        self.pool.kind == MemoryKind::Device && self.runtime.device.uses_descriptors()
+        self.pool.kind == MemoryKind::Device && self.device_state.device.uses_descriptors()
     }
 
     fn allocate_fresh(self, capacity: usize, class: usize) -> Result<RawBlock> {
-        let mut data = self.runtime.api.allocate(capacity, self.pool.kind)?;
+        let mut data = self.device_state.api.allocate(capacity, self.pool.kind)?;
         if self.uses_descriptors() {
             let descriptor = Descriptor(Address { handle: data.as_ptr(), offset: 0 });
             data = NonNull::from(Box::leak(Box::new(descriptor))).cast();
@@ -213,36 +213,36 @@ impl Arena {
     #[inline(always)]
     fn give_back(self, block: RawBlock) {
         let now = self.pool.allocations.load(Relaxed);
-        if !(self.runtime.device.is_host()
+        if !(self.device_state.device.is_host()
             && self.pool.shards[own_shard()].lock().put_ready(block, now))
         {
-            self.cache_or_release(block);
+            self.keep_or_release(block);
         }
     }
 
     #[inline(never)]
-    fn cache_or_release(self, block: RawBlock) {
-        let idle = Idle { block, fence: self.runtime.fence() };
-        if block.class == UNCACHED {
+    fn keep_or_release(self, block: RawBlock) {
+        let idle = Idle { block, fence: self.device_state.fence() };
+        if block.class == UNPOOLED {
             return self.release(idle);
         }
         let mut shard = self.pool.shards[own_shard()].lock();
-        if shard.cached + block.capacity <= shard.credit {
+        if shard.idle_bytes + block.capacity <= shard.credit {
             return shard.put(idle, self.pool.allocations.load(Relaxed));
         }
         drop(shard);
-        self.cache_on_new_credit(idle);
+        self.keep_on_new_credit(idle);
     }
 
     #[cold]
-    fn cache_on_new_credit(self, idle: Idle) {
+    fn keep_on_new_credit(self, idle: Idle) {
         let size = idle.block.capacity;
         let granted = self.take_credit(size) || {
             let limit = self.pool.limit.load(Relaxed);
             self.shrink_to(limit.checked_sub(size).unwrap_or(limit));
             self.take_credit(size)
         };
-        if granted { self.cache_with_credit(idle) } else { self.release(idle) }
+        if granted { self.keep_with_credit(idle) } else { self.release(idle) }
     }
 
     fn take_credit(self, size: usize) -> bool {
@@ -251,8 +251,8 @@ impl Arena {
         self.pool.credit.fetch_update(Relaxed, Relaxed, raise).is_ok()
     }
 
-    /// Caches a block for which credit has been taken.
-    fn cache_with_credit(self, idle: Idle) {
+    /// Keeps a block for which credit has been taken.
+    fn keep_with_credit(self, idle: Idle) {
         let mut shard = self.pool.shards[own_shard()].lock();
         shard.credit += idle.block.capacity;
         shard.put(idle, self.pool.allocations.load(Relaxed));
@@ -260,27 +260,27 @@ impl Arena {
 
     /// Only the host's pool has any.
     fn stacks(self) -> &'static [Stack] {
-        let is_host = self.runtime.device.is_host() && self.pool.kind == MemoryKind::Device;
+        let is_host = self.device_state.device.is_host() && self.pool.kind == MemoryKind::Device;
         if is_host { Stack::all() } else { &[] }
     }
 
     pub(super) fn stats(self) -> MemoryStats {
-        let Self { runtime, pool } = self;
+        let Self { device_state, pool } = self;
         // Blocks move between shards during the count, but the credit bounds their sum throughout.
-        let cached = pool
+        let idle_bytes = pool
             .shards
             .iter()
-            .map(|shard| shard.lock().cached)
+            .map(|shard| shard.lock().idle_bytes)
             .chain(self.stacks().iter().map(Stack::idle_bytes))
             .sum::<usize>()
             .min(pool.credit.load(Relaxed));
         MemoryStats {
-            in_use: pool.held.load(Relaxed).saturating_sub(cached),
-            pooled: cached,
+            in_use: pool.held.load(Relaxed).saturating_sub(idle_bytes),
+            pooled: idle_bytes,
             pool_limit: pool.limit.load(Relaxed),
             peak: pool.peak.load(Relaxed),
             allocations: pool.allocations.load(Relaxed),
-            staged: runtime.staged_bytes.load(Relaxed),
+            staged: device_state.staged_bytes.load(Relaxed),
         }
     }
 
@@ -294,8 +294,8 @@ impl Arena {
         let pool = self.pool;
         self.stacks().iter().for_each(|stack| stack.recall(self));
         let settle = |shard: &mut Shard| {
-            pool.credit.fetch_sub(shard.credit - shard.cached, Relaxed);
-            shard.credit = shard.cached;
+            pool.credit.fetch_sub(shard.credit - shard.idle_bytes, Relaxed);
+            shard.credit = shard.idle_bytes;
         };
         let mut bins = Vec::new();
         for (index, shard) in pool.shards.iter().enumerate() {
@@ -317,7 +317,7 @@ impl Arena {
 
     #[cold]
     fn release(self, Idle { block, fence }: Idle) {
-        self.runtime.wait_for(&fence);
+        self.device_state.wait_for(&fence);
         self.pool.held.fetch_sub(block.capacity, Relaxed);
         // SAFETY: this undoes `allocate_fresh`, for a block that no stream or owner uses any more.
         let outcome = unsafe {
@@ -327,8 +327,8 @@ impl Arena {
                 ),
                 false => block.data,
             };
-            self.runtime.api.free(handle, block.capacity, self.pool.kind)
+            self.device_state.api.free(handle, block.capacity, self.pool.kind)
         };
-        self.runtime.keep_fault(outcome, false);
+        self.device_state.keep_fault(outcome, false);
     }
 }

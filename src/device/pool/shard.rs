@@ -26,13 +26,13 @@ struct Bin {
 #[repr(align(128))]
 pub(super) struct Shard {
     bins: Vec<Bin>,
-    pub(super) cached: usize,
-    /// This shard's part of the limit; never less than `cached`.
+    pub(super) idle_bytes: usize,
+    /// This shard's part of the limit; never less than `idle_bytes`.
     pub(super) credit: usize,
 }
 
 impl Shard {
-    pub(super) const EMPTY: Self = Self { bins: Vec::new(), cached: 0, credit: 0 };
+    pub(super) const EMPTY: Self = Self { bins: Vec::new(), idle_bytes: 0, credit: 0 };
 
     /// When each class that has idle blocks was last used, and the class.
     pub(super) fn filled(&self) -> impl Iterator<Item = (u64, usize)> {
@@ -44,7 +44,7 @@ impl Shard {
     #[inline(always)]
     pub(super) fn take_ready(&mut self, class: usize) -> Option<RawBlock> {
         let block = self.bins.get_mut(class)?.ready.pop()?;
-        self.cached -= block.capacity;
+        self.idle_bytes -= block.capacity;
         Some(block)
     }
 
@@ -53,23 +53,23 @@ impl Shard {
             let fenced = &mut self.bins.get_mut(class)?.fenced;
             let position = fenced.iter().rposition(|idle| idle.fence.has_passed(viewer))?;
             let block = fenced.swap_remove(position).block;
-            self.cached -= block.capacity;
+            self.idle_bytes -= block.capacity;
             Some(block)
         })
     }
 
-    /// Caches a block if that needs neither more credit nor more memory.
+    /// Keeps a block if that needs neither more credit nor more memory.
     #[inline(always)]
     pub(super) fn put_ready(&mut self, block: RawBlock, now: u64) -> bool {
         let bin = self.bins.get_mut(block.class);
-        let has_credit = self.cached + block.capacity <= self.credit;
+        let has_credit = self.idle_bytes + block.capacity <= self.credit;
         let Some(bin) = bin.filter(|bin| has_credit && bin.ready.len() < bin.ready.capacity())
         else {
             return false;
         };
         bin.ready.push(block);
         bin.last_use = now;
-        self.cached += block.capacity;
+        self.idle_bytes += block.capacity;
         true
     }
 
@@ -78,7 +78,7 @@ impl Shard {
         if self.bins.len() <= class {
             self.bins.resize_with(class + 1, Bin::default);
         }
-        self.cached += idle.block.capacity;
+        self.idle_bytes += idle.block.capacity;
         let bin = &mut self.bins[class];
         bin.last_use = now;
         if idle.fence.has_passed(None) { bin.ready.push(idle.block) } else { bin.fenced.push(idle) }
@@ -91,7 +91,7 @@ impl Shard {
             .pop()
             .map(|block| Idle { block, fence: Fence::default() })
             .or_else(|| bin.fenced.pop())?;
-        self.cached -= idle.block.capacity;
+        self.idle_bytes -= idle.block.capacity;
         Some(idle)
     }
 }

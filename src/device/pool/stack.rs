@@ -1,6 +1,6 @@
 //! A few host blocks that one thread lends to its kernels again and again.
 //!
-//! Only the outermost request takes a locked instruction. The blocks hold credit from the cache's
+//! Only the outermost request takes a locked instruction. The blocks hold credit from the pool's
 //! limit, and any thread can recall them while none is lent; otherwise the owner does so afterwards.
 
 use std::ffi::c_void;
@@ -9,9 +9,9 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
 
-use super::{Arena, Block, Idle, RawBlock, UNCACHED, size_class};
+use super::{Arena, Block, Idle, RawBlock, UNPOOLED, size_class};
 use crate::base::Device;
-use crate::device::Runtime;
+use crate::device::DeviceState;
 use crate::device::queue::Fence;
 
 const SLOTS: usize = 8;
@@ -40,7 +40,7 @@ impl Slot {
 
     fn empty_into(&self, arena: Arena) {
         if let Some(block) = self.take() {
-            arena.cache_with_credit(Idle { block, fence: Fence::default() });
+            arena.keep_with_credit(Idle { block, fence: Fence::default() });
         }
     }
 }
@@ -127,7 +127,7 @@ impl Stack {
     /// Keeps a host block that has just been lent, in place of one that was too small.
     pub(in crate::device) fn push_block(&self, block: Block) -> Result<(), Block> {
         let Block { raw, arena } = block;
-        if raw.class == UNCACHED || raw.capacity > LARGEST || !arena.take_credit(raw.capacity) {
+        if raw.class == UNPOOLED || raw.capacity > LARGEST || !arena.take_credit(raw.capacity) {
             return Err(block);
         }
         let Some(slot) = self.claim(|_| true) else {
@@ -175,7 +175,7 @@ impl Stack {
     #[cold]
     #[inline(never)]
     fn answer_recall(&self) {
-        if let Ok(arena) = Runtime::of(Device::CPU).map(Arena::of) {
+        if let Ok(arena) = DeviceState::of(Device::CPU).map(Arena::of) {
             self.recall(arena);
             let limit = arena.pool.limit.load(Relaxed);
             if arena.pool.credit.load(Relaxed) > limit {

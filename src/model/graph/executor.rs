@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex};
 use super::GraphModel;
 use super::plan::Plan;
 use crate::base::{Context, Reader, Result, ensure, error, locked};
-use crate::function::{Callable, Function, Packed};
+use crate::function::{CallArgs, Callable, Function};
 use crate::module::{Module, ModuleImpl};
 use crate::object::{Shape, Value, ValueKind, ValueRef};
 use crate::tensor::{Keeper, Tensor, TensorRef};
 use crate::weights::params;
 
-type Method = fn(&Executor, Packed<'_>) -> Result<Value>;
+type Method = fn(&Executor, CallArgs<'_>) -> Result<Value>;
 
 const METHODS: [(&str, Method); 15] = [
     ("set_input", Executor::set_input),
@@ -90,7 +90,7 @@ pub(crate) fn create(model: GraphModel) -> Result<Module> {
 /// The port that the first argument names or numbers. An unknown name gives `None`.
 fn position(
     ports: &[(String, usize)],
-    args: Packed<'_>,
+    args: CallArgs<'_>,
     matches: impl Fn(&str, &str) -> bool,
 ) -> Result<Option<usize>> {
     if args.at(0)?.kind() == ValueKind::String {
@@ -126,12 +126,12 @@ fn copy(from: TensorRef<'_>, to: TensorRef<'_>, name: &str) -> Result<()> {
 }
 
 impl Executor {
-    fn input_position(&self, args: Packed<'_>) -> Result<Option<usize>> {
+    fn input_position(&self, args: CallArgs<'_>) -> Result<Option<usize>> {
         position(&self.plan.graph.inputs, args, |own, name| own == name)
     }
 
     /// Releases differ in whether an output's name ends in its position, so both forms are accepted.
-    fn output_position(&self, args: Packed<'_>) -> Result<usize> {
+    fn output_position(&self, args: CallArgs<'_>) -> Result<usize> {
         let matches = |own: &str, name: &str| {
             own == name || own.rsplit_once(':').is_some_and(|(node, _)| node == name)
         };
@@ -154,7 +154,7 @@ impl Executor {
     }
 
     /// As in TVM, an unknown name is ignored.
-    fn set_input(&self, args: Packed<'_>) -> Result<Value> {
+    fn set_input(&self, args: CallArgs<'_>) -> Result<Value> {
         let tensor = args.get(1)?;
         self.input_position(args)?
             .map(|position| self.write_input(position, tensor))
@@ -163,7 +163,7 @@ impl Executor {
         Ok(Value::NONE)
     }
 
-    fn get_output(&self, args: Packed<'_>) -> Result<Value> {
+    fn get_output(&self, args: CallArgs<'_>) -> Result<Value> {
         let position = self.output_position(args)?;
         let output = locked(&self.outputs)[position].active().clone();
         match args.optional(1)? {
@@ -172,7 +172,7 @@ impl Executor {
         }
     }
 
-    fn borrow(&self, port: &(String, usize), args: Packed<'_>) -> Result<Tensor> {
+    fn borrow(&self, port: &(String, usize), args: CallArgs<'_>) -> Result<Tensor> {
         let (tensor, device) = (args.get::<TensorRef<'_>>(1)?, self.plan.devices[port.1]);
         self.plan.check(port, tensor).context(|| args.name)?;
         ensure!(
@@ -184,7 +184,7 @@ impl Executor {
         args.get(1)
     }
 
-    fn lend_input(&self, args: Packed<'_>) -> Result<Value> {
+    fn lend_input(&self, args: CallArgs<'_>) -> Result<Value> {
         if let Some(position) = self.input_position(args)? {
             let tensor = self.borrow(&self.plan.graph.inputs[position], args)?;
             let _previous = locked(&self.inputs)[position].lent.replace(tensor);
@@ -192,7 +192,7 @@ impl Executor {
         Ok(Value::NONE)
     }
 
-    fn lend_output(&self, args: Packed<'_>) -> Result<Value> {
+    fn lend_output(&self, args: CallArgs<'_>) -> Result<Value> {
         let position = self.output_position(args)?;
         let tensor = self.borrow(&self.plan.graph.outputs[position], args)?;
         let _previous = locked(&self.outputs)[position].lent.replace(tensor);
@@ -207,10 +207,10 @@ impl Executor {
     }
 
     /// Takes the type and id of a device for the results, then names and tensors in turn.
-    fn run_from_inputs(&self, args: Packed<'_>) -> Result<Value> {
+    fn run_from_inputs(&self, args: CallArgs<'_>) -> Result<Value> {
         let device = crate::Device::from_c(args.get(0)?, args.get(1)?);
         for values in args.rest(2)?.chunks(2) {
-            self.set_input(Packed { values, ..args })?;
+            self.set_input(CallArgs { values, ..args })?;
         }
         self.run()?;
         let outputs = locked(&self.outputs).clone();
@@ -224,7 +224,7 @@ impl Executor {
         Ok(named.into_iter().filter_map(known).collect())
     }
 
-    fn load_params(&self, args: Packed<'_>) -> Result<Value> {
+    fn load_params(&self, args: CallArgs<'_>) -> Result<Value> {
         for (position, tensor) in self.known_params(args.get(0)?).context(|| args.name)? {
             self.write_input(position, tensor.as_ref()).context(|| args.name)?;
             locked(&self.inputs)[position].is_weight = true;
@@ -232,7 +232,7 @@ impl Executor {
         Ok(Value::NONE)
     }
 
-    fn share_params(&self, args: Packed<'_>) -> Result<Value> {
+    fn share_params(&self, args: CallArgs<'_>) -> Result<Value> {
         let module: Module = args.get(0)?;
         let ExecutorModule(other) = module.downcast().ok_or_else(|| {
             error!(TYPE, "share_params: expected a graph executor, got a {} module", module.kind())
@@ -252,7 +252,7 @@ impl Executor {
         Ok(Value::NONE)
     }
 
-    fn input_info(&self, _: Packed<'_>) -> Result<Value> {
+    fn input_info(&self, _: CallArgs<'_>) -> Result<Value> {
         let slots = locked(&self.inputs).clone();
         self.describe(
             self.plan
@@ -300,7 +300,7 @@ struct BoundMethod {
 
 impl Callable for BoundMethod {
     fn call(&self, values: &[ValueRef<'_>]) -> Result<Value> {
-        (self.method)(&self.executor, Packed { name: self.name, values })
+        (self.method)(&self.executor, CallArgs { name: self.name, values })
     }
 
     /// TVM's API has a C client keep a bare tensor valid after lending it for zero-copy use.
@@ -309,7 +309,7 @@ impl Callable for BoundMethod {
             [port, tensor] if self.name.ends_with("_zero_copy") && tensor.object().is_none() => {
                 // SAFETY: see above.
                 let kept = unsafe {
-                    Packed { name: self.name, values }
+                    CallArgs { name: self.name, values }
                         .get::<TensorRef<'_>>(1)?
                         .wrap(Keeper::Nobody, false)
                 };

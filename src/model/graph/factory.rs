@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Graph, GraphModel, executor};
 use crate::base::{DataType, Device, Reader, Result, ensure, error};
-use crate::function::{Function, Packed};
+use crate::function::{CallArgs, Function};
 use crate::module::{Module, ModuleImpl};
 use crate::object::Value;
 use crate::weights::{Weights, record};
@@ -63,7 +63,7 @@ impl ModuleImpl for Factory {
             _ if name == self.name => {
                 let (factory, this) = own();
                 Function::packed(move |values| {
-                    let args = Packed { name: &factory.name, values };
+                    let args = CallArgs { name: &factory.name, values };
                     let devices =
                         (0..args.len()).map(|at| args.get(at)).collect::<Result<Vec<_>>>()?;
                     executor::create(factory.instantiate(&this, &devices)?).map(Value::from)

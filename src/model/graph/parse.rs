@@ -7,7 +7,7 @@ use crate::base::{Context, DataType, DeviceKind, FastMap, Result, ensure, error,
 use crate::tensor::layout;
 
 /// One tensor that flows through the graph.
-pub(super) struct Entry {
+pub(super) struct GraphTensor {
     pub(super) shape: Vec<usize>,
     pub(super) dtype: DataType,
     pub(super) bytes: usize,
@@ -27,7 +27,7 @@ pub(super) struct Operator {
 }
 
 pub(crate) struct Graph {
-    pub(super) entries: Vec<Entry>,
+    pub(super) entries: Vec<GraphTensor>,
     pub(super) operators: Vec<Operator>,
     /// Names and entries. Weights are inputs too.
     pub(super) inputs: Vec<(String, usize)>,
@@ -145,7 +145,7 @@ impl Graph {
     }
 }
 
-fn entries(attributes: &Json) -> Result<Vec<Entry>> {
+fn entries(attributes: &Json) -> Result<Vec<GraphTensor>> {
     let column = |name: &str| match attributes.list_at(name)? {
         [_tag, items] => items.list(name),
         _ => Err(error!(VALUE, "expected a tag and a list for `{name}`")),
@@ -169,7 +169,7 @@ fn entries(attributes: &Json) -> Result<Vec<Entry>> {
             (shapes[index].sizes("shape")?, parse_dtype(dtypes[index].text("dltype")?)?);
         let code = devices.map(|devices| devices[index].size("device_index")).transpose()?;
         ensure!(code <= Some(i32::MAX as usize), VALUE, "expected a device type, got {code:?}");
-        Ok::<_, crate::Error>(Entry {
+        Ok::<_, crate::Error>(GraphTensor {
             bytes: layout::byte_len(&shape, dtype)?,
             device: code.filter(|code| *code != 0).map(|code| DeviceKind::from_code(code as i32)),
             storage_id: storage_ids[index].size("storage_id")?,

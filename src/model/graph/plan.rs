@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::parse::{Entry, Graph};
+use super::parse::{Graph, GraphTensor};
 use crate::base::{Device, DeviceKind, FastMap, Result, ensure, error};
 use crate::device::pool::Purpose;
 use crate::function::Function;
@@ -31,7 +31,7 @@ impl Plan {
     pub(super) fn new(graph: Arc<Graph>, library: &Module, offered: &[Device]) -> Result<Self> {
         let first =
             *offered.first().ok_or_else(|| error!(VALUE, "expected at least one device"))?;
-        let place = |entry: &Entry| match entry.device {
+        let place = |entry: &GraphTensor| match entry.device {
             None => Ok(first),
             Some(kind) => offered
                 .iter()
@@ -57,7 +57,7 @@ impl Plan {
             .map(|(_, entry)| graph.entries[*entry].root)
             .collect();
         let (mut buffers, mut numbers) = (Vec::new(), FastMap::default());
-        let assign = |(index, entry): (usize, &Entry)| {
+        let assign = |(index, entry): (usize, &GraphTensor)| {
             (entry.root == index && !external.contains(&index)).then(|| {
                 let number =
                     *numbers.entry((entry.storage_id, devices[index])).or_insert(buffers.len());
@@ -74,7 +74,7 @@ impl Plan {
     }
 
     pub(super) fn allocate(&self, entry: usize) -> Result<Tensor> {
-        let Entry { shape, dtype, .. } = &self.graph.entries[entry];
+        let GraphTensor { shape, dtype, .. } = &self.graph.entries[entry];
         Tensor::allocate(shape, *dtype, self.devices[entry], Purpose::InStreamOrder)
     }
 
@@ -83,7 +83,7 @@ impl Plan {
         (name, entry): &(String, usize),
         tensor: TensorRef<'_>,
     ) -> Result<()> {
-        let Entry { shape, dtype, .. } = &self.graph.entries[*entry];
+        let GraphTensor { shape, dtype, .. } = &self.graph.entries[*entry];
         let (given, given_shape) = (tensor.dtype(), tensor.shape());
         ensure!(
             (given, given_shape) == (*dtype, shape),

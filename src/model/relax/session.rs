@@ -4,13 +4,13 @@ use std::sync::{Arc, Mutex};
 
 use super::Vm;
 use crate::base::{Device, FastMap, Result, ensure, error, locked};
-use crate::function::{Function, Packed};
+use crate::function::{CallArgs, Function};
 use crate::model::Signature;
 use crate::module::{Module, ModuleImpl, no_such_function};
 use crate::object::{Value, ValueKind, ValueRef};
 use crate::tensor::TensorRef;
 
-type Method = fn(&Session, Packed<'_>) -> Result<Value>;
+type Method = fn(&Session, CallArgs<'_>) -> Result<Value>;
 
 const METHODS: [(&str, Method); 9] = [
     ("vm_initialization", Session::initialise),
@@ -46,7 +46,7 @@ pub(super) fn create(executable: Module) -> Module {
 
 impl Session {
     /// Takes a device type, a device id and an allocator for each device. There is one allocator.
-    fn initialise(&self, args: Packed<'_>) -> Result<Value> {
+    fn initialise(&self, args: CallArgs<'_>) -> Result<Value> {
         let count = args.len();
         ensure!(
             count > 0 && count.is_multiple_of(3),
@@ -71,7 +71,7 @@ impl Session {
             .ok_or_else(|| no_such_function("the model", name, &self.executable.function_names()))
     }
 
-    fn set_input(&self, args: Packed<'_>) -> Result<Value> {
+    fn set_input(&self, args: CallArgs<'_>) -> Result<Value> {
         let name: &str = args.get(0)?;
         args.expect_len(1 + self.entry(name)?.1.inputs.len())?;
         let keep = |arg: &ValueRef<'_>| match (arg.kind(), arg.object()) {
@@ -87,16 +87,16 @@ impl Session {
     }
 
     /// The last argument is a module, whose `get_params` gives the last input.
-    fn set_input_with_weights(&self, args: Packed<'_>) -> Result<Value> {
+    fn set_input_with_weights(&self, args: CallArgs<'_>) -> Result<Value> {
         let last = args.len().max(2) - 1;
         let weights: Value = args.get::<Module>(last)?.function("get_params")?.call(())?;
-        self.set_input(Packed {
+        self.set_input(CallArgs {
             values: &[&args.values[..last], &[weights.as_ref()]].concat(),
             ..args
         })
     }
 
-    fn invoke_stateful(&self, args: Packed<'_>) -> Result<Value> {
+    fn invoke_stateful(&self, args: CallArgs<'_>) -> Result<Value> {
         let name: &str = args.get(0)?;
         let inputs =
             locked(&self.state).inputs.get(name).cloned().ok_or_else(|| {
@@ -108,7 +108,7 @@ impl Session {
     }
 
     /// The last result of a function, or the part of it that further indices lead to.
-    fn output(&self, args: Packed<'_>) -> Result<Value> {
+    fn output(&self, args: CallArgs<'_>) -> Result<Value> {
         let name: &str = args.get(0)?;
         let whole = locked(&self.state).outputs.get(name).cloned().ok_or_else(|| {
             error!(VALUE, "{}: call invoke_stateful for `{name}` first", args.name)
@@ -116,7 +116,7 @@ impl Session {
         (1..args.len()).try_fold(&whole, |value, at| value.view().item(args.get(at)?)).cloned()
     }
 
-    fn parameter_name(&self, args: Packed<'_>) -> Result<Value> {
+    fn parameter_name(&self, args: CallArgs<'_>) -> Result<Value> {
         let (inputs, index) = (self.entry(args.get(0)?)?.1.inputs, args.get::<usize>(1)?);
         let port = inputs.get(index).ok_or_else(|| {
             error!(INDEX, "{}: expected an index below {}, got {index}", args.name, inputs.len())
@@ -134,7 +134,7 @@ impl ModuleImpl for SessionModule {
         let session = self.0.clone();
         Ok(match METHODS.into_iter().find(|(method, _)| *method == name) {
             Some((name, method)) => {
-                Some(Function::packed(move |values| method(&session, Packed { name, values })))
+                Some(Function::packed(move |values| method(&session, CallArgs { name, values })))
             }
             None => locked(&self.0.state).functions.get(name).map(|(function, _)| function.clone()),
         })

@@ -6,7 +6,7 @@ use super::formats;
 use super::launch::Launcher;
 use crate::base::{Context, Device, DeviceKind, FastMap, Result, locked};
 use crate::device::cache::{self, Id, Key};
-use crate::device::{KernelApi, Program, ProgramApi, Runtime};
+use crate::device::{DeviceState, KernelApi, Program, ProgramApi};
 use crate::function::Function;
 use crate::module::{Module, ModuleImpl};
 
@@ -34,7 +34,7 @@ struct Loaded {
 
 /// A kernel on one device. Dropping it waits for no launch, but outlasts them all.
 pub(super) struct LoadedKernel {
-    pub(super) runtime: &'static Runtime,
+    pub(super) device_state: &'static DeviceState,
     parts: Option<(Box<dyn KernelApi>, Arc<dyn ProgramApi>)>,
 }
 
@@ -46,7 +46,7 @@ impl LoadedKernel {
 
 impl Drop for LoadedKernel {
     fn drop(&mut self) {
-        self.runtime.retire(self.parts.take());
+        self.device_state.retire(self.parts.take());
     }
 }
 
@@ -56,7 +56,7 @@ impl Code {
         device: Device,
         (index, kernel): (usize, usize),
     ) -> Result<LoadedKernel> {
-        let (runtime, source) = (Runtime::of(device)?, &self.programs[index]);
+        let (device_state, source) = (DeviceState::of(device)?, &self.programs[index]);
         let signature = &source.kernels[kernel];
         let mut loaded = locked(&self.loaded);
         let Loaded { id, programs } = loaded.entry(device).or_default();
@@ -70,12 +70,12 @@ impl Code {
                     Ok(Key::new(*id.insert(known), index))
                 };
                 // SAFETY: whoever loaded or made the module vouched for its code.
-                let compiled = unsafe { cache::load(runtime, source, key) }
+                let compiled = unsafe { cache::load(device_state, source, key) }
                     .context(|| format!("compiling for {device}"))?;
                 programs.entry(index).or_insert(compiled.into()).clone()
             }
         };
-        Ok(LoadedKernel { runtime, parts: Some((program.kernel(signature)?, program)) })
+        Ok(LoadedKernel { device_state, parts: Some((program.kernel(signature)?, program)) })
     }
 }
 

@@ -10,7 +10,7 @@ use crate::base::{Context, DataType, Device, DeviceKind, Result, ensure, error, 
 use crate::device::stream::Stream;
 use crate::device::{Address, DeviceInfo, KernelArgument, KernelSignature, Launch};
 use crate::function::adapt::{self, Policy};
-use crate::function::{Callable, Packed};
+use crate::function::{CallArgs, Callable};
 use crate::object::{Value, ValueKind, ValueRef};
 use crate::tensor::TensorRef;
 
@@ -85,7 +85,7 @@ impl Launcher {
 
     fn kernel_on(&self, device: Device) -> Result<Arc<LoadedKernel>> {
         let mut loaded = locked(&self.loaded);
-        if let Some(kernel) = loaded.iter().find(|kernel| kernel.runtime.device == device) {
+        if let Some(kernel) = loaded.iter().find(|kernel| kernel.device_state.device == device) {
             return Ok(kernel.clone());
         }
         let kernel = Arc::new(self.code.load(device, self.place)?);
@@ -95,7 +95,8 @@ impl Launcher {
 
     fn launch(&self, values: &[ValueRef<'_>]) -> Result<()> {
         let signature = self.signature();
-        let (args, parameters) = (Packed { name: &signature.name, values }, &signature.parameters);
+        let (args, parameters) =
+            (CallArgs { name: &signature.name, values }, &signature.parameters);
         args.expect_len(parameters.len() + self.tags.len())?;
         let device = device_for(self.code.target, values);
         let packed = parameters.iter().zip(values).enumerate().map(|(position, (dtype, value))| {
@@ -130,10 +131,10 @@ impl Launcher {
             check_limits(&launch, device, device.info()?, None)?;
             let kernel = self.kernel_on(device)?;
             if let Some(limit) = kernel.api().max_threads_per_block() {
-                check_limits(&launch, device, kernel.runtime.api.info(), Some(limit))?;
+                check_limits(&launch, device, kernel.device_state.api.info(), Some(limit))?;
             }
             // SAFETY: the arguments match the signature, and the module's maker vouched for the rest.
-            Stream::current_on(kernel.runtime)?
+            Stream::current_on(kernel.device_state)?
                 .enqueue("launching", |api| unsafe { api.launch(kernel.api(), &launch) })
         };
         enqueue().context(|| format!("the kernel `{}`", signature.name))

@@ -6,7 +6,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::{Entry, Key};
+use super::{Key, Pair};
 
 const BLOCK: usize = 16;
 const EMPTY: u8 = 0xFF;
@@ -18,7 +18,7 @@ const NO_SLOT: u64 = u64::MAX;
 
 #[repr(C)]
 struct Slot {
-    entry: Entry,
+    entry: Pair,
     previous: u64,
     next: u64,
 }
@@ -31,7 +31,7 @@ pub(super) struct Block {
 
 /// # Safety
 /// The list that starts at slot `first` of `blocks` links `len` occupied slots.
-pub(super) unsafe fn places(blocks: *mut Block, first: u64, len: usize) -> Vec<*mut Entry> {
+pub(super) unsafe fn places(blocks: *mut Block, first: u64, len: usize) -> Vec<*mut Pair> {
     let mut next = first as usize;
     // SAFETY: the caller's contract.
     let follow = |_| unsafe {
@@ -98,7 +98,7 @@ impl Plan {
     }
 
     /// The blocks, and the first and last slot in insertion order.
-    pub(super) fn fill(&self, entries: Vec<Entry>) -> (Vec<Block>, [u64; 2]) {
+    pub(super) fn fill(&self, entries: Vec<Pair>) -> (Vec<Block>, [u64; 2]) {
         let block = |states: &[u8; BLOCK]| Block {
             states: *states,
             slots: [const { MaybeUninit::uninit() }; BLOCK],

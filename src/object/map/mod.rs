@@ -14,7 +14,7 @@ const LINEAR: u64 = 1 << 63;
 /// C++ code cannot add to a linear map that is larger than this.
 const LARGEST_LINEAR: usize = 4;
 
-type Entry = [Value; 2];
+type Pair = [Value; 2];
 
 /// The last three fields only exist in a hashed map.
 #[repr(C)]
@@ -32,13 +32,13 @@ struct Cell {
 ///
 /// # Safety
 /// `cell` belongs to a live map.
-unsafe fn places(cell: *const Cell) -> Vec<*mut Entry> {
+unsafe fn places(cell: *const Cell) -> Vec<*mut Pair> {
     // SAFETY: a linear map holds `len` entries in a row, and any other is hashed.
     unsafe {
         let (data, len) = ((*cell).data, (*cell).len as usize);
         match (*cell).slots & LINEAR {
             0 => hashed::places(data.cast(), (*cell).first, len),
-            _ => (0..len).map(|index| data.cast::<Entry>().add(index)).collect(),
+            _ => (0..len).map(|index| data.cast::<Pair>().add(index)).collect(),
         }
     }
 }
@@ -47,7 +47,7 @@ unsafe fn places(cell: *const Cell) -> Vec<*mut Entry> {
 #[repr(C)]
 struct Map {
     cell: Cell,
-    _linear: Vec<ManuallyDrop<Entry>>,
+    _linear: Vec<ManuallyDrop<Pair>>,
     _hashed: Vec<hashed::Block>,
 }
 
@@ -87,7 +87,7 @@ impl Value {
     /// A map in the given order. Of entries with equal keys, the last one's value stays.
     pub(crate) fn map(pairs: impl IntoIterator<Item = Result<(Value, Value)>>) -> Result<Self> {
         let pairs = pairs.into_iter().collect::<Result<Vec<_>>>()?;
-        let (mut positions, mut entries) = (FastMap::default(), Vec::<Entry>::new());
+        let (mut positions, mut entries) = (FastMap::default(), Vec::<Pair>::new());
         for (key, value) in &pairs {
             let position = *positions.entry(Key::of(key.view())).or_insert(entries.len());
             match entries.get_mut(position) {

@@ -76,7 +76,7 @@ fn a_fatbin_is_passed_on_whole() {
 }
 
 #[test]
-fn the_stand_in_headers_give_the_standard_answers() {
+fn the_bundled_headers_give_the_standard_answers() {
     isolated(|| {
         compiled_image(&format!(
             "#ifdef __CUDACC_RTC__

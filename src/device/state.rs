@@ -27,7 +27,7 @@ impl Backend {
     }
 }
 
-static DEVICES: Lock<Vec<&'static Runtime>> = Lock::new(Vec::new());
+static DEVICES: Lock<Vec<&'static DeviceState>> = Lock::new(Vec::new());
 
 /// Adds the built-in devices of `kind` to the table, the first time.
 fn discover(kind: DeviceKind) -> Result<()> {
@@ -41,7 +41,7 @@ fn discover(kind: DeviceKind) -> Result<()> {
             found.sort_by_key(|api| api.info().class);
         }
         ensure!(!found.is_empty(), RUNTIME, "the {kind} driver reports no device");
-        found.into_iter().for_each(|api| _ = Runtime::add(kind, api));
+        found.into_iter().for_each(|api| _ = DeviceState::add(kind, api));
         Ok(())
     });
     outcome.clone()
@@ -50,7 +50,7 @@ fn discover(kind: DeviceKind) -> Result<()> {
 /// The kinds that this build has a back end for, and those of devices that were [`register`]ed.
 pub fn kinds() -> Vec<DeviceKind> {
     let mut kinds: Vec<_> = builtins::BACKENDS.iter().map(|backend| backend.kind).collect();
-    kinds.extend(DEVICES.lock().iter().map(|runtime| runtime.device.kind()));
+    kinds.extend(DEVICES.lock().iter().map(|device_state| device_state.device.kind()));
     kinds.sort();
     kinds.dedup();
     kinds
@@ -62,7 +62,7 @@ pub fn kinds() -> Vec<DeviceKind> {
 /// If there are none. The message says what was looked for.
 pub fn list(kind: DeviceKind) -> Result<Vec<Device>> {
     let outcome = discover(kind);
-    let all: Vec<_> = DEVICES.lock().iter().map(|runtime| runtime.device).collect();
+    let all: Vec<_> = DEVICES.lock().iter().map(|device_state| device_state.device).collect();
     let devices: Vec<_> = all.into_iter().filter(|device| device.kind() == kind).collect();
     if devices.is_empty() { outcome.map(|()| devices) } else { Ok(devices) }
 }
@@ -75,19 +75,19 @@ pub fn register(kind: DeviceKind, api: impl DeviceApi) -> Result<Device> {
     ensure!(!Device::new(kind, 0).is_host(), VALUE, "cannot register a device of the kind {kind}");
     // An absent driver does not matter here; built-in devices only need to come first.
     let _ = discover(kind);
-    Ok(Runtime::add(kind, Box::new(api)))
+    Ok(DeviceState::add(kind, Box::new(api)))
 }
 
-/// Empties the cache of every device that has been used.
+/// Empties the pool of every device that has been used.
 pub(crate) fn trim_all() -> Result<()> {
-    let runtimes = DEVICES.lock().clone();
-    runtimes.iter().try_for_each(|runtime| runtime.device.trim_memory())
+    let device_states = DEVICES.lock().clone();
+    device_states.iter().try_for_each(|device_state| device_state.device.trim_memory())
 }
 
 impl Device {
     /// Whether the device is present and its driver loads.
     pub fn exists(self) -> bool {
-        Runtime::of(self).is_ok()
+        DeviceState::of(self).is_ok()
     }
 
     /// The device's identity and limits.
@@ -95,7 +95,7 @@ impl Device {
     /// # Errors
     /// If the device is absent. The message says what was looked for.
     pub fn info(self) -> Result<&'static DeviceInfo> {
-        Ok(Runtime::of(self)?.api.info())
+        Ok(DeviceState::of(self)?.api.info())
     }
 
     /// Blocks until every stream of the device is idle.
@@ -103,9 +103,9 @@ impl Device {
     /// # Errors
     /// If the device is absent, or reports a fault in earlier work or in releasing something.
     pub fn synchronize(self) -> Result<()> {
-        let runtime = Runtime::of(self)?;
-        let outcomes: Vec<_> = runtime.queues().iter().map(|queue| queue.drain()).collect();
-        runtime.report(outcomes.into_iter().collect())
+        let device_state = DeviceState::of(self)?;
+        let outcomes: Vec<_> = device_state.queues().iter().map(|queue| queue.drain()).collect();
+        device_state.report(outcomes.into_iter().collect())
     }
 }
 
@@ -116,7 +116,7 @@ struct Fault {
     from_wait: bool,
 }
 
-pub(crate) struct Runtime {
+pub(crate) struct DeviceState {
     pub(crate) device: Device,
     pub(crate) api: Box<dyn DeviceApi>,
     pub(crate) memory: Pool,
@@ -127,10 +127,10 @@ pub(crate) struct Runtime {
     fault: Mutex<Option<Fault>>,
 }
 
-impl Runtime {
+impl DeviceState {
     fn add(kind: DeviceKind, api: Box<dyn DeviceApi>) -> Device {
         let total_memory = api.info().total_memory.filter(|_| kind != DeviceKind::CPU);
-        let runtime = Box::leak(Box::new(Self {
+        let device_state = Box::leak(Box::new(Self {
             device: Device::new(kind, 0),
             api,
             memory: Pool::new(MemoryKind::Device, total_memory),
@@ -143,14 +143,14 @@ impl Runtime {
         let mut devices = DEVICES.lock();
         let index = devices.iter().filter(|other| other.device.kind() == kind).count();
         let device = Device::new(kind, index as u32);
-        runtime.device = device;
-        devices.push(runtime);
+        device_state.device = device;
+        devices.push(device_state);
         device
     }
 
     #[inline]
     pub(crate) fn of(device: Device) -> Result<&'static Self> {
-        static HOST: OnceLock<&'static Runtime> = OnceLock::new();
+        static HOST: OnceLock<&'static DeviceState> = OnceLock::new();
         // TVM accepts any id for the CPU.
         if !device.is_host() || (device.index() as i32) < 0 {
             return Self::find(device);
@@ -162,9 +162,10 @@ impl Runtime {
     }
 
     fn find(device: Device) -> Result<&'static Self> {
-        let search = || DEVICES.lock().iter().find(|runtime| runtime.device == device).copied();
-        if let Some(runtime) = search() {
-            return Ok(runtime);
+        let search =
+            || DEVICES.lock().iter().find(|device_state| device_state.device == device).copied();
+        if let Some(device_state) = search() {
+            return Ok(device_state);
         }
         let count = list(device.kind()).context(|| format!("{device} is not available"))?.len();
         search().ok_or_else(|| {
