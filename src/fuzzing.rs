@@ -1,4 +1,4 @@
-//! Lets the fuzzers reach parsers that otherwise need native code, a driver or a server.
+//! Lets the fuzzers reach parsers that otherwise need native code or a driver.
 
 use crate::base::Reader;
 use crate::module::{Generation, blob};
@@ -14,12 +14,6 @@ pub fn parse_library(bytes: &[u8]) -> Result<()> {
 #[cfg(feature = "vulkan")]
 pub fn check_shader(bytes: &[u8]) -> Result<()> {
     crate::backend::vulkan::check_only(bytes)
-}
-
-/// Reads one reply of a Redis server.
-#[cfg(feature = "redis")]
-pub fn read_redis_reply(bytes: &[u8]) -> Result<()> {
-    crate::device::cache::Redis::read_only(bytes)
 }
 
 /// Decodes an embedded module tree, from its length on, around a library with no functions.

@@ -20,6 +20,7 @@
 //! | run a Relax or graph model | [`Model`], [`Weights`] |
 //! | hold, view, copy and exchange data | [`Tensor`] |
 //! | offer your own functions to kernels, C and Python | [`register`], [`registry`] |
+//! | add stateful built-ins, module kinds or executors | [`Native`], [`ModuleKind`], [`Executor`] |
 //! | choose a device, order work and watch memory | [`Device`], [`Stream`], [`device`] |
 //! | share the kernels' threads | [`parallel`] |
 //!
@@ -27,12 +28,13 @@
 //! that and from taking raw handles, the API is safe, and reports bad input as an [`Error`].
 //!
 //! The element types [`f16`](struct@f16), [`bf16`] and [`Complex`] are those of `half` 2 and
-//! `num-complex` 0.4. The private supertraits of sealed traits are not part of the API.
+//! `num-complex` 0.4, and the DLPack structures those of [`dlpack_rs`] 0.3.
+//! The private supertraits of sealed traits are not part of the API.
 
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("packrt needs a 64-bit little-endian target");
 
-// Each layer uses only those listed before it, apart from three tables fetched from `builtins`.
+// Each layer uses only those listed before it, and its own part of `process`.
 mod base;
 
 mod object;
@@ -59,6 +61,8 @@ mod model;
 
 mod builtins;
 
+mod process;
+
 #[cfg(fuzzing)]
 pub mod fuzzing;
 
@@ -71,18 +75,23 @@ pub use backend::vulkan::interop as vulkan;
 pub use base::{DataType, Device, DeviceKind, Element, Error, ErrorKind, Result};
 pub use device::memory::MemoryStats;
 pub use device::stream::{Event, Stream};
+#[doc(no_inline)]
+pub use dlpack_rs;
 pub use function::registry::{self, register};
 pub use function::{Arguments, Function, IntoFunction};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use loader::LoadOptions;
-pub use model::{Model, Port, Signature};
-pub use module::Module;
+pub use model::{Model, RunningModel};
+pub use module::{Executor, Module, ModuleKind, Port, Signature};
 #[doc(no_inline)]
 pub use num_complex::Complex;
-pub use object::{Argument, FromValue, IntoValue, Parameter, Shape, Value, ValueKind, ValueRef};
-pub use tensor::{ReadGuard, Tensor, TensorRef, WriteGuard};
-pub use weights::Weights;
+pub use object::{
+    Argument, FromValue, IntoValue, Native, NativeType, Parameter, Shape, Value, ValueKind,
+    ValueRef,
+};
+pub use tensor::{ManagedTensor, ReadGuard, Tensor, TensorRef, WriteGuard};
+pub use weights::{Weights, npy};
 
 const _: () = {
     const fn shareable<T: Send + Sync>() {}

@@ -12,12 +12,22 @@ pub enum Argument {
     /// A `.npy` file, and the type to take its bits as.
     Input(PathBuf, Option<DataType>),
     Output(DataType, Vec<usize>),
-    Weights,
+    /// An `.npz` file, and the one array of it that is wanted.
+    Archive(PathBuf, Option<String>),
+    /// The weights as one tuple, and their order if it is given.
+    Weights(Option<Vec<String>>),
 }
 
 impl Argument {
     pub fn parse(argument: &OsStr) -> Result<Self> {
-        let Some(text) = argument.to_str() else { return Ok(Self::Input(argument.into(), None)) };
+        let is_npz = |path: &str| path.to_ascii_lowercase().ends_with(".npz");
+        let text = match argument.to_str() {
+            _ if is_npz(&argument.to_string_lossy()) => {
+                return Ok(Self::Archive(argument.into(), None));
+            }
+            Some(text) => text,
+            None => return Ok(Self::Input(argument.into(), None)),
+        };
         let word = text.trim_start();
         let is_pipe = |path: &str| {
             path == "/dev/stdin"
@@ -28,10 +38,15 @@ impl Argument {
             Self::Input(text.into(), None)
         } else if let Some((path, dtype)) = text.rsplit_once(':').filter(|(path, _)| is_npy(path)) {
             Self::Input(path.into(), Some(dtype.parse()?))
+        } else if let Some(at) = text.to_ascii_lowercase().rfind(".npz:") {
+            Self::Archive(text[..at + 4].into(), Some(text[at + 5..].into()))
         } else if let Some(description) = text.strip_prefix("out:") {
             Self::output(description)?
         } else if word == "params" {
-            Self::Weights
+            Self::Weights(None)
+        } else if let Some(names) = word.strip_prefix("params:") {
+            let names = names.split([',', '\n']).map(str::trim).filter(|name| !name.is_empty());
+            Self::Weights(Some(names.map(str::to_owned).collect()))
         } else if let Ok(flag) = word.parse::<bool>() {
             Self::Scalar(Value::new(flag)?)
         } else if let Ok(integer) = word.parse::<i128>() {
@@ -43,7 +58,8 @@ impl Argument {
             Self::Scalar(Value::new(float)?)
         } else {
             return invalid(
-                "expected FILE.npy, FILE.npy:DTYPE, a number, true, false, out:DTYPE:SHAPE or params",
+                "expected FILE.npy, FILE.npy:DTYPE, FILE.npz, FILE.npz:NAME, a number, true, false, \
+                 out:DTYPE:SHAPE, params or params:NAME,...",
             );
         })
     }

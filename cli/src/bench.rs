@@ -42,8 +42,8 @@ fn peak_memory() -> Option<u64> {
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let start = Instant::now();
     let loaded = options.call.load()?;
-    let (load, call, stream) =
-        (start.elapsed(), options.call.bind(loaded)?, Stream::current(options.call.device)?);
+    let (load, call) = (start.elapsed(), options.call.bind(loaded)?);
+    let stream = Stream::current(call.device)?;
     let timed = || {
         let start = Instant::now();
         call.invoke().and_then(|_| stream.synchronize()).map(|()| start.elapsed())

@@ -2,13 +2,15 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use packrt::{Device, Function, Model, Module, Result, Tensor, Value, Weights};
+use packrt::{
+    Device, ErrorKind, Function, Model, Module, Port, Result, Tensor, Value, Weights, npy,
+};
 
 use crate::argument::Argument;
-use crate::{invalid, npy};
+use crate::invalid;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -21,8 +23,8 @@ pub struct Options {
     function: String,
     /// The device: cpu, or a kind and a number such as vulkan:0
     #[arg(long, value_name = "DEVICE", default_value = "cpu")]
-    pub device: Device,
-    /// Weights: a .params file, a safetensors file, or a tensor cache's folder
+    device: Device,
+    /// Weights: a .params, safetensors or .npz file, an index of shards, or a folder with one of those
     #[arg(long, value_name = "FILE_OR_DIR")]
     params: Option<PathBuf>,
     /// The JSON of a classic graph that was saved as three files
@@ -30,15 +32,20 @@ pub struct Options {
     graph: Option<PathBuf>,
     /// The function's arguments
     ///
-    /// Each is one of: x.npy; x.npy:DTYPE (the same bits as that type); an integer or a float; true
-    /// or false; out:DTYPE:3x4 (a zeroed output; out:DTYPE: has no axes); or params (the weights as
-    /// one tuple, in natural name order).
+    /// Each is one of: x.npy; x.npy:DTYPE (the same bits as that type); x.npz (all its arrays);
+    /// x.npz:NAME; an integer or a float; true or false; out:DTYPE:3x4 (a zeroed output; out:DTYPE: has
+    /// no axes); params (the weights as one tuple); or params:NAME,NAME,... (the same, in that order).
     #[arg(value_name = "ARG")]
     arguments: Vec<OsString>,
 }
 
 pub struct Loaded {
     function: Function,
+    /// Its parameters, if it is a model's.
+    inputs: Vec<Port>,
+    /// Where it really runs.
+    device: Device,
+    /// `None` if there are none, or the model has them already.
     weights: Option<Weights>,
 }
 
@@ -47,6 +54,7 @@ pub struct Call {
     arguments: Vec<Value>,
     /// The `out:` arguments.
     pub outputs: Vec<Tensor>,
+    pub device: Device,
 }
 
 const RELAX: &str = "relax.VMExecutable";
@@ -64,11 +72,7 @@ impl Options {
         self.device.info()?;
         // SAFETY: the user named this library, and the help says that it is trusted.
         let module = unsafe { Module::load(&self.library) }?;
-        let weights = self
-            .params
-            .as_ref()
-            .map(|path| Weights::load(path)?.to_device(self.device))
-            .transpose()?;
+        let weights = self.params.as_ref().map(Weights::load).transpose()?;
         let holds = |kind| module.tree().iter().any(|part| part.kind() == kind);
         let model = match &self.graph {
             Some(path) => {
@@ -82,61 +86,158 @@ impl Options {
                 .then(|| Model::new(&module, self.device))
                 .transpose()?,
         };
-        let is_graph = self.graph.is_some() || holds(GRAPH);
-        let model = match (model, &weights) {
-            (Some(graph), Some(weights)) if is_graph => Some(graph.with_weights(weights)?),
-            (_, Some(_)) if !self.arguments.iter().any(|argument| argument == "params") => {
-                return invalid(
-                    "--params is unused: give `params` as the ARG in the weights' position",
-                );
-            }
-            (model, _) => model,
+        let Some(mut model) = model else {
+            return self.plain(module.function(&self.function)?, weights);
         };
-        let function = match model {
-            Some(model) => {
-                if !model.unused_weights().is_empty() {
-                    eprintln!(
-                        "packrt: the graph does not use the weights {}",
-                        model.unused_weights().join(", ")
-                    );
-                }
-                // A model's library exports its kernels too.
-                model
-                    .function(&self.function)
-                    .or_else(|missing| module.function(&self.function).map_err(|_| missing))?
-            }
-            None => module.function(&self.function)?,
+        if let Err(missing) = model.signature(&self.function) {
+            // A model's library exports its kernels too.
+            return self.plain(module.function(&self.function).map_err(|_| missing)?, weights);
+        }
+        let bound = weights
+            .as_ref()
+            .map(|weights| self.with_weights(&model, weights))
+            .transpose()?
+            .flatten();
+        let weights = weights.filter(|_| bound.is_none());
+        model = bound.unwrap_or(model);
+        if !model.unused_weights().is_empty() {
+            eprintln!(
+                "packrt: the model does not use the weights {}",
+                model.unused_weights().join(", ")
+            );
+        }
+        let inputs = model.signature(&self.function)?.inputs.clone();
+        Ok(Loaded {
+            function: model.function(&self.function)?,
+            inputs,
+            device: model.device(),
+            weights,
+        })
+    }
+
+    fn plain(&self, function: Function, weights: Option<Weights>) -> Result<Loaded> {
+        if weights.is_some() && self.weights_argument().is_none() {
+            return invalid(
+                "--params is unused: give `params` as the ARG in the weights' position",
+            );
+        }
+        Ok(Loaded { function, inputs: Vec::new(), device: self.device, weights })
+    }
+
+    /// The position of `params`, and whether it gives an order.
+    fn weights_argument(&self) -> Option<(usize, bool)> {
+        self.arguments.iter().enumerate().find_map(|(position, text)| match Argument::parse(text) {
+            Ok(Argument::Weights(order)) => Some((position, order.is_some())),
+            _ => None,
+        })
+    }
+
+    /// The model with the weights bound, unless they are to be passed as the ARG says.
+    fn with_weights(&self, model: &Model, weights: &Weights) -> Result<Option<Model>> {
+        let (position, bound) = match (self.weights_argument(), || model.with_weights(weights)) {
+            (None, bind) => return bind().map(Some),
+            (Some((_, true)), _) => return Ok(None),
+            (Some((position, _)), bind) => match bind() {
+                Err(error) if error.kind() == ErrorKind::UNSUPPORTED => return Ok(None),
+                bound => (position, bound?),
+            },
         };
-        Ok(Loaded { function, weights })
+        let (all, free) = (parameters(model, &self.function)?, parameters(&bound, &self.function)?);
+        let first_bound = all.iter().position(|name| !free.contains(name));
+        let is_last = position + 1 == self.arguments.len() && first_bound == Some(free.len());
+        Ok((first_bound == Some(position) || is_last).then_some(bound))
     }
 
     pub fn bind(&self, loaded: Loaded) -> Result<Call> {
-        let mut outputs = Vec::new();
-        let mut build = |text: &OsString| match Argument::parse(text)? {
-            Argument::Scalar(value) => Ok(value),
-            Argument::Input(path, dtype) => {
-                Ok(npy::read(&path, dtype)?.copy_to(self.device)?.into())
-            }
-            Argument::Output(dtype, shape) => {
-                let output = Tensor::zeros_of(shape, dtype, self.device)?;
-                outputs.push(output.clone());
-                Ok(output.into())
-            }
-            Argument::Weights => loaded
-                .weights
-                .as_ref()
-                .map_or_else(|| invalid("it needs --params"), |weights| Ok(weights.to_tuple())),
+        let Loaded { function, inputs, device, weights } = loaded;
+        let (parameters, homes): (Vec<_>, Vec<_>) =
+            inputs.into_iter().map(|port| (port.name, port.device)).unzip();
+        let mut call = Call { function, arguments: Vec::new(), outputs: Vec::new(), device };
+        let place = |tensor: Tensor, position: usize| match homes
+            .get(position)
+            .copied()
+            .flatten()
+            .unwrap_or(device)
+        {
+            home if home == tensor.device() => Ok(Value::from(tensor)),
+            home => tensor.copy_to(home).map(Value::from),
         };
-        let arguments = self.arguments.iter().map(|text| {
-            build(text).map_err(|error| {
+        let mut add = |text: &OsString| {
+            let next = call.arguments.len();
+            let values = match (Argument::parse(text)?, &weights) {
+                (Argument::Scalar(value), _) => vec![value],
+                (Argument::Input(path, dtype), _) => {
+                    vec![place(npy::read(&mut BufReader::new(File::open(path)?), dtype)?, next)?]
+                }
+                (Argument::Archive(path, name), _) => {
+                    let upcoming = parameters.get(next..).unwrap_or_default();
+                    arrays(&Weights::load(path)?, name, upcoming)?
+                        .into_iter()
+                        .zip(next..)
+                        .map(|(array, position)| place(array, position))
+                        .collect::<Result<_>>()?
+                }
+                (Argument::Output(dtype, shape), _) => {
+                    call.outputs.push(Tensor::zeros_of(shape, dtype, device)?);
+                    vec![Value::new(call.outputs.last())?]
+                }
+                (Argument::Weights(None), Some(weights)) => {
+                    vec![weights.to_device(device)?.to_tuple()]
+                }
+                (Argument::Weights(Some(order)), Some(weights)) => {
+                    vec![Value::new(
+                        named(weights, &order)?
+                            .into_iter()
+                            .map(|weight| place(weight, next))
+                            .collect::<Result<Vec<_>>>()?,
+                    )?]
+                }
+                (Argument::Weights(_), None) if self.params.is_some() => Vec::new(),
+                (Argument::Weights(_), None) => return invalid("it needs --params"),
+            };
+            call.arguments.extend(values);
+            Ok(())
+        };
+        for text in &self.arguments {
+            add(text).map_err(|error| {
                 error.context(format!("the argument `{}`", text.to_string_lossy().trim_start()))
-            })
-        });
-        Ok(Call {
-            function: loaded.function,
-            arguments: arguments.collect::<Result<_>>()?,
-            outputs,
-        })
+            })?;
+        }
+        Ok(call)
+    }
+}
+
+fn parameters(model: &Model, function: &str) -> Result<Vec<String>> {
+    Ok(model.signature(function)?.inputs.iter().map(|port| port.name.clone()).collect())
+}
+
+fn named(file: &Weights, names: &[String]) -> Result<Vec<Tensor>> {
+    let find = |name: &String| {
+        let known = || file.iter().map(|(name, _)| name).take(16).collect::<Vec<_>>();
+        file.get(name)
+            .cloned()
+            .map_or_else(|| invalid(format!("expected one of {:?}, got `{name}`", known())), Ok)
+    };
+    names.iter().map(find).collect()
+}
+
+/// An archive's arrays: the one that is named, those of the `upcoming` parameters, or all by number.
+fn arrays(archive: &Weights, name: Option<String>, upcoming: &[String]) -> Result<Vec<Tensor>> {
+    let parameters = upcoming
+        .get(..archive.len())
+        .filter(|names| names.iter().all(|name| archive.get(name).is_some()));
+    match (name, parameters) {
+        (Some(name), _) => named(archive, &[name]),
+        (None, Some(parameters)) => named(archive, parameters),
+        (None, None) if archive.order_warning().is_none() => {
+            Ok(archive.iter().map(|(_, tensor)| tensor.clone()).collect())
+        }
+        (None, None) => {
+            let names: Vec<_> = archive.iter().map(|(name, _)| name).collect();
+            invalid(format!(
+                "the arrays {names:?} are neither numbered nor named like the parameters; give each as FILE.npz:NAME"
+            ))
+        }
     }
 }
 

@@ -6,7 +6,7 @@ mod cache;
 mod call;
 mod devices;
 mod inspect;
-mod npy;
+mod out_folder;
 mod profile;
 mod run;
 
@@ -36,6 +36,11 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    #[cfg(unix)]
+    // SAFETY: no handler is installed. A write past `ulimit -f` then fails like any other.
+    unsafe {
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN)
+    };
     let command = match Command::try_parse_from(std::env::args_os().map(shield_negative_number)) {
         Ok(command) => command,
         Err(usage) => {

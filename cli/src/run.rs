@@ -5,13 +5,14 @@ use std::path::PathBuf;
 
 use packrt::{Result, Shape, Tensor, Value, ValueKind};
 
-use crate::{call, npy};
+use crate::{call, out_folder};
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
     call: call::Options,
-    /// Write the out: tensors and then the result's leaves to DIR/0.npy, DIR/1.npy, ...
+    /// Write the out: tensors and then the result's leaves to DIR/0.npy, DIR/1.npy, ..., in place
+    /// of an earlier run's
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 }
@@ -19,16 +20,11 @@ pub struct Options {
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let call = options.call.bind(options.call.load()?)?;
     let result = call.invoke()?;
-    options.call.device.synchronize()?;
+    call.device.synchronize()?;
     let (mut tensors, mut others) = (call.outputs, Vec::new());
     collect_leaves(&result, &mut tensors, &mut others)?;
     if let Some(folder) = &options.out {
-        std::fs::create_dir_all(folder)
-            .map_err(|error| packrt::Error::from(error).context(folder.display()))?;
-        for (index, tensor) in tensors.iter().enumerate() {
-            let path = folder.join(format!("{index}.npy"));
-            npy::write(&path, tensor).map_err(|error| error.context(path.display()))?;
-        }
+        out_folder::replace_results(folder, &tensors)?;
     }
     for (index, tensor) in tensors.iter().enumerate() {
         writeln!(out, "{index}: {}{:?} {tensor}", tensor.dtype(), tensor.shape())?;

@@ -3,5 +3,4 @@
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = packrt::device::cache::Entry::from_bytes(bytes);
-    let _ = packrt::fuzzing::read_redis_reply(bytes);
 });

@@ -4,12 +4,11 @@
 
 #[path = "../../cli/src/argument.rs"]
 mod argument;
-#[path = "../../cli/src/npy.rs"]
-mod npy;
+
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::LazyLock;
+
 
 use packrt::{Error, ErrorKind, Result};
 
@@ -17,11 +16,7 @@ fn invalid<T>(message: impl Into<String>) -> Result<T> {
     Err(Error::new(ErrorKind::VALUE, message))
 }
 
-static FILE: LazyLock<tempfile::NamedTempFile> =
-    LazyLock::new(|| tempfile::NamedTempFile::new().unwrap());
-
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = argument::Argument::parse(OsStr::from_bytes(bytes));
-    std::fs::write(FILE.path(), bytes).unwrap();
-    let _ = npy::read(FILE.path(), None).and_then(|tensor| tensor.to_bytes());
+    let _ = packrt::npy::read(&mut &*bytes, None).and_then(|tensor| tensor.to_bytes());
 });

@@ -78,11 +78,12 @@ fn launch(body: TaskBody, data: *mut c_void, count: i32, default: Split) -> i32 
         let data = data.expose_provenance();
         parallel::run(split, &|task| {
             let mut env = TaskEnv { task: Some(task), count: task.count() as i32 };
+            let since = raised::Mark::now();
             match workspace::reclaiming(|| {
                 body(task.index() as i32, &mut env, ptr::with_exposed_provenance_mut(data))
             }) {
                 0 => Ok(()),
-                status => Err(raised::take(status)),
+                status => Err(since.take(status)),
             }
         })
     })

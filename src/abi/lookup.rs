@@ -1,17 +1,17 @@
 //! How a library's code finds the functions that it calls by name.
 
-use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::{Arc, Weak};
 
 use super::classic::ClassicObject;
 use super::pointers::{Out, Text, produce};
-use crate::base::{Error, Lock, Result, between_forks, error, forever};
+use crate::base::{Error, Result, between_forks, ensure, error, forever};
 use crate::function::registry::{self, Callee};
 use crate::function::{Callable, Function, SafeCall, answer_c};
 use crate::module::Generation;
 use crate::module::{Imports, Module};
-use crate::object::{Object, RawValue, Value, ValueRef};
+use crate::object::{Object, RawValue, Value, ValueRef, own_mark};
+use crate::process::abi::LENT_FUNCTIONS;
 
 /// Tells a context from a module handle, which TVM accepts in its place.
 const MARK: u64 = u64::from_be_bytes(*b"packrtcx");
@@ -20,6 +20,8 @@ const MARK: u64 = u64::from_be_bytes(*b"packrtcx");
 #[repr(C)]
 pub(crate) struct LibraryContext {
     mark: u64,
+    /// The copy of packrt that made it.
+    maker: u32,
     generation: Generation,
     imports: Weak<Imports>,
 }
@@ -29,6 +31,7 @@ impl LibraryContext {
     pub(crate) fn leak(generation: Generation, library: &Module) -> &'static Self {
         forever(Box::new(Self {
             mark: MARK,
+            maker: own_mark(),
             generation,
             imports: Arc::downgrade(library.import_table()),
         }))
@@ -46,6 +49,8 @@ impl Scope {
         // SAFETY: the type's meaning; all three start with eight initialised bytes.
         let module: Module = unsafe {
             if pointer.cast::<u64>().read() == MARK {
+                let is_ours = pointer.byte_add(8).cast::<u32>().read() == own_mark();
+                ensure!(is_ours, VALUE, "the library was loaded by another copy of packrt");
                 let context = pointer.cast::<LibraryContext>().as_ref();
                 return Ok((context.generation, context.imports.upgrade()));
             }
@@ -63,7 +68,8 @@ impl Scope {
 }
 
 /// The handle that one generation's code knows a function by.
-enum Lent {
+#[derive(Clone)]
+pub(crate) enum Lent {
     Ffi(Function),
     Classic(ClassicObject),
 }
@@ -144,24 +150,18 @@ fn missing(name: &str) -> Error {
 
 /// A handle that the caller may cache without owning it. Asking again lends the same one.
 fn lend(scope: &Scope, generation: Generation, name: &str) -> Result<*mut c_void> {
-    /// Built-ins by their address, and forwarders that belong to no module.
-    static SHARED: Lock<BTreeMap<(Generation, String, usize), Lent>> = Lock::new(BTreeMap::new());
-
     let (generation, imports) = scope.resolve(generation)?;
     let key = |identity| (generation, name.to_owned(), identity);
     let share = |identity, function| {
-        let fresh = Lent::new(generation, function)?;
-        Ok(SHARED.lock().entry(key(identity)).or_insert(fresh).handle())
+        Ok(LENT_FUNCTIONS.get_or_insert(key(identity), &Lent::new(generation, function)?).handle())
     };
     let forwarder = |callee| Function::from_callable(Forwarder { name: name.into(), callee });
     let address = |function: &Function| function.object().as_ptr().addr();
-    let searched = imports.as_ref().filter(|_| !registry::GIVEN_THE_MODEL.contains(&name));
-    let (identity, callee) = match searched.map(|imports| imports.find(name)).transpose()? {
-        Some(Some(imported)) => (0, imported),
-        _ => match registry::callee(name).ok_or_else(|| missing(name))? {
-            Callee::BuiltIn(function) => return share(address(&function), function),
-            Callee::Registered(function) => (address(&function), function),
-        },
+    let imported = imports.as_ref().map(|imports| imports.find(name)).transpose()?.flatten();
+    let (identity, callee) = match registry::callee(name, imported).ok_or_else(|| missing(name))? {
+        Callee::Imported(function) => (0, function),
+        Callee::BuiltIn(function) => return share(address(&function), function),
+        Callee::Registered(function) => (address(&function), function),
     };
     let Some(imports) = imports else { return share(0, forwarder(Weak::new())) };
 

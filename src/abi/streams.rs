@@ -2,12 +2,10 @@
 
 use std::ffi::c_void;
 
-use crate::base::{Device, Lock, Result, error};
+use crate::base::{Device, Result, error};
 use crate::device::DeviceState;
 use crate::device::stream::Stream;
-
-/// Streams that C code created, by handle.
-static CREATED: Lock<Vec<(usize, Stream)>> = Lock::new(Vec::new());
+use crate::process::abi::STREAMS;
 
 /// The driver's own handle on CUDA and ROCm, since C code launches kernels on it. Null on the CPU.
 pub(super) fn handle_of(stream: &Stream) -> *mut c_void {
@@ -30,7 +28,7 @@ pub(super) fn create(device: Device) -> Result<*mut c_void> {
     let stream = Stream::new(device)?;
     let handle = handle_of(&stream);
     if !handle.is_null() {
-        CREATED.lock().push((handle.addr(), stream));
+        STREAMS.lock().push((handle.addr(), stream));
     }
     Ok(handle)
 }
@@ -40,7 +38,7 @@ pub(super) fn free(device: Device, handle: *mut c_void) -> Result<()> {
     if handle.is_null() {
         return Ok(());
     }
-    let mut created = CREATED.lock();
+    let mut created = STREAMS.lock();
     let position =
         created.iter().position(|(own, stream)| *own == handle.addr() && stream.device() == device);
     let removed = position.map(|position| created.swap_remove(position).1);
@@ -62,7 +60,7 @@ pub(super) unsafe fn resolve(device: Device, handle: *mut c_void) -> Result<Stre
     if handle.is_null() || device.is_host() {
         return device_state.default_stream().cloned();
     }
-    let created = CREATED
+    let created = STREAMS
         .lock()
         .iter()
         .find(|(own, stream)| *own == handle.addr() && stream.device() == device)

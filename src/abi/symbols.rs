@@ -1,8 +1,8 @@
 //! The list of C functions, from which both the exports and the loader's tables are made.
 
 use super::backend::launch_without_barrier;
-use crate::base::Lock;
 use crate::module::Generation;
+use crate::process::abi::HOST_SLOTS;
 
 /// Everything that the expansion of [`export_c_symbols!`](crate::export_c_symbols) names.
 pub mod prelude {
@@ -15,11 +15,11 @@ pub mod prelude {
     pub use crate::abi::ffi::*;
     pub use crate::abi::lookup::*;
     pub use crate::abi::pointers::*;
-    pub use crate::base::dlpack::*;
     pub use crate::function::SafeCall;
     pub use crate::object::types::{Column, TypeInfo};
     pub use crate::object::{ByteArray, Object, RawValue};
     pub use crate::{DataType, Device, Value, ValueRef};
+    pub use dlpack_rs::ffi::{DLManagedTensor, DLManagedTensorVersioned, DLTensor};
 }
 
 /// Defines TVM's C functions, of both generations, under their own names in this program.
@@ -243,9 +243,6 @@ macro_rules! addresses {
         [$((stringify!($name), (prelude::$name as *const ()).expose_provenance())),*]
     };
 }
-
-/// Further slots that a host has asked to have filled.
-static HOST_SLOTS: Lock<Vec<(String, usize)>> = Lock::new(Vec::new());
 
 pub(super) fn add_slot(name: &str, address: usize) {
     HOST_SLOTS.lock().push((name.to_owned(), address));

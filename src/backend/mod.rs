@@ -15,3 +15,20 @@ pub(crate) mod opencl;
 pub(crate) mod rocm;
 #[cfg(feature = "vulkan")]
 pub(crate) mod vulkan;
+
+use crate::base::DeviceKind;
+use crate::device::Backend;
+
+pub(crate) const BUILT_IN: &[Backend] = &[
+    Backend { kind: DeviceKind::CPU, discover: cpu::discover },
+    #[cfg(feature = "cuda")]
+    Backend { kind: DeviceKind::CUDA, discover: cuda::discover },
+    #[cfg(feature = "rocm")]
+    Backend { kind: DeviceKind::ROCM, discover: rocm::discover },
+    #[cfg(feature = "metal")]
+    Backend { kind: DeviceKind::METAL, discover: metal::discover },
+    #[cfg(feature = "opencl")]
+    Backend { kind: DeviceKind::OPENCL, discover: opencl::discover },
+    #[cfg(feature = "vulkan")]
+    Backend { kind: DeviceKind::VULKAN, discover: vulkan::discover },
+];

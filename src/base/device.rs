@@ -1,6 +1,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use dlpack_rs::ffi::DLDeviceType as dl;
+
 use super::{Error, Result, error};
 
 /// A family of devices, identified by DLPack's number for it.
@@ -8,39 +10,39 @@ use super::{Error, Result, error};
 #[repr(transparent)]
 pub struct DeviceKind(i32);
 
-const NAMES: [(i32, &str); 15] = [
-    (1, "cpu"),
-    (2, "cuda"),
-    (3, "cuda_host"),
-    (4, "opencl"),
-    (7, "vulkan"),
-    (8, "metal"),
-    (9, "vpi"),
-    (10, "rocm"),
-    (11, "rocm_host"),
-    (12, "ext_dev"),
-    (13, "cuda_managed"),
-    (14, "oneapi"),
-    (15, "webgpu"),
-    (16, "hexagon"),
-    (17, "maia"),
+const NAMES: [(dl::Type, &str); 15] = [
+    (dl::kDLCPU, "cpu"),
+    (dl::kDLCUDA, "cuda"),
+    (dl::kDLCUDAHost, "cuda_host"),
+    (dl::kDLOpenCL, "opencl"),
+    (dl::kDLVulkan, "vulkan"),
+    (dl::kDLMetal, "metal"),
+    (dl::kDLVPI, "vpi"),
+    (dl::kDLROCM, "rocm"),
+    (dl::kDLROCMHost, "rocm_host"),
+    (dl::kDLExtDev, "ext_dev"),
+    (dl::kDLCUDAManaged, "cuda_managed"),
+    (dl::kDLOneAPI, "oneapi"),
+    (dl::kDLWebGPU, "webgpu"),
+    (dl::kDLHexagon, "hexagon"),
+    (dl::kDLMAIA, "maia"),
 ];
 
 impl DeviceKind {
     /// The host's processors and memory.
-    pub const CPU: Self = Self(1);
+    pub const CPU: Self = Self(dl::kDLCPU as i32);
     /// NVIDIA GPUs.
-    pub const CUDA: Self = Self(2);
+    pub const CUDA: Self = Self(dl::kDLCUDA as i32);
     /// OpenCL devices.
-    pub const OPENCL: Self = Self(4);
+    pub const OPENCL: Self = Self(dl::kDLOpenCL as i32);
     /// Vulkan devices.
-    pub const VULKAN: Self = Self(7);
+    pub const VULKAN: Self = Self(dl::kDLVulkan as i32);
     /// Apple GPUs.
-    pub const METAL: Self = Self(8);
+    pub const METAL: Self = Self(dl::kDLMetal as i32);
     /// AMD GPUs.
-    pub const ROCM: Self = Self(10);
+    pub const ROCM: Self = Self(dl::kDLROCM as i32);
     /// The kind that DLPack reserves for back ends defined by an application.
-    pub const EXTENSION: Self = Self(12);
+    pub const EXTENSION: Self = Self(dl::kDLExtDev as i32);
 
     /// The kind with DLPack's device type `code`.
     pub const fn from_code(code: i32) -> Self {
@@ -59,7 +61,7 @@ impl FromStr for DeviceKind {
     fn from_str(text: &str) -> Result<Self> {
         let known = NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text));
         let numbered = || text.strip_prefix("device_type_")?.parse().ok();
-        known.map(|(code, _)| *code).or_else(numbered).map(Self).ok_or_else(|| {
+        known.map(|(code, _)| *code as i32).or_else(numbered).map(Self).ok_or_else(|| {
             error!(VALUE, "expected cpu, cuda, rocm, metal, opencl or vulkan, got {text:?}")
         })
     }
@@ -67,7 +69,7 @@ impl FromStr for DeviceKind {
 
 impl fmt::Display for DeviceKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match NAMES.iter().find(|(code, _)| *code == self.0) {
+        match NAMES.iter().find(|(code, _)| *code as i32 == self.0) {
             Some((_, name)) => f.write_str(name),
             None => write!(f, "device_type_{}", self.0),
         }
@@ -137,7 +139,10 @@ impl Device {
     /// Whether the CPU can address this device's memory: the CPU's own, or pinned memory.
     #[inline]
     pub const fn is_host(self) -> bool {
-        matches!(self.kind.0, 1 | 3 | 11)
+        matches!(
+            self.kind.0 as dl::Type,
+            dl::kDLCPU | dl::kDLCUDAHost | dl::kDLROCMHost | dl::kDLTPUHost
+        )
     }
 
     /// From the two integers of TVM's C interfaces. A negative id names no device.

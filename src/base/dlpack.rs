@@ -1,55 +1,69 @@
-//! The C structures of DLPack 1.x.
-#![allow(missing_docs, reason = "DLPack documents them")]
+//! Conversions to and from the plain types of `dlpack-rs`.
 
-use std::ffi::c_void;
-use std::mem::offset_of;
+use dlpack_rs::ffi::{DLDataType, DLDevice, DLTensor};
 
-use super::{DataType, Device};
+use super::{DataType, Device, Error, Result};
 
-pub(crate) const VERSION: Version = Version { major: 1, minor: 3 };
-pub(crate) const FLAG_READ_ONLY: u64 = 1;
-pub(crate) const FLAG_SUBBYTE_PADDED: u64 = 4;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C)]
-pub struct DLTensor {
-    pub(crate) data: *mut c_void,
-    pub(crate) device: Device,
-    pub(crate) ndim: i32,
-    pub(crate) dtype: DataType,
-    pub(crate) shape: *const i64,
-    /// In elements. Null means compact and row-major.
-    pub(crate) strides: *const i64,
-    pub(crate) byte_offset: u64,
+impl From<Device> for DLDevice {
+    #[inline]
+    fn from(device: Device) -> Self {
+        Self { device_type: device.kind().code() as _, device_id: device.index() as i32 }
+    }
 }
 
-#[derive(Debug)]
-#[repr(C)]
-pub struct DLManagedTensor {
-    pub(crate) tensor: DLTensor,
-    pub(crate) manager: *mut c_void,
-    pub(crate) deleter: Option<unsafe extern "C" fn(*mut Self)>,
+impl From<DLDevice> for Device {
+    #[inline]
+    fn from(device: DLDevice) -> Self {
+        Self::from_c(device.device_type as i32, device.device_id)
+    }
 }
 
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub(crate) struct Version {
-    pub(crate) major: u32,
-    pub(crate) minor: u32,
+impl From<DataType> for DLDataType {
+    #[inline]
+    fn from(dtype: DataType) -> Self {
+        Self { code: dtype.code(), bits: dtype.bits(), lanes: dtype.lanes() }
+    }
 }
 
-#[derive(Debug)]
-#[repr(C)]
-pub struct DLManagedTensorVersioned {
-    pub(crate) version: Version,
-    pub(crate) manager: *mut c_void,
-    pub(crate) deleter: Option<unsafe extern "C" fn(*mut Self)>,
-    pub(crate) flags: u64,
-    pub(crate) tensor: DLTensor,
+impl TryFrom<DLDataType> for DataType {
+    type Error = Error;
+
+    fn try_from(dtype: DLDataType) -> Result<Self> {
+        Self::new(dtype.code, dtype.bits, dtype.lanes)
+    }
 }
 
-const _: () = {
-    assert!(size_of::<DLTensor>() == 48 && offset_of!(DLTensor, dtype) == 20);
-    assert!(size_of::<DLManagedTensor>() == 64);
-    assert!(offset_of!(DLManagedTensorVersioned, tensor) == 32);
-};
+/// A `DLTensor` in this crate's terms.
+pub(crate) trait Description {
+    fn device(&self) -> Device;
+    /// As stated, which may be invalid, or in classic TVM's codes.
+    fn dtype(&self) -> DataType;
+    fn with_dtype(&self, dtype: DataType) -> Self;
+    /// Whether every field is the same.
+    fn is_identical(&self, other: &Self) -> bool;
+}
+
+impl Description for DLTensor {
+    #[inline(always)]
+    fn device(&self) -> Device {
+        self.device.into()
+    }
+
+    #[inline(always)]
+    fn dtype(&self) -> DataType {
+        DataType::unchecked(self.dtype.code, self.dtype.bits, self.dtype.lanes)
+    }
+
+    #[inline(always)]
+    fn with_dtype(&self, dtype: DataType) -> Self {
+        Self { dtype: dtype.into(), ..*self }
+    }
+
+    #[inline]
+    fn is_identical(&self, other: &Self) -> bool {
+        let fields = |of: &Self| {
+            (of.data, of.device(), of.ndim, of.dtype(), of.shape, of.strides, of.byte_offset)
+        };
+        fields(self) == fields(other)
+    }
+}

@@ -1,6 +1,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use dlpack_rs::ffi::DLDataTypeCode as dl;
+
 use super::{Error, Result, ensure, error};
 
 /// The type of a tensor's elements, with DLPack's layout and codes.
@@ -48,33 +50,33 @@ const CODES: [(&str, Option<u8>); 19] = [
 macro_rules! scalar_types {
     ($($name:ident = $text:literal ($code:expr, $bits:expr);)*) => {$(
         #[doc = concat!("`", $text, "`")]
-        pub const $name: Self = Self::unchecked($code, $bits, 1);
+        pub const $name: Self = Self::unchecked($code as u8, $bits, 1);
     )*};
 }
 
 impl DataType {
-    pub(crate) const CODE_INT: u8 = 0;
-    pub(crate) const CODE_UINT: u8 = 1;
-    pub(crate) const CODE_HANDLE: u8 = 3;
-    pub(crate) const CODE_BOOL: u8 = 6;
+    pub(crate) const CODE_INT: u8 = dl::kDLInt as u8;
+    pub(crate) const CODE_UINT: u8 = dl::kDLUInt as u8;
+    pub(crate) const CODE_HANDLE: u8 = dl::kDLOpaqueHandle as u8;
+    pub(crate) const CODE_BOOL: u8 = dl::kDLBool as u8;
 
     scalar_types! {
-        I8 = "int8" (0, 8);
-        I16 = "int16" (0, 16);
-        I32 = "int32" (0, 32);
-        I64 = "int64" (0, 64);
-        U8 = "uint8" (1, 8);
-        U16 = "uint16" (1, 16);
-        U32 = "uint32" (1, 32);
-        U64 = "uint64" (1, 64);
-        F16 = "float16" (2, 16);
-        F32 = "float32" (2, 32);
-        F64 = "float64" (2, 64);
-        HANDLE = "handle" (3, 64);
-        BF16 = "bfloat16" (4, 16);
-        COMPLEX64 = "complex64" (5, 64);
-        COMPLEX128 = "complex128" (5, 128);
-        BOOL = "bool" (6, 8);
+        I8 = "int8" (dl::kDLInt, 8);
+        I16 = "int16" (dl::kDLInt, 16);
+        I32 = "int32" (dl::kDLInt, 32);
+        I64 = "int64" (dl::kDLInt, 64);
+        U8 = "uint8" (dl::kDLUInt, 8);
+        U16 = "uint16" (dl::kDLUInt, 16);
+        U32 = "uint32" (dl::kDLUInt, 32);
+        U64 = "uint64" (dl::kDLUInt, 64);
+        F16 = "float16" (dl::kDLFloat, 16);
+        F32 = "float32" (dl::kDLFloat, 32);
+        F64 = "float64" (dl::kDLFloat, 64);
+        HANDLE = "handle" (dl::kDLOpaqueHandle, 64);
+        BF16 = "bfloat16" (dl::kDLBfloat, 16);
+        COMPLEX64 = "complex64" (dl::kDLComplex, 64);
+        COMPLEX128 = "complex128" (dl::kDLComplex, 128);
+        BOOL = "bool" (dl::kDLBool, 8);
     }
 
     /// TVM's "any type", which no tensor has.
@@ -112,7 +114,11 @@ impl DataType {
     }
 
     /// Codes that classic TVM gave its narrow floats, before DLPack gave them to other types.
-    const CLASSIC_CODES: [(u8, u8); 3] = [(6, 10), (7, 12), (8, 17)];
+    const CLASSIC_CODES: [(u8, u8); 3] = [
+        (6, dl::kDLFloat8_e4m3fn as u8),
+        (7, dl::kDLFloat8_e5m2 as u8),
+        (8, dl::kDLFloat4_e2m1fn as u8),
+    ];
 
     /// The type that classic TVM means by these numbers.
     #[inline]
@@ -179,10 +185,10 @@ impl DataType {
 
     /// The width that a bare name such as `float` implies.
     fn default_bits(code: u8) -> u8 {
-        match code {
-            Self::CODE_HANDLE | 5 => 64,
-            4 => 16,
-            Self::CODE_BOOL => 8,
+        match dl::Type::from(code) {
+            dl::kDLOpaqueHandle | dl::kDLComplex => 64,
+            dl::kDLBfloat => 16,
+            dl::kDLBool => 8,
             _ => CODES[usize::from(code)].1.unwrap_or(32),
         }
     }

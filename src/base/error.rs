@@ -140,8 +140,18 @@ impl StdError for Error {
 
 impl From<io::Error> for Error {
     fn from(source: io::Error) -> Self {
-        Self::new(ErrorKind::IO, source.to_string()).with_source(source)
+        let remedy = if is_out_of_descriptors(&source) { NO_DESCRIPTORS } else { "" };
+        Self::new(ErrorKind::IO, format!("{remedy}{source}")).with_source(source)
     }
+}
+
+pub(crate) const NO_DESCRIPTORS: &str =
+    "no file descriptor is left; close some files, or raise `ulimit -n`: ";
+
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    // `ENFILE` and `EMFILE`. Libraries wrap them, which hides the number and keeps the text.
+    cfg!(unix)
+        && ["(os error 23)", "(os error 24)"].iter().any(|code| error.to_string().contains(code))
 }
 
 /// Names the operation in a failed result.

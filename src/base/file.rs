@@ -1,12 +1,13 @@
-//! Opening, replacing and parsing files, with the checks that all formats share.
+//! Opening, watching and replacing files, with the checks that all formats share.
 
 use std::fs::{self, File};
-use std::io::{BufWriter, Read, Write};
+use std::hash::{BuildHasher, Hasher};
+use std::io::{self, BufWriter, Read, Seek, Write};
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
-use serde_json::Value as Json;
-
-use super::{Result, ensure, error, limits};
+use super::hash::Seeded;
+use super::{Result, ensure};
 
 /// Opens a regular file and gives its length. Opening a pipe could block for ever.
 pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
@@ -29,86 +30,107 @@ pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<
     if let Some(old) = existing {
         temporary.as_file().set_permissions(old.permissions())?;
     }
-    let mut writer = BufWriter::new(temporary.as_file());
+    let mut writer = BufWriter::new(WithinLimit { file: temporary.as_file(), written: 0 });
     write(&mut writer)?;
-    writer.into_inner().map_err(|error| error.into_error())?.sync_all()?;
+    writer.into_inner().map_err(|error| error.into_error())?.file.sync_all()?;
     temporary.persist(&path).map_err(|error| error.error)?;
     Ok(())
 }
 
-pub(crate) fn read_json(path: &Path) -> Result<Json> {
-    let mut text = Vec::new();
-    open(path)?.0.take(limits::JSON_BYTES + 1).read_to_end(&mut text)?;
-    parse_json(&text)
-}
-
-/// Bounds what parsing will allocate. Punctuation inside strings counts too.
-pub(crate) fn check_json_size(text: &[u8]) -> Result<()> {
-    let count = |marks: &[u8]| text.iter().filter(|byte| marks.contains(byte)).count();
-    let within = |found: usize, limit: usize, what| {
-        ensure!(found <= limit, VALUE, "expected at most {limit} {what} of JSON, got {found}");
-        Ok(())
-    };
-    within(text.len(), limits::JSON_BYTES as usize, "bytes")?;
-    if text.len() > limits::JSON_OBJECTS {
-        within(count(b"{"), limits::JSON_OBJECTS, "objects")?;
-        within(count(b"[,:"), limits::JSON_ITEMS, "keys and values")?;
+/// Fails if the process may not write a file of `len` bytes. Trying would end it with `SIGXFSZ`.
+pub(crate) fn expect_size_allowed(len: u64) -> io::Result<()> {
+    #[cfg(unix)]
+    {
+        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+        // SAFETY: the call only fills in the local structure.
+        unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &raw mut limit) };
+        if len > limit.rlim_cur {
+            let message = format!(
+                "a file of {len} bytes is over the limit of {} (`ulimit -f`)",
+                limit.rlim_cur
+            );
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
+        }
     }
+    let _ = len;
     Ok(())
 }
 
-pub(crate) fn parse_json(text: &[u8]) -> Result<Json> {
-    check_json_size(text)?;
-    serde_json::from_slice(text.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(text))
-        .map_err(|cause| error!(VALUE, "invalid JSON: {cause}"))
+struct WithinLimit<'a> {
+    file: &'a File,
+    written: u64,
 }
 
-/// Typed access to JSON, with errors that name the field.
-pub(crate) trait JsonExt {
-    fn field(&self, name: &str) -> Result<&Json>;
-    fn list(&self, what: &str) -> Result<&[Json]>;
-    fn text(&self, what: &str) -> Result<&str>;
-    fn size(&self, what: &str) -> Result<usize>;
-
-    fn sizes(&self, what: &str) -> Result<Vec<usize>> {
-        self.list(what)?.iter().map(|item| item.size(what)).collect()
+impl Write for WithinLimit<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        expect_size_allowed(self.written + bytes.len() as u64)?;
+        self.file.write(bytes).inspect(|count| self.written += *count as u64)
     }
 
-    fn list_at(&self, name: &str) -> Result<&[Json]> {
-        self.field(name)?.list(name)
-    }
-
-    fn text_at(&self, name: &str) -> Result<&str> {
-        self.field(name)?.text(name)
-    }
-
-    fn size_at(&self, name: &str) -> Result<usize> {
-        self.field(name)?.size(name)
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
-impl JsonExt for Json {
-    fn field(&self, name: &str) -> Result<&Json> {
-        self.get(name).ok_or_else(|| error!(VALUE, "the field `{name}` is missing"))
+/// A file's size and time, which every write changes sooner or later.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Stamp(u64, Option<SystemTime>);
+
+impl Stamp {
+    pub(crate) fn of(metadata: &fs::Metadata) -> Self {
+        Self(metadata.len(), metadata.modified().ok())
     }
 
-    fn list(&self, what: &str) -> Result<&[Json]> {
-        self.as_array().map(Vec::as_slice).ok_or_else(|| mismatch(what, "a list", self))
-    }
-
-    fn text(&self, what: &str) -> Result<&str> {
-        let text = self.as_str().ok_or_else(|| mismatch(what, "a string", self))?;
-        let (len, limit) = (text.len(), limits::NAME_BYTES);
-        ensure!(len <= limit, VALUE, "expected at most {limit} bytes for `{what}`, got {len}");
-        Ok(text)
-    }
-
-    fn size(&self, what: &str) -> Result<usize> {
-        let size = self.as_u64().map(|size| size as usize);
-        size.ok_or_else(|| mismatch(what, "a non-negative integer", self))
+    /// Whether a write could still change the file and leave the stamp as it is: one in the same tick
+    /// of the clock, or a single long one that is under way.
+    fn is_unsettled(self) -> bool {
+        let Self(len, Some(modified)) = self else { return false };
+        let in_whole_seconds = modified
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .is_ok_and(|time| time.subsec_nanos() == 0);
+        let tick = Duration::from_millis(if in_whole_seconds { 2000 } else { 20 });
+        modified.elapsed().is_ok_and(|age| age < tick + Duration::from_nanos(len.saturating_mul(2)))
     }
 }
 
-fn mismatch(what: &str, expected: &str, found: &Json) -> super::Error {
-    error!(VALUE, "expected {expected} for `{what}`, got {:.60}", found.to_string())
+/// Notices a write to a file while it is being read. Both methods rewind the file.
+pub(crate) struct Watch {
+    pub(crate) stamp: Stamp,
+    /// Only a file that was written a moment ago has its content compared.
+    digest: Option<(Seeded, u64)>,
+}
+
+impl Watch {
+    pub(crate) fn start(file: &File) -> Result<Self> {
+        let stamp = Stamp::of(&file.metadata()?);
+        let seed = stamp.is_unsettled().then(Seeded::default);
+        let digest = seed.map(|seed| digest(file, stamp, &seed).map(|digest| (seed, digest)));
+        Ok(Self { stamp, digest: digest.transpose()? })
+    }
+
+    pub(crate) fn expect_unchanged(&self, file: &File) -> Result<()> {
+        let is_same =
+            |(seed, before): &(Seeded, u64)| Ok(digest(file, self.stamp, seed)? == *before);
+        let same_content: Result<bool> = self.digest.as_ref().map_or(Ok(true), is_same);
+        expect_same(same_content? && Stamp::of(&file.metadata()?) == self.stamp)
+    }
+}
+
+pub(crate) fn expect_same(is_same: bool) -> Result<()> {
+    ensure!(is_same, IO, "the file changed while it was being read; load it once it is complete");
+    Ok(())
+}
+
+fn digest(mut file: &File, Stamp(len, _): Stamp, seed: &Seeded) -> Result<u64> {
+    const PIECE: u64 = 1 << 16;
+    let (mut hasher, mut piece) =
+        (seed.build_hasher(), Vec::with_capacity(PIECE.min(len) as usize));
+    file.rewind()?;
+    for _ in 0..len.div_ceil(PIECE) {
+        piece.clear();
+        file.take(PIECE).read_to_end(&mut piece)?;
+        hasher.write(&piece);
+    }
+    file.rewind()?;
+    Ok(hasher.finish())
 }

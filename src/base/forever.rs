@@ -1,16 +1,17 @@
 //! Allocations that native code may use for the rest of the process's life.
 
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::Ordering;
 
-struct Link {
+use crate::process::base::KEPT;
+
+pub(crate) struct Link {
     _kept: *const (),
     next: *mut Link,
 }
 
 /// Leaks `value`, but keeps it reachable, so that a user's leak checker does not report it.
 pub(crate) fn forever<T: ?Sized>(value: Box<T>) -> &'static mut T {
-    static KEPT: AtomicPtr<Link> = AtomicPtr::new(ptr::null_mut());
     let value = Box::leak(value);
     let link =
         Box::leak(Box::new(Link { _kept: ptr::from_mut(value).cast(), next: ptr::null_mut() }));

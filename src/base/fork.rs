@@ -1,28 +1,22 @@
 //! Keeps process-wide state usable in the child of a `fork`.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 
-use super::lock::{Flag, Lock};
+use super::lock::Flag;
+use crate::process::base::{ENROLLED_LOCKS, FORK_GENERATION};
 
-static FLAGS: Lock<Vec<&'static Flag>> = Lock::new(Vec::new());
-static GENERATION: AtomicU32 = AtomicU32::new(0);
-
-/// Differs between a parent and its child, once any [`Lock`] has been used.
+/// Differs between a parent and its child, once any [`Lock`](super::Lock) has been used.
 #[inline]
 pub(crate) fn generation() -> u32 {
-    GENERATION.load(Ordering::Relaxed)
-}
-
-pub(super) fn watch() {
-    #[cfg(unix)]
-    handlers::install();
+    FORK_GENERATION.load(Ordering::Relaxed)
 }
 
 /// Makes every later `fork` wait for `flag`, so that the child finds it free.
 #[cold]
 pub(super) fn enrol(flag: &'static Flag) {
-    watch();
-    let mut flags = FLAGS.lock_unenrolled();
+    #[cfg(unix)]
+    handlers::install();
+    let mut flags = ENROLLED_LOCKS.lock_unenrolled();
     if !flag.enrolled.load(Ordering::Relaxed) {
         flags.push(flag);
         flag.enrolled.store(true, Ordering::Release);
@@ -31,33 +25,40 @@ pub(super) fn enrol(flag: &'static Flag) {
 
 #[cfg(unix)]
 mod handlers {
-    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::cell::Cell;
+    use std::sync::atomic::Ordering;
 
-    use super::{FLAGS, GENERATION};
+    use crate::process::base::{ENROLLED_LOCKS, FORK_GENERATION, WATCHING_FORKS};
 
+    // Threads that start together each install the handlers, so only the first call of each acts.
+    thread_local!(static HOLDS_LOCKS: Cell<bool> = const { Cell::new(false) });
+
+    /// Returns once the handlers are in place, without waiting for a thread that a fork could lose.
     pub(super) fn install() {
-        // Not a `Once`: a child forked in the middle of one would wait for ever.
-        static INSTALLED: AtomicBool = AtomicBool::new(false);
-        if !INSTALLED.swap(true, Ordering::AcqRel) {
+        WATCHING_FORKS.get_or_init(|| {
             // SAFETY: the handlers only touch atomics and the list that they lock.
-            unsafe { libc::pthread_atfork(Some(before), Some(after), Some(in_child)) };
-        }
+            unsafe { libc::pthread_atfork(Some(before), Some(after), Some(in_child)) == 0 }
+        });
     }
 
     extern "C" fn before() {
-        let flags = FLAGS.lock_unenrolled();
-        flags.iter().for_each(|flag| flag.acquire());
-        std::mem::forget(flags);
+        if !HOLDS_LOCKS.replace(true) {
+            let flags = ENROLLED_LOCKS.lock_unenrolled();
+            flags.iter().for_each(|flag| flag.acquire());
+            std::mem::forget(flags);
+        }
     }
 
     extern "C" fn after() {
-        // SAFETY: `before` ran on this thread and forgot its guard.
-        let flags = unsafe { FLAGS.resume() };
-        flags.iter().for_each(|flag| flag.release());
+        if HOLDS_LOCKS.replace(false) {
+            // SAFETY: the flag shows that `before` ran on this thread and forgot its guard.
+            let flags = unsafe { ENROLLED_LOCKS.resume() };
+            flags.iter().for_each(|flag| flag.release());
+        }
     }
 
     extern "C" fn in_child() {
-        GENERATION.fetch_add(1, Ordering::Relaxed);
+        FORK_GENERATION.fetch_add(1, Ordering::Relaxed);
         after();
     }
 }

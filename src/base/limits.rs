@@ -1,5 +1,7 @@
 //! Bounds on input, all far above real use. `docs/reliability.md` lists them.
 
+use super::{Result, ensure};
+
 /// Axes of a tensor; NumPy has the same limit.
 pub(crate) const RANK: usize = 64;
 /// Depth of nested tuples in a call, and of a module's import tree.
@@ -10,7 +12,7 @@ pub(crate) const TUPLE_ITEMS: usize = 1 << 24;
 pub(crate) const NAME_BYTES: usize = 1 << 16;
 /// Bytes in a JSON document.
 pub(crate) const JSON_BYTES: u64 = 256 << 20;
-/// Objects in a JSON document, each of which takes about 700 bytes once parsed.
+/// Objects in a JSON document.
 pub(crate) const JSON_OBJECTS: usize = 1 << 19;
 /// Keys and values in a JSON document.
 pub(crate) const JSON_ITEMS: usize = 1 << 22;
@@ -26,3 +28,9 @@ pub(crate) const CALL_DEPTH: usize = 100_000;
 pub(crate) const THREADS: usize = 1024;
 /// Tasks in one parallel launch.
 pub(crate) const TASKS: usize = 1 << 20;
+
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    let len = name.len();
+    ensure!(len <= NAME_BYTES, VALUE, "expected a name of at most {NAME_BYTES} bytes, got {len}");
+    Ok(())
+}

@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{hint, thread};
 
 use super::fork;
+use crate::process::base::FORK_GATE;
 
 /// Locks a standard mutex. Nothing here leaves data half-changed when it panics.
 pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -14,32 +15,43 @@ pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Locks one object's mutex so that `fork` never finds it held. [`Lock`]'s rules bind `access`.
 pub(crate) fn between_forks<T, R>(mutex: &Mutex<T>, access: impl FnOnce(&mut T) -> R) -> R {
-    static NO_FORK: Lock<()> = Lock::new(());
-    let _no_fork = NO_FORK.lock();
+    let _gate = FORK_GATE.lock();
     access(&mut locked(mutex))
 }
 
-/// Lets threads do something slow one at a time. A forked child finds it free.
+/// Waits a little, and longer in each round.
+#[cold]
+pub(super) fn back_off(round: &mut u32) {
+    match *round {
+        0..8 => (0..8 << *round).for_each(|_| hint::spin_loop()),
+        8..24 => thread::yield_now(),
+        _ => thread::sleep(Duration::from_micros(100)),
+    }
+    *round = round.saturating_add(1);
+}
+
+/// Lets threads do something slow one at a time.
+///
+/// It holds its owner's process id, so `fork` need not wait for it, and a child finds it free.
 pub(crate) struct SlowLock(AtomicU32);
 
-pub(crate) struct SlowLockGuard(&'static SlowLock);
+pub(crate) struct SlowLockGuard<'a>(&'a SlowLock);
 
 impl SlowLock {
     pub(crate) const fn new() -> Self {
         Self(AtomicU32::new(0))
     }
 
-    pub(crate) fn take(&'static self) -> SlowLockGuard {
-        fork::watch();
-        let this_process = fork::generation() + 1;
+    pub(crate) fn lock(&self) -> SlowLockGuard<'_> {
+        let (this_process, mut round) = (std::process::id(), 0);
         while self.0.swap(this_process, Ordering::Acquire) == this_process {
-            thread::sleep(Duration::from_micros(100));
+            back_off(&mut round);
         }
         SlowLockGuard(self)
     }
 }
 
-impl Drop for SlowLockGuard {
+impl Drop for SlowLockGuard<'_> {
     fn drop(&mut self) {
         self.0.0.store(0, Ordering::Release);
     }
@@ -99,7 +111,7 @@ impl<T> Drop for LockGuard<T> {
 }
 
 /// The state of a [`Lock`]. It keeps no list of waiters, so any thread can release it.
-pub(super) struct Flag {
+pub(crate) struct Flag {
     held: AtomicBool,
     pub(super) enrolled: AtomicBool,
 }
@@ -120,12 +132,7 @@ impl Flag {
     fn acquire_contended(&self) {
         let mut round = 0u32;
         while self.held.load(Ordering::Relaxed) || self.held.swap(true, Ordering::Acquire) {
-            match round {
-                0..8 => (0..8 << round).for_each(|_| hint::spin_loop()),
-                8..24 => thread::yield_now(),
-                _ => thread::sleep(Duration::from_micros(100)),
-            }
-            round = round.saturating_add(1);
+            back_off(&mut round);
         }
     }
 

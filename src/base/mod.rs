@@ -1,26 +1,38 @@
 //! Plain data and small utilities that every other layer uses.
 
 mod device;
-pub(crate) mod dlpack;
+mod dlpack;
 mod dtype;
 mod element;
 mod error;
 pub(crate) mod file;
 mod forever;
 pub(crate) mod fork;
+mod hash;
+pub(crate) mod json;
 pub(crate) mod limits;
 mod lock;
+pub(crate) mod mistaken;
+mod once;
 pub(crate) mod pages;
 mod reader;
+mod table;
+mod thread_slot;
+mod warning;
 
 pub use device::{Device, DeviceKind};
+pub(crate) use dlpack::Description;
 pub use dtype::DataType;
 pub use element::Element;
 pub(crate) use error::{Context, catch_panic, ensure, error, fail};
 pub use error::{Error, ErrorKind, Result};
-pub(crate) use forever::forever;
-pub(crate) use lock::{Lock, LockGuard, SlowLock, between_forks, locked};
+#[cfg(target_os = "linux")]
+pub(crate) use error::{NO_DESCRIPTORS, is_out_of_descriptors};
+pub(crate) use forever::{Link, forever};
+pub(crate) use hash::{FastMap, FastSet};
+pub(crate) use lock::{Flag, Lock, LockGuard, SlowLock, between_forks, locked};
+pub(crate) use once::Once;
 pub(crate) use reader::Reader;
-
-/// A map with a fast hasher that is seeded against collision attacks.
-pub(crate) type FastMap<K, V> = foldhash::HashMap<K, V>;
+pub(crate) use table::Table;
+pub(crate) use thread_slot::{THREAD_SLOTS, thread_slot};
+pub(crate) use warning::warn_user;

@@ -66,6 +66,11 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
+    /// The bytes that remain, for a decoder that is not ours.
+    pub(crate) fn stream(&mut self) -> impl Read {
+        Remaining(self)
+    }
+
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
         let mut bytes = [0; N];
         self.fill(&mut bytes)?;
@@ -147,5 +152,16 @@ impl<'a> Reader<'a> {
         self.skip(self.remaining())?;
         self.end = outer_end;
         Ok(value)
+    }
+}
+
+struct Remaining<'r, 'a>(&'r mut Reader<'a>);
+
+impl Read for Remaining<'_, '_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let remaining = self.0.remaining();
+        let count = self.0.source.take(remaining).read(buffer)?;
+        self.0.offset += count as u64;
+        Ok(count)
     }
 }

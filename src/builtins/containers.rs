@@ -1,139 +1,116 @@
 //! How front ends build and read containers: `runtime.*` for classic ones, `ffi.*` for later ones.
 
-use super::Entry;
 use crate::abi::classic::ClassicObject;
 use crate::base::{Context, Reader, Result, ensure, error, file};
-use crate::function::CallArgs;
-use crate::object::{Value, ValueKind, ValueRef};
+use crate::function::Rest;
+use crate::function::registry::BuiltIns;
+use crate::object::{Extents, Value, ValueKind, ValueRef};
 use crate::tensor::Tensor;
 use crate::weights::{Weights, params};
 
-pub(super) const SAFE: &[Entry] = &[
-    ("runtime.String", |args| ClassicObject::string_object(Value::from_text_bytes(args.get(0)?))),
-    ("runtime.GetFFIString", |args| args.get(0).map(Value::from_text_bytes)),
-    ("ffi.String", |args| args.get(0).map(Value::from_text_bytes)),
-    ("ffi.Bytes", |args| args.get(0).map(Value::from_bytes)),
-    ("runtime.ShapeTuple", shape),
-    ("ffi.Shape", shape),
-    ("runtime.GetShapeTupleSize", |args| Value::new(args.extents(0)?.len())),
-    ("runtime.GetShapeTupleElem", shape_item),
-    ("runtime.Array", array),
-    ("ffi.Array", array),
-    ("runtime.ArraySize", array_size),
-    ("ffi.ArraySize", array_size),
-    ("runtime.ArrayGetItem", |args| array_item(args).and_then(as_classic_object)),
-    ("ffi.ArrayGetItem", array_item),
-    ("runtime.Map", map),
-    ("ffi.Map", map),
-    ("runtime.MapSize", map_size),
-    ("ffi.MapSize", map_size),
-    ("runtime.MapCount", map_count),
-    ("ffi.MapCount", map_count),
-    ("runtime.MapGetItem", |args| map_item(args).and_then(as_classic_object)),
-    ("ffi.MapGetItem", map_item),
-    ("runtime.MapItems", map_items),
-    ("runtime.LoadParams", |args| {
-        params_map(Reader::decode(args.get(0)?, params::read).context(|| args.name)?)
-    }),
-    ("runtime.LoadParamsFromFile", load_params_file),
-    ("runtime.SaveParams", save_params),
-    ("runtime.SaveParamsToFile", save_params_file),
-];
+pub(super) fn add(built_ins: &mut BuiltIns) {
+    built_ins.add("runtime.String", |text: &[u8]| as_classic_object(Value::from_text_bytes(text)));
+    built_ins.add("runtime.GetFFIString", Value::from_text_bytes);
+    built_ins.add("ffi.String", Value::from_text_bytes);
+    built_ins.add("ffi.Bytes", Value::from_bytes);
+    built_ins.add("runtime.ShapeTuple", shape);
+    built_ins.add("ffi.Shape", shape);
+    built_ins.add("runtime.GetShapeTupleSize", |shape: Extents<'_>| shape.0.len());
+    built_ins.add("runtime.GetShapeTupleElem", shape_item);
+    built_ins.add("runtime.Array", array);
+    built_ins.add("ffi.Array", array);
+    built_ins.add("runtime.ArraySize", <[Value]>::len);
+    built_ins.add("ffi.ArraySize", <[Value]>::len);
+    built_ins.add("runtime.ArrayGetItem", |array: ValueRef<'_>, index: i64| {
+        array_item(array, index).and_then(as_classic_object)
+    });
+    built_ins.add("ffi.ArrayGetItem", array_item);
+    built_ins.add("runtime.Map", map);
+    built_ins.add("ffi.Map", map);
+    built_ins.add("runtime.MapSize", map_size);
+    built_ins.add("ffi.MapSize", map_size);
+    built_ins.add("runtime.MapCount", map_count);
+    built_ins.add("ffi.MapCount", map_count);
+    built_ins.add("runtime.MapGetItem", |map: ValueRef<'_>, key: ValueRef<'_>| {
+        map_item(map, key).and_then(as_classic_object)
+    });
+    built_ins.add("ffi.MapGetItem", map_item);
+    built_ins.add("runtime.MapItems", map_items);
+    built_ins.add("runtime.LoadParams", load_params);
+    built_ins.add("runtime.LoadParamsFromFile", load_params_file);
+    built_ins.add("runtime.SaveParams", save_params);
+    built_ins.add("runtime.SaveParamsToFile", save_params_file);
+}
 
 /// Classic containers hold only objects, so their clients expect a string as one.
 fn as_classic_object(value: Value) -> Result<Value> {
     if value.kind() == ValueKind::String { ClassicObject::string_object(value) } else { Ok(value) }
 }
 
-fn shape(args: CallArgs<'_>) -> Result<Value> {
-    Ok(Value::shape(&(0..args.len()).map(|at| args.get(at)).collect::<Result<Vec<_>>>()?))
+fn shape(extents: Rest<'_>) -> Result<Value> {
+    Ok(Value::shape(&extents.each().collect::<Result<Vec<_>>>()?))
 }
 
-fn shape_item(args: CallArgs<'_>) -> Result<Value> {
-    let (extents, index) = (args.extents(0)?, args.get::<i64>(1)?);
-    let extent = extents.get(index as usize).copied().map(Value::int);
-    extent.ok_or_else(|| {
-        args.at_fault(1, error!(INDEX, "expected an index below {}, got {index}", extents.len()))
-    })
+fn shape_item(Extents(extents): Extents<'_>, index: i64) -> Result<i64> {
+    let extent = extents.get(index as usize).copied();
+    extent.ok_or_else(|| error!(INDEX, "expected an index below {}, got {index}", extents.len()))
 }
 
-fn array(args: CallArgs<'_>) -> Result<Value> {
-    Value::array((0..args.len()).map(|at| args.get(at)))
+pub(super) fn array(items: Rest<'_>) -> Result<Value> {
+    Value::array(items.each())
 }
 
-fn array_size(args: CallArgs<'_>) -> Result<Value> {
-    Value::new(args.get::<&[Value]>(0)?.len())
+pub(super) fn array_item(array: ValueRef<'_>, index: i64) -> Result<Value> {
+    array.item(index).cloned()
 }
 
-fn array_item(args: CallArgs<'_>) -> Result<Value> {
-    args.at(0)?.item(args.get(1)?).cloned().context(|| args.name)
-}
-
-fn map(args: CallArgs<'_>) -> Result<Value> {
-    let count = args.len();
+fn map(flat: Rest<'_>) -> Result<Value> {
+    let count = flat.len();
     ensure!(
         count.is_multiple_of(2),
         TYPE,
-        "{}: expected keys and values in turn, got {count} arguments",
-        args.name
+        "expected keys and values in turn, got {count} arguments"
     );
-    Value::map((0..count).step_by(2).map(|at| Ok((args.get(at)?, args.get(at + 1)?))))
+    Value::map((0..count).step_by(2).map(|at| Ok((flat.at(at)?, flat.at(at + 1)?))))
 }
 
-fn entries<'a>(args: CallArgs<'a>) -> Result<Vec<(&'a Value, &'a Value)>> {
-    args.at(0).and_then(ValueRef::entries).context(|| args.name)
+fn map_size(map: ValueRef<'_>) -> Result<usize> {
+    map.map_len()
 }
 
-fn map_size(args: CallArgs<'_>) -> Result<Value> {
-    Value::new(entries(args)?.len())
+fn map_count(map: ValueRef<'_>, key: ValueRef<'_>) -> Result<i64> {
+    Ok(map.lookup(&key)?.is_some().into())
 }
 
-fn map_count(args: CallArgs<'_>) -> Result<Value> {
-    Ok(Value::int(args.at(0)?.lookup(args.at(1)?).context(|| args.name)?.is_some().into()))
+fn map_item(map: ValueRef<'_>, key: ValueRef<'_>) -> Result<Value> {
+    map.lookup(&key)?.cloned().ok_or_else(|| error!(KEY, "the map has no key {key:?}"))
 }
 
-fn map_item(args: CallArgs<'_>) -> Result<Value> {
-    let key = args.at(1)?;
-    args.at(0)?
-        .lookup(key)
-        .context(|| args.name)?
-        .cloned()
-        .ok_or_else(|| error!(KEY, "{}: the map has no key {key:?}", args.name))
+fn map_items(map: ValueRef<'_>) -> Result<Value> {
+    Value::array(map.entries()?.into_iter().flat_map(|(key, value)| [key, value]).cloned().map(Ok))
 }
 
-fn map_items(args: CallArgs<'_>) -> Result<Value> {
-    Value::array(entries(args)?.into_iter().flat_map(|(key, value)| [key, value]).cloned().map(Ok))
+fn load_params(bytes: &[u8]) -> Result<Value> {
+    let named = Reader::decode(bytes, params::read)?.into_iter();
+    Value::map(named.map(|(name, tensor)| Ok((Value::new(name)?, tensor.into()))))
 }
 
-fn params_map(named: Vec<(String, Tensor)>) -> Result<Value> {
-    Value::map(named.into_iter().map(|(name, tensor)| Ok((Value::new(name)?, tensor.into()))))
+fn load_params_file(path: &str) -> Result<Value> {
+    let weights = Weights::load(path)?;
+    Value::map(weights.iter().map(|(name, tensor)| Ok((Value::new(name)?, tensor.clone().into()))))
 }
 
-fn load_params_file(args: CallArgs<'_>) -> Result<Value> {
-    params_map(
-        Weights::load(args.get::<&str>(0)?)?
-            .iter()
-            .map(|(name, tensor)| (name.to_owned(), tensor.clone()))
-            .collect(),
-    )
+fn named_tensors(map: ValueRef<'_>) -> Result<Vec<(String, Tensor)>> {
+    map.entries()?.into_iter().map(|(name, tensor)| Ok((name.get()?, tensor.get()?))).collect()
 }
 
-fn named_tensors(args: CallArgs<'_>) -> Result<Vec<(String, Tensor)>> {
-    entries(args)?
-        .into_iter()
-        .map(|(name, tensor)| Ok((name.get()?, tensor.get()?)))
-        .collect::<Result<_>>()
-        .context(|| args.name)
-}
-
-fn save_params(args: CallArgs<'_>) -> Result<Value> {
+fn save_params(map: ValueRef<'_>) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    params::write(&named_tensors(args)?, &mut bytes).map(|()| Value::from_bytes(&bytes))
+    params::write(&named_tensors(map)?, &mut bytes).map(|()| bytes)
 }
 
-fn save_params_file(args: CallArgs<'_>) -> Result<Value> {
-    let (named, path) = (named_tensors(args)?, args.get::<&str>(1)?);
+fn save_params_file(map: ValueRef<'_>, path: &str) -> Result<()> {
+    let named = named_tensors(map)?;
     file::replace(path.as_ref(), |out| params::write(&named, out))
-        .map(super::nothing)
         .context(|| format!("saving weights to {path}"))
 }

@@ -1,65 +1,54 @@
 //! Printing, assertions, and callbacks that a model makes by name.
 
-use std::collections::BTreeMap;
 use std::io::Write;
 
-use super::{Entry, nothing, vm};
-use crate::base::{Context, Lock, Result, error, limits};
-use crate::function::{CallArgs, Function, registry};
+use super::vm;
+use crate::base::{Context, Result, error, limits};
+use crate::function::registry::{self, BuiltIns};
+use crate::function::{Function, Rest};
 use crate::object::{Value, ValueKind, ValueRef};
+use crate::process::builtins::CALLBACKS;
 use crate::tensor::TensorRef;
 
-pub(super) const SAFE: &[Entry] = &[
-    ("relax.run.print", |args| {
-        Ok(writeln!(std::io::stdout(), "{}", format(args, 0, " ")?).map(nothing)?)
-    }),
-    ("relax.run.assert_op", assert_op),
-    ("vm.builtin.debug_print", |args| {
-        let (line, tensor) = (args.get::<&str>(0)?, args.get::<TensorRef<'_>>(1)?);
-        Ok(writeln!(
-            std::io::stdout(),
-            "{line}: shape = {:?}, dtype = {}, data =\n{tensor}",
-            tensor.shape(),
-            tensor.dtype()
-        )
-        .map(nothing)?)
-    }),
-    ("vm.builtin.invoke_debug_func", |args| {
-        registry::get(args.get(1)?).context(|| args.name)?.call_packed(args.rest(2)?).map(nothing)
-    }),
-    ("vm.builtin.register_py_func", register_callback),
-    ("vm.builtin.get_py_func", |args| callback(args.get(0)?).map(Value::from)),
-    ("vm.builtin.call_py_func", call_callback),
-    ("vm.builtin.clear_py_func_registry", |_| {
-        let cleared = std::mem::take(&mut *CALLBACKS.lock());
-        Ok(nothing(cleared))
-    }),
-];
+pub(super) fn add(built_ins: &mut BuiltIns) {
+    built_ins.add("relax.run.print", |template: &str, values: Rest<'_>| {
+        print(&format(template, &values, " ")?)
+    });
+    built_ins.add_verbatim("relax.run.assert_op", assert_op);
+    built_ins.add("vm.builtin.debug_print", |line: &str, tensor: TensorRef<'_>| {
+        let (shape, dtype) = (tensor.shape(), tensor.dtype());
+        print(&format!("{line}: shape = {shape:?}, dtype = {dtype}, data =\n{tensor}"))
+    });
+    built_ins.add_verbatim("vm.builtin.invoke_debug_func", invoke_debug_func);
+    built_ins.add("vm.builtin.register_py_func", |name: String, function: Function| {
+        CALLBACKS.insert(name, function);
+    });
+    built_ins.add("vm.builtin.get_py_func", callback);
+    built_ins.add_verbatim("vm.builtin.call_py_func", |(name, args): (&str, &[Value])| {
+        callback(name)?.call_packed(Value::views(args))
+    });
+    built_ins.add("vm.builtin.clear_py_func_registry", || CALLBACKS.clear());
+}
 
-static CALLBACKS: Lock<BTreeMap<String, Function>> = Lock::new(BTreeMap::new());
+fn print(line: &str) -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "{line}")?)
+}
 
-fn register_callback(args: CallArgs<'_>) -> Result<Value> {
-    let (name, function) = (args.get(0)?, args.get(1)?);
-    let replaced = CALLBACKS.lock().insert(name, function);
-    Ok(nothing(replaced))
+fn invoke_debug_func(_effect: ValueRef<'_>, name: &str, args: Rest<'_>) -> Result<()> {
+    registry::get(name).context(|| "vm.builtin.invoke_debug_func")?.call_packed(&args).map(drop)
 }
 
 fn callback(name: &str) -> Result<Function> {
-    let function = CALLBACKS.lock().get(name).cloned();
-    function
-        .ok_or_else(|| error!(KEY, "`{name}` has not been given to vm.builtin.register_py_func"))
+    let missing = || error!(KEY, "`{name}` has not been given to vm.builtin.register_py_func");
+    CALLBACKS.get(name).ok_or_else(missing)
 }
 
-fn call_callback(args: CallArgs<'_>) -> Result<Value> {
-    let (name, arguments): (&str, &[Value]) = args.get(0)?;
-    callback(name)?.call_packed(Value::views(arguments))
-}
-
-fn assert_op(args: CallArgs<'_>) -> Result<Value> {
-    if vm::condition(args)? {
-        return Ok(Value::NONE);
+fn assert_op(condition: ValueRef<'_>, rest: Rest<'_>) -> Result<()> {
+    if vm::condition(condition).context(|| "relax.run.assert_op")? {
+        return Ok(());
     }
-    let message = format(args, 1, ", ")?;
+    let message = rest.at(0).and_then(|template| format(template, &rest[1..], ", "));
+    let message = message.context(|| "relax.run.assert_op")?;
     Err(error!(ASSERTION, "{}", if message.is_empty() { "Assertion Failed" } else { &message }))
 }
 
@@ -76,14 +65,9 @@ fn render(value: &ValueRef<'_>, depth: usize) -> Result<String> {
     })
 }
 
-/// Fills the template at `position`, in the syntax of Python's `str.format`, with the later arguments.
-fn format(args: CallArgs<'_>, position: usize, separator: &str) -> Result<String> {
-    let mut rest: &str = args.get(position)?;
-    let values = args
-        .rest(position + 1)?
-        .iter()
-        .map(|value| render(value, 0))
-        .collect::<Result<Vec<_>>>()?;
+/// Fills a template in the syntax of Python's `str.format`.
+fn format(mut rest: &str, values: &[ValueRef<'_>], separator: &str) -> Result<String> {
+    let values = values.iter().map(|value| render(value, 0)).collect::<Result<Vec<_>>>()?;
     if rest.is_empty() {
         return Ok(values.join(separator));
     }
@@ -95,12 +79,8 @@ fn format(args: CallArgs<'_>, position: usize, separator: &str) -> Result<String
             (text, rest) = (text + brace, after);
             continue;
         }
-        let unusable = || {
-            args.at_fault(
-                position,
-                error!(VALUE, "cannot fill {:?} from {} values", &rest[start..], values.len()),
-            )
-        };
+        let unusable =
+            || error!(VALUE, "cannot fill {:?} from {} values", &rest[start..], values.len());
         let (field, after) = after.split_once('}').filter(|_| brace == "{").ok_or_else(unusable)?;
         let index = match field.split([':', '!']).next().unwrap_or_default() {
             "" => next.next(),

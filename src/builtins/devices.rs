@@ -1,84 +1,75 @@
 //! Devices, tensors and threads, as front ends and generated code ask for them.
 
-use super::{Entry, nothing};
-use crate::abi::classic::{allocate_array, expect_global_scope};
-use crate::base::{Context, Device, DeviceKind, Result, fail};
+use std::ffi::c_void;
+
+use super::scope::GlobalScope;
+use crate::abi::classic::allocate_array;
+use crate::base::{DataType, Device, DeviceKind, Result, fail};
 use crate::device::{self, DeviceState};
-use crate::function::CallArgs;
+use crate::function::registry::BuiltIns;
+use crate::function::{Omissible, Rest};
 use crate::module::device::select_device;
-use crate::object::{Shape, Value};
+use crate::object::{Shape, Value, ValueRef};
 use crate::parallel;
 use crate::tensor::Tensor;
 
-pub(super) const SAFE: &[Entry] = &[
-    ("__tvm_set_device", |args| {
-        select_device(Device::from_c(args.get(0)?, args.get(1)?)).map(nothing)
-    }),
-    ("runtime.GetDeviceAttr", attribute),
-    ("runtime.RuntimeEnabled", is_enabled),
-    ("runtime.TVMTensorAllocWithScope", |args| {
-        allocate(args, |shape, dtype, device| Tensor::empty(shape, dtype, device))
-    }),
-    ("runtime.TVMArrayCreateView", create_view),
-    ("runtime.TVMTensorCreateView", create_view),
-    ("runtime.NumThreads", |_| Value::new(parallel::thread_count())),
-    ("runtime.config_threadpool", configure_threads),
-];
-
-pub(super) const UNSAFE: &[Entry] = &[("runtime.TVMArrayAllocWithScope", allocate_classic)];
-
-/// Takes a shape, a type, a device and perhaps a scope.
-fn allocate(
-    args: CallArgs<'_>,
-    allocate: fn(&[usize], crate::DataType, Device) -> Result<Tensor>,
-) -> Result<Value> {
-    let (shape, dtype, device) = (args.get::<Shape>(0)?, args.get(1)?, args.get(2)?);
-    expect_global_scope(args.optional(3)?)
-        .and_then(|()| allocate(&shape, dtype, device))
-        .map(Value::from)
-        .context(|| args.name)
+pub(super) fn add(built_ins: &mut BuiltIns) {
+    built_ins.add("__tvm_set_device", |kind: i32, id: i32| select_device(Device::from_c(kind, id)));
+    built_ins.add("runtime.GetDeviceAttr", attribute);
+    built_ins.add("runtime.RuntimeEnabled", is_enabled);
+    built_ins.add("runtime.TVMTensorAllocWithScope", allocate);
+    built_ins.add("runtime.TVMArrayAllocWithScope", allocate_classic);
+    built_ins.add("runtime.TVMArrayCreateView", create_view);
+    built_ins.add("runtime.TVMTensorCreateView", create_view);
+    built_ins.add("runtime.NumThreads", parallel::thread_count);
+    built_ins.add("runtime.config_threadpool", configure_threads);
+    // It follows a pointer.
+    built_ins.restrict_to_native_callers(&["runtime.TVMArrayAllocWithScope"]);
 }
 
-fn allocate_classic(args: CallArgs<'_>) -> Result<Value> {
-    let allocate_as_classic = |shape: &[usize], dtype: crate::DataType, device| {
-        allocate_array(
-            shape,
-            if dtype == crate::DataType::CLASSIC_BOOL { crate::DataType::BOOL } else { dtype },
-            device,
-        )
+fn allocate(
+    shape: Shape,
+    dtype: DataType,
+    device: Device,
+    _: Omissible<GlobalScope>,
+) -> Result<Tensor> {
+    Tensor::empty(shape, dtype, device)
+}
+
+/// Like [`allocate`], except that TVM 0.8 passes the shape as a pointer and a rank.
+fn allocate_classic(args: Rest<'_>) -> Result<Tensor> {
+    let (shape, next) = if args.len() == 5 {
+        let (first, rank) = (args.at::<*mut c_void>(0)?, args.at(1)?);
+        // SAFETY: only native callers reach this, and they pass that many extents.
+        (Shape::new(unsafe { crate::abi::ffi::extents(first.cast(), rank) }?), 2)
+    } else {
+        (args.at(0)?, 1)
     };
-    if args.len() != 5 {
-        return allocate(args, allocate_as_classic);
-    }
-    // TVM 0.8 passes the shape as a pointer and a rank.
-    // SAFETY: native callers pass that many extents.
-    let shape = unsafe {
-        crate::abi::ffi::extents(args.get::<*mut std::ffi::c_void>(0)?.cast(), args.get(1)?)
-    };
-    let shape = Value::new(Shape::new(shape.context(|| args.name)?))?;
-    allocate(
-        CallArgs {
-            values: &[shape.as_ref(), args.values[2], args.values[3], args.values[4]],
-            ..args
-        },
-        allocate_as_classic,
+    let (dtype, device) = (args.at(next)?, args.at(next + 1)?);
+    args.get(next + 2).map(ValueRef::get::<GlobalScope>).transpose()?;
+    allocate_array(
+        &shape,
+        if dtype == DataType::CLASSIC_BOOL { DataType::BOOL } else { dtype },
+        device,
     )
 }
 
-/// Takes a tensor and a shape, and from TVM 0.17 a type and a byte offset.
-fn create_view(args: CallArgs<'_>) -> Result<Value> {
-    let (tensor, shape) = (args.get::<Tensor>(0)?, args.get::<Shape>(1)?);
-    let (dtype, offset) =
-        (args.optional(2)?.unwrap_or(tensor.dtype()), args.optional(3)?.unwrap_or(0));
-    tensor.view(shape, dtype, offset).map(Value::from).context(|| args.name)
+/// TVM 0.17 added the type and the byte offset.
+fn create_view(
+    tensor: Tensor,
+    shape: Shape,
+    dtype: Omissible<DataType>,
+    offset: Omissible<usize>,
+) -> Result<Tensor> {
+    tensor.view(shape, dtype.0.unwrap_or(tensor.dtype()), offset.0.unwrap_or(0))
 }
 
-fn attribute(args: CallArgs<'_>) -> Result<Value> {
-    let (device, kind) = (Device::from_c(args.get(0)?, args.get(1)?), args.get::<i64>(2)?);
+fn attribute(device_type: i32, device_id: i32, kind: i64) -> Result<Value> {
+    let device = Device::from_c(device_type, device_id);
     if kind == 0 {
         return Ok(Value::int(device.exists().into()));
     }
-    let api = &DeviceState::of(device).context(|| args.name)?.api;
+    let api = &DeviceState::of(device)?.api;
     let info = api.info();
     let limit = |limit: usize| Value::new((limit != usize::MAX).then_some(limit));
     match kind {
@@ -99,30 +90,30 @@ fn attribute(args: CallArgs<'_>) -> Result<Value> {
         14 => Value::new(info.total_memory),
         15 => Value::new(api.available_memory()),
         16 => Ok(Value::NONE),
-        _ => fail!(VALUE, "{}: expected an attribute from 0 to 16, got {kind}", args.name),
+        _ => fail!(VALUE, "expected an attribute from 0 to 16, got {kind}"),
     }
 }
 
 /// Whether this build has the back end, whether or not a device is present.
-fn is_enabled(args: CallArgs<'_>) -> Result<Value> {
-    let target: &str = args.get(0)?;
+fn is_enabled(target: &str) -> Result<bool> {
     let kind = match target.split(' ').next().unwrap_or_default() {
         "gpu" | "nvptx" => DeviceKind::CUDA,
         "cl" | "sdaccel" => DeviceKind::OPENCL,
         "mtl" => DeviceKind::METAL,
         // Compilers and remote sessions are not part of this runtime.
-        "llvm" | "stackvm" | "rpc" | "tflite" => return Value::new(false),
-        name => name.parse().context(|| args.name)?,
+        "llvm" | "stackvm" | "rpc" | "tflite" => return Ok(false),
+        name => name.parse()?,
     };
-    Value::new(device::kinds().contains(&kind))
+    Ok(device::kinds().contains(&kind))
 }
 
-/// Takes an affinity mode, a count and perhaps CPUs. Threads are never pinned, so only the count is used.
-fn configure_threads(args: CallArgs<'_>) -> Result<Value> {
-    let listed = args.optional::<&[Value]>(2)?.map(<[_]>::len);
+/// Threads are never pinned, so only the count is used.
+fn configure_threads(
+    _affinity: ValueRef<'_>,
+    count: usize,
+    cpus: Omissible<&[Value]>,
+) -> Result<()> {
     let count =
-        [Some(args.get::<usize>(1)?), listed].into_iter().flatten().find(|count| *count > 0);
+        [Some(count), cpus.0.map(<[_]>::len)].into_iter().flatten().find(|count| *count > 0);
     parallel::set_thread_count(count.unwrap_or_else(parallel::default_thread_count))
-        .map(nothing)
-        .context(|| args.name)
 }

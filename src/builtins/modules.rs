@@ -1,144 +1,107 @@
 //! Modules and the registry, as front ends reach them.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use super::{Entry, nothing};
-use crate::base::{Context, Device, Result, ensure, file};
-use crate::function::{CallArgs, Function, registry};
+use crate::base::{Context, Device, Result, file};
+use crate::function::registry::{self, BuiltIns};
+use crate::function::{Function, Omissible, Rest};
+use crate::loader;
 use crate::model::graph::{self, Graph, GraphModel};
-use crate::module::Generation;
-use crate::module::Module;
-use crate::module::device::formats;
+use crate::module::{Generation, Module};
 use crate::object::{Value, ValueKind};
 
-pub(super) const SAFE: &[Entry] = &[
-    ("runtime.ModuleGetTypeKey", kind),
-    ("ffi.ModuleGetKind", kind),
-    ("runtime.ModuleGetSource", source),
-    ("ffi.ModuleInspectSource", source),
-    ("runtime.ModuleImplementsFunction", implements),
-    ("ffi.ModuleImplementsFunction", implements),
-    ("runtime.ModuleImportsSize", |args| Value::new(args.get::<Module>(0)?.imports().len())),
-    ("runtime.ModuleGetImport", import_at),
-    ("runtime.ModuleSaveToFile", save),
+pub(super) fn add(built_ins: &mut BuiltIns) {
+    built_ins.add("runtime.ModuleGetTypeKey", kind);
+    built_ins.add("ffi.ModuleGetKind", kind);
+    built_ins.add("runtime.ModuleGetSource", source);
+    built_ins.add("ffi.ModuleInspectSource", source);
+    built_ins.add("runtime.ModuleImplementsFunction", implements);
+    built_ins.add("ffi.ModuleImplementsFunction", implements);
+    built_ins.add("runtime.ModuleImportsSize", |module: Module| module.imports().len());
+    built_ins.add("runtime.ModuleGetImport", |module: Module, index: i64| {
+        Value::new(module.imports())?.view().item(index).cloned()
+    });
+    built_ins.add("runtime.ModuleSaveToFile", save);
     // Every module here can run, and none can be embedded in a library again.
-    ("runtime.ModuleGetPropertyMask", |args| args.get::<Module>(0).map(|_| Value::int(0b10))),
-    ("ffi.ModuleGetFunction", |args| Value::new(find(args)?)),
-    ("ffi.ModuleImportModule", |args| args.get::<Module>(0)?.import(&args.get(1)?).map(nothing)),
-    ("ffi.FunctionRemoveGlobal", |args| Value::new(registry::remove(args.get(0)?))),
-    ("ffi.FunctionListGlobalNamesFunctor", list_globals),
-    ("tvm.graph_executor.create", create_graph_executor),
-];
+    built_ins.add("runtime.ModuleGetPropertyMask", |_: Module| 0b10);
+    built_ins.add("ffi.ModuleGetFunction", find);
+    built_ins.add("ffi.ModuleImportModule", |module: Module, other: Module| module.import(&other));
+    built_ins.add("ffi.FunctionRemoveGlobal", registry::remove);
+    built_ins.add("ffi.FunctionListGlobalNamesFunctor", list_globals);
+    built_ins.add("tvm.graph_executor.create", create_graph_executor);
 
-pub(super) const UNSAFE: &[Entry] = &[
-    ("runtime.ModuleLoadFromFile", load),
-    ("ffi.ModuleLoadFromFile", load),
-    ("runtime.SystemLib", |args| system(args, Generation::Classic)),
-    ("ffi.SystemLib", |args| system(args, Generation::Ffi)),
-];
-
-fn kind(args: CallArgs<'_>) -> Result<Value> {
-    Value::new(args.get::<Module>(0)?.kind())
+    built_ins.add_verbatim("runtime.ModuleLoadFromFile", load);
+    built_ins.add_verbatim("ffi.ModuleLoadFromFile", load);
+    built_ins
+        .add("runtime.SystemLib", |prefix: Omissible<&str>| system(prefix, Generation::Classic));
+    built_ins.add("ffi.SystemLib", |prefix: Omissible<&str>| system(prefix, Generation::Ffi));
+    // They load code.
+    built_ins.restrict_to_native_callers(&[
+        "runtime.ModuleLoadFromFile",
+        "ffi.ModuleLoadFromFile",
+        "runtime.SystemLib",
+        "ffi.SystemLib",
+    ]);
 }
 
-fn source(args: CallArgs<'_>) -> Result<Value> {
-    Value::new(args.get::<Module>(0)?.source())
+fn kind(module: Module) -> String {
+    module.kind().to_owned()
+}
+
+fn source(module: Module) -> Result<String> {
+    module.source()
 }
 
 /// Only source can be saved: a library's own file is not kept.
-fn save(args: CallArgs<'_>) -> Result<Value> {
-    let (source, path) =
-        (args.get::<Module>(0)?.source().context(|| args.name)?, args.get::<&str>(1)?);
+fn save(module: Module, path: &str) -> Result<()> {
+    let source = module.source()?;
     file::replace(path.as_ref(), |out| Ok(out.write_all(source.as_bytes())?))
-        .map(nothing)
         .context(|| format!("saving {path}"))
 }
 
-fn find(args: CallArgs<'_>) -> Result<Option<Function>> {
-    args.get::<Module>(0)?.find(args.get(1)?, args.optional(2)?.unwrap_or(false))
+fn find(module: Module, name: &str, in_imports: Omissible<bool>) -> Result<Option<Function>> {
+    module.find(name, in_imports.0.unwrap_or(false))
 }
 
-fn implements(args: CallArgs<'_>) -> Result<Value> {
-    Value::new(find(args)?.is_some())
-}
-
-fn import_at(args: CallArgs<'_>) -> Result<Value> {
-    Value::new(args.get::<Module>(0)?.imports())?
-        .view()
-        .item(args.get(1)?)
-        .cloned()
-        .context(|| args.name)
+fn implements(module: Module, name: &str, in_imports: Omissible<bool>) -> Result<bool> {
+    Ok(find(module, name, in_imports)?.is_some())
 }
 
 /// A function that gives the number of names for -1, and otherwise the name at an index.
-fn list_globals(_: CallArgs<'_>) -> Result<Value> {
+fn list_globals() -> Result<Function> {
     let names = registry::names();
     let (count, names) = (names.len(), Value::new(names)?);
     Ok(Function::new(
         move |index: i64| {
             if index < 0 { Value::new(count) } else { names.view().item(index).cloned() }
         },
-    )
-    .into())
+    ))
 }
 
-/// Takes a path and perhaps a format, which is otherwise the file's extension.
-fn load(args: CallArgs<'_>) -> Result<Value> {
-    #[cfg(unix)]
-    let path: &Path =
-        <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(args.get(0)?).as_ref();
-    #[cfg(not(unix))]
-    let path = Path::new(args.get::<&str>(0)?);
-    let stated = args.optional::<&str>(1)?.filter(|format| !format.is_empty());
-    let format = stated.or_else(|| path.extension()?.to_str()).unwrap_or_default();
-    let registered = ["runtime.module.loadfile_", "ffi.Module.load_from_file."]
-        .iter()
-        .find_map(|prefix| registry::lookup(format!("{prefix}{format}").as_bytes()));
-    if let Some(loader) = registered {
-        return loader.call((args.get::<&str>(0)?, format));
-    } else if formats::target_of(format).is_ok() {
-        return formats::read_file(path, format)
-            .map(Value::from)
-            .context(|| format!("loading {}", path.display()));
-    }
-    let is_library = stated.is_none_or(|format| ["so", "dll", "dylib", "dso"].contains(&format));
-    ensure!(
-        is_library,
-        UNSUPPORTED,
-        "loading {}: no loader knows the format `{format}`",
-        path.display()
-    );
+fn load(path: &[u8], format: Omissible<&str>) -> Result<Module> {
     // SAFETY: only native callers reach this, and they vouch for the library.
-    unsafe { Module::load(path) }.map(Value::from)
+    unsafe { loader::load_any(path, format.0.unwrap_or_default()) }
 }
 
 /// Prefers a library of either generation that has registered under the prefix.
-fn system(args: CallArgs<'_>, generation: Generation) -> Result<Value> {
-    let prefix = args.optional(0)?.unwrap_or_default();
+fn system(prefix: Omissible<&str>, generation: Generation) -> Result<Module> {
+    let prefix = prefix.0.unwrap_or_default();
+    let generation = loader::system_generation(prefix, generation).unwrap_or(generation);
     // SAFETY: only native callers reach this, and they vouch for what is linked in.
-    unsafe {
-        Module::system_of(
-            crate::loader::system_generation(prefix, generation).unwrap_or(generation),
-            prefix,
-        )
-    }
-    .map(Value::from)
+    unsafe { Module::system_of(generation, prefix) }
 }
 
-/// Takes the JSON, the library, perhaps a function that finds linked weights, and then the type
-/// and id of each device.
-fn create_graph_executor(args: CallArgs<'_>) -> Result<Value> {
-    let first = if args.at(2)?.kind() == ValueKind::Int { 2 } else { 3 };
-    let lookup: Option<Function> = if first == 3 { args.get(2)? } else { None };
-    let devices = (first..args.len())
+/// The rest is perhaps a function that finds linked weights, and then each device's type and id.
+fn create_graph_executor(json: &[u8], library: Module, rest: Rest<'_>) -> Result<Module> {
+    let has_lookup = rest.first().is_some_and(|first| first.kind() != ValueKind::Int);
+    let lookup: Option<Function> = if has_lookup { rest.at(0)? } else { None };
+    let devices = (usize::from(has_lookup)..rest.len())
         .step_by(2)
-        .map(|at| Ok(Device::from_c(args.get(at)?, args.get(at + 1)?)))
+        .map(|at| Ok(Device::from_c(rest.at(at)?, rest.at(at + 1)?)))
         .collect::<Result<Vec<_>>>()?;
-    let (json, library) = (args.get(0)?, args.get(1)?);
-    let model = Graph::parse(json).and_then(|graph| match &lookup {
-        Some(lookup) => GraphModel::link_with(Arc::new(graph), &library, &devices, lookup),
-        None => GraphModel::link(Arc::new(graph), &library, &devices),
-    });
-    model.and_then(graph::executor::create).map(Value::from).context(|| args.name)
+    let graph = Arc::new(Graph::parse(json)?);
+    graph::session::create(match &lookup {
+        Some(lookup) => GraphModel::link_with(graph, &library, &devices, lookup),
+        None => GraphModel::link(graph, &library, &devices),
+    }?)
 }

@@ -2,14 +2,17 @@
 
 use std::cmp::Ordering;
 
-use super::Entry;
 use super::sort::resolve_axis;
-use crate::base::{Context, Result};
-use crate::function::CallArgs;
+use crate::base::{Result, error};
+use crate::function::Omissible;
+use crate::function::registry::BuiltIns;
 use crate::object::Value;
 use crate::tensor::{Tensor, TensorRef};
 
-pub(super) const SAFE: &[Entry] = &[("relax.run.unique", unique), ("relax.run.nonzero", nonzero)];
+pub(super) fn add(built_ins: &mut BuiltIns) {
+    built_ins.add("relax.run.unique", unique);
+    built_ins.add("relax.run.nonzero", nonzero);
+}
 
 /// The next kernel expects the result where the input was.
 fn beside(input: TensorRef<'_>, result: Tensor) -> Result<Value> {
@@ -18,9 +21,8 @@ fn beside(input: TensorRef<'_>, result: Tensor) -> Result<Value> {
 }
 
 /// One row of coordinates for each axis.
-fn nonzero(args: CallArgs<'_>) -> Result<Value> {
-    let input: TensorRef<'_> = args.get(0)?;
-    let (_, scalars) = input.decode().context(|| args.name)?;
+fn nonzero(input: TensorRef<'_>) -> Result<Value> {
+    let (_, scalars) = input.decode()?;
     let found: Vec<_> =
         (0..scalars.len()).filter(|position| !scalars[*position].is_zero()).collect();
     let shape = if input.shape().is_empty() { &[1] } else { input.shape() };
@@ -31,16 +33,19 @@ fn nonzero(args: CallArgs<'_>) -> Result<Value> {
     beside(input, Tensor::from_slice(&coordinates.collect::<Vec<_>>(), [shape.len(), found.len()])?)
 }
 
-/// Takes the input, whether to sort, three flags for further results, and perhaps an axis.
-fn unique(args: CallArgs<'_>) -> Result<Value> {
-    let (input, sorted) = (args.get::<TensorRef<'_>>(0)?, args.get::<bool>(1)?);
-    let (mut shape, axis) = match args.optional(5)? {
-        Some(axis) => {
-            (input.shape().to_vec(), resolve_axis(axis, input.shape().len()).context(|| args.name)?)
-        }
+fn unique(
+    input: TensorRef<'_>,
+    sorted: bool,
+    wants_firsts: bool,
+    wants_inverse: bool,
+    wants_counts: bool,
+    axis: Omissible<i64>,
+) -> Result<Value> {
+    let (mut shape, axis) = match axis.0 {
+        Some(axis) => (input.shape().to_vec(), resolve_axis(axis, input.shape().len())?),
         None => (vec![input.len()], 0),
     };
-    let (bytes, scalars) = input.decode().context(|| args.name)?;
+    let (bytes, scalars) = input.decode()?;
     let (outer, extent, inner) = (
         shape[..axis].iter().product::<usize>(),
         shape[axis],
@@ -56,9 +61,9 @@ fn unique(args: CallArgs<'_>) -> Result<Value> {
     };
 
     let mut order = Vec::new();
-    order.try_reserve_exact(extent).map_err(|_| {
-        crate::base::error!(OUT_OF_MEMORY, "{}: cannot order {extent} slices", args.name)
-    })?;
+    order
+        .try_reserve_exact(extent)
+        .map_err(|_| error!(OUT_OF_MEMORY, "cannot order {extent} slices"))?;
     order.extend(0..extent);
     order.sort_by(compare);
     // Each group lists its members in order of appearance, as the sort is stable.
@@ -78,11 +83,13 @@ fn unique(args: CallArgs<'_>) -> Result<Value> {
     for (number, group) in groups.iter().enumerate() {
         group.iter().for_each(|member| inverse[*member] = number as i64);
     }
-    let firsts = groups.iter().map(|group| group[0] as i64).collect();
+    let firsts: Vec<_> = groups.iter().map(|group| group[0] as i64).collect();
     let counts = groups.iter().map(|group| group.len() as i64).collect();
     let mut results = vec![values];
-    for (flag, numbers) in (2..).zip([firsts, inverse, counts]) {
-        if args.get(flag)? {
+    for (wanted, numbers) in
+        [(wants_firsts, firsts), (wants_inverse, inverse), (wants_counts, counts)]
+    {
+        if wanted {
             results.push(beside(input, Tensor::from_slice(&numbers, [numbers.len()])?)?);
         }
     }

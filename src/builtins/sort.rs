@@ -2,18 +2,17 @@
 
 use half::{bf16, f16};
 
-use super::Entry;
-use crate::base::{Context, DataType, Result, ensure, error, fail};
-use crate::function::CallArgs;
-use crate::object::Value;
+use crate::base::{DataType, Result, ensure, error, fail};
+use crate::function::Rest;
+use crate::function::registry::BuiltIns;
 use crate::tensor::{Scalar, TensorRef};
 
-pub(super) const SAFE: &[Entry] = &[
-    ("tvm.contrib.sort.sort", |args| Request::whole(args, 2)?.serve(Some(args.get(1)?), None)),
-    ("tvm.contrib.sort.argsort", |args| Request::whole(args, 2)?.serve(None, Some(args.get(1)?))),
-    ("tvm.contrib.sort.argsort_nms", argsort_nms),
-    ("tvm.contrib.sort.topk", topk),
-];
+pub(super) fn add(built_ins: &mut BuiltIns) {
+    built_ins.add("tvm.contrib.sort.sort", sort);
+    built_ins.add("tvm.contrib.sort.argsort", argsort);
+    built_ins.add("tvm.contrib.sort.argsort_nms", argsort_nms);
+    built_ins.add("tvm.contrib.sort.topk", topk);
+}
 
 /// The position of a possibly negative axis.
 pub(super) fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
@@ -23,7 +22,6 @@ pub(super) fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
 }
 
 struct Request<'a> {
-    name: &'a str,
     input: TensorRef<'a>,
     axis: usize,
     ascending: bool,
@@ -34,27 +32,10 @@ struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    /// Sorts whole lanes. The axis is at `position`, and the direction comes last.
-    fn whole(args: CallArgs<'a>, position: usize) -> Result<Self> {
-        let input: TensorRef<'a> = args.get(0)?;
-        let axis = resolve_axis(args.get(position)?, input.shape().len()).context(|| args.name)?;
-        let ascending = args.get(args.len().max(position + 2) - 1)?;
-        Ok(Self {
-            name: args.name,
-            input,
-            axis,
-            ascending,
-            keep: input.shape()[axis],
-            counts: None,
-        })
-    }
-
-    fn serve(
-        &self,
-        values: Option<TensorRef<'_>>,
-        indices: Option<TensorRef<'_>>,
-    ) -> Result<Value> {
-        self.write(values, indices).map(|()| Value::NONE).context(|| self.name)
+    /// Sorts whole lanes.
+    fn whole(input: TensorRef<'a>, axis: i64, ascending: bool) -> Result<Self> {
+        let axis = resolve_axis(axis, input.shape().len())?;
+        Ok(Self { input, axis, ascending, keep: input.shape()[axis], counts: None })
     }
 
     fn write(&self, values: Option<TensorRef<'_>>, indices: Option<TensorRef<'_>>) -> Result<()> {
@@ -147,33 +128,40 @@ fn write_indices(indices: &[usize], output: TensorRef<'_>) -> Result<()> {
     }
 }
 
-fn argsort_nms(args: CallArgs<'_>) -> Result<Value> {
-    let request = Request::whole(args, 3)?;
-    let counts =
-        args.get::<TensorRef<'_>>(1)?.to_vec::<i32>().map_err(|cause| args.at_fault(1, cause))?;
-    let (lanes, given) = (request.input.len().checked_div(request.keep).unwrap_or(0), counts.len());
-    ensure!(
-        given >= lanes,
-        VALUE,
-        "{}: expected a count for each of {lanes} lanes, got {given}",
-        args.name
-    );
-    Request { counts: Some(counts), ..request }.serve(None, Some(args.get(2)?))
+fn sort(input: TensorRef<'_>, values: TensorRef<'_>, axis: i64, ascending: bool) -> Result<()> {
+    Request::whole(input, axis, ascending)?.write(Some(values), None)
 }
 
-/// Takes the input, one or two outputs, `k`, the axis, which outputs those are, and the direction.
-fn topk(args: CallArgs<'_>) -> Result<Value> {
-    let options = args.len().max(6) - 4;
-    let mut request = Request::whole(args, options + 1)?;
-    let (k, extent) = (args.get::<i64>(options)?, request.keep);
-    ensure!(k <= extent as i64, VALUE, "{}: expected k of at most {extent}, got {k}", args.name);
+fn argsort(input: TensorRef<'_>, indices: TensorRef<'_>, axis: i64, ascending: bool) -> Result<()> {
+    Request::whole(input, axis, ascending)?.write(None, Some(indices))
+}
+
+fn argsort_nms(
+    input: TensorRef<'_>,
+    counts: TensorRef<'_>,
+    indices: TensorRef<'_>,
+    axis: i64,
+    ascending: bool,
+) -> Result<()> {
+    let (request, counts) = (Request::whole(input, axis, ascending)?, counts.to_vec::<i32>()?);
+    let (lanes, given) = (input.len().checked_div(request.keep).unwrap_or(0), counts.len());
+    ensure!(given >= lanes, VALUE, "expected a count for each of {lanes} lanes, got {given}");
+    Request { counts: Some(counts), ..request }.write(None, Some(indices))
+}
+
+/// The rest is one or two outputs, `k`, the axis, which outputs those are, and the direction.
+fn topk(input: TensorRef<'_>, rest: Rest<'_>) -> Result<()> {
+    let options = rest.len().max(5) - 4;
+    let mut request = Request::whole(input, rest.at(options + 1)?, rest.at(options + 3)?)?;
+    let (k, extent) = (rest.at::<i64>(options)?, request.keep);
+    ensure!(k <= extent as i64, VALUE, "expected k of at most {extent}, got {k}");
     if k > 0 {
         request.keep = k as usize;
     }
-    match args.get(options + 2)? {
-        "both" => request.serve(Some(args.get(1)?), Some(args.get(2)?)),
-        "values" => request.serve(Some(args.get(1)?), None),
-        "indices" => request.serve(None, Some(args.get(1)?)),
-        other => fail!(VALUE, "{}: expected both, values or indices, got {other:?}", args.name),
+    match rest.at(options + 2)? {
+        "both" => request.write(Some(rest.at(0)?), Some(rest.at(1)?)),
+        "values" => request.write(Some(rest.at(0)?), None),
+        "indices" => request.write(None, Some(rest.at(0)?)),
+        other => fail!(VALUE, "expected both, values or indices, got {other:?}"),
     }
 }

@@ -2,15 +2,19 @@
 
 use std::time::{Duration, Instant};
 
-use super::Entry;
-use crate::base::{Context, Device, Result, ensure, error};
+use crate::base::{Device, Result, ensure, error};
 use crate::device::stream::Stream;
-use crate::function::{CallArgs, Function, registry};
+use crate::function::registry::{self, BuiltIns};
+use crate::function::{Function, Rest};
 use crate::module::Module;
 use crate::object::{Value, ValueRef};
 use crate::tensor::Tensor;
 
-pub(super) const UNSAFE: &[Entry] = &[("runtime.RPCTimeEvaluator", create)];
+pub(super) fn add(built_ins: &mut BuiltIns) {
+    built_ins.add("runtime.RPCTimeEvaluator", create);
+    // It reaches any other function by name.
+    built_ins.restrict_to_native_callers(&["runtime.RPCTimeEvaluator"]);
+}
 
 struct Evaluator {
     function: Function,
@@ -30,43 +34,45 @@ fn global(name: &str) -> Result<Function> {
         .ok_or_else(|| error!(KEY, "no global function is called `{name}`"))
 }
 
-/// Each release of TVM inserted arguments before the last, so their number tells the form.
-fn create(args: CallArgs<'_>) -> Result<Value> {
-    let count = args.len();
+/// Each release of TVM inserted options before the last argument, so their number tells the form.
+#[expect(clippy::too_many_arguments, reason = "TVM's signature")]
+fn create(
+    module: Option<Module>,
+    name: &str,
+    device_type: i32,
+    device_id: i32,
+    calls: u32,
+    repeats: u32,
+    minimum_ms: u32,
+    options: Rest<'_>,
+) -> Result<Function> {
+    let (device, count) = (Device::from_c(device_type, device_id), options.len());
     ensure!(
-        [8, 10, 11, 12].contains(&count),
+        [1, 3, 4, 5].contains(&count),
         TYPE,
-        "{}: expected 8, 10, 11 or 12 arguments, got {count}",
-        args.name
+        "expected 8, 10, 11 or 12 arguments, got {}",
+        count + 7
     );
-    let (name, device) = (args.get(1)?, Device::from_c(args.get(2)?, args.get(3)?));
-    let milliseconds =
-        |position| args.get::<u32>(position).map(|time| Duration::from_millis(time.into()));
-    let cooldown_at = (count > 8).then(|| count.min(11) - 3);
-    let flush_bytes = if count == 12 { args.get::<usize>(10)? } else { 0 };
-    let buffer = || Tensor::zeros::<u8>([flush_bytes], device);
-    let evaluator = Evaluator {
-        function: args
-            .get::<Option<Module>>(0)?
-            .map_or_else(|| global(name), |module| module.function(name))
-            .context(|| args.name)?,
-        device,
-        calls: args.get::<u32>(4)?.max(1),
-        repeats: args.get(5)?,
-        minimum: milliseconds(6)?,
-        cooldown: cooldown_at.map_or(Ok(Duration::ZERO), milliseconds)?,
-        repeats_per_cooldown: cooldown_at
-            .map_or(Ok(1), |position| args.get::<u32>(position + 1))?
-            .max(1),
-        flush: if flush_bytes > 0 { Some([buffer()?, buffer()?]) } else { None },
-        prepare: args
-            .optional::<&str>(count - 1)?
-            .filter(|name| !name.is_empty())
-            .map(global)
-            .transpose()
-            .context(|| args.name)?,
+    let (cooldown_ms, repeats_per_cooldown): (u32, u32) = match count {
+        1 => (0, 1),
+        3 => (options.at(0)?, options.at(1)?),
+        _ => (options.at(1)?, options.at(2)?),
     };
-    Ok(Function::packed(move |args| evaluator.measure(args)).into())
+    let flush_bytes = if count == 5 { options.at::<usize>(3)? } else { 0 };
+    let buffer = || Tensor::zeros::<u8>([flush_bytes], device);
+    let prepare = options.at::<Option<&str>>(count - 1)?.filter(|name| !name.is_empty());
+    let evaluator = Evaluator {
+        function: module.map_or_else(|| global(name), |module| module.function(name))?,
+        device,
+        calls: calls.max(1),
+        repeats,
+        minimum: Duration::from_millis(minimum_ms.into()),
+        cooldown: Duration::from_millis(cooldown_ms.into()),
+        repeats_per_cooldown: repeats_per_cooldown.max(1),
+        flush: if flush_bytes > 0 { Some([buffer()?, buffer()?]) } else { None },
+        prepare: prepare.map(global).transpose()?,
+    };
+    Ok(Function::packed(move |args| evaluator.measure(args)))
 }
 
 impl Evaluator {

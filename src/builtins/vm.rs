@@ -1,146 +1,126 @@
 //! The Relax VM's built-ins for memory, tuples and calls.
 
-use std::ffi::c_void;
-
 use smallvec::SmallVec;
 
-use super::{Entry, nothing};
-use crate::abi::classic::expect_global_scope;
-use crate::base::{Context, DataType, Device, Result, error};
+use super::containers::{array, array_item};
+use super::scope::GlobalScope;
+use crate::base::{Context, DataType, Device, Result, fail};
+use crate::device::KERNEL_ALIGNMENT;
 use crate::device::pool::Purpose;
-use crate::function::{CallArgs, Function};
-use crate::model::relax::{Closure, VmContext};
-use crate::object::{Value, ValueKind, ValueRef};
+use crate::function::registry::BuiltIns;
+use crate::function::{Function, Omissible, Rest};
+use crate::model::RunningModel;
+use crate::model::relax::Closure;
+use crate::object::{Extents, Value, ValueKind, ValueRef};
 use crate::tensor::{Scalar, Storage, Tensor, TensorRef, layout};
 
-pub(super) const SAFE: &[Entry] = &[
-    ("vm.builtin.alloc_tensor", alloc_tensor),
-    ("vm.builtin.reshape", reshape),
-    ("vm.builtin.ensure_zero_offset", ensure_zero_offset),
-    ("vm.builtin.to_device", to_device),
-    ("vm.builtin.read_if_cond", read_if_cond),
-    ("vm.builtin.null_value", |_| Ok(Value::NONE)),
-    ("vm.builtin.copy", |args| args.get(0)),
-    ("vm.builtin.make_tuple", |args| Value::array(args.values.iter().map(ValueRef::keep))),
-    ("vm.builtin.tuple_getitem", |args| {
-        args.at(0)?.item(args.get(1)?).cloned().context(|| args.name)
-    }),
-    ("vm.builtin.make_closure", make_closure),
-    ("vm.builtin.invoke_closure", |args| args.get::<Function>(1)?.call_packed(args.rest(2)?)),
-    ("vm.builtin.call_tir_dyn", call_tir_dyn),
-    ("vm.builtin.memory_manager.clear", |_| crate::device::trim_all().map(nothing)),
-];
-
-pub(super) const UNSAFE: &[Entry] = &[
-    ("vm.builtin.alloc_storage", alloc_storage),
-    ("vm.builtin.tuple_reset_item", tuple_reset_item),
-];
-
-fn alloc_storage(args: CallArgs<'_>) -> Result<Value> {
-    // SAFETY: native callers and bytecode pass the running VM's context.
-    let context = unsafe { args.get::<*mut c_void>(0)?.cast::<VmContext>().as_ref() };
-    let context =
-        context.ok_or_else(|| args.at_fault(0, error!(TYPE, "expected a VM, got null")))?;
-    let (extents, index, dtype) = (args.extents(1)?, args.get(2)?, args.get(3)?);
-    let is_global = args.values.get(4).and_then(ValueRef::text_bytes) == Some(b"global");
-    let scope = if is_global { None } else { args.optional(4)? };
-    let allocate = || {
-        expect_global_scope(scope)?;
-        Storage::allocate(
-            context.device(index)?,
-            layout::byte_len(layout::unsigned(extents)?, dtype)?,
-            Purpose::InStreamOrder,
-        )
-    };
-    Ok(Value::from_object(allocate().context(|| args.name)?.into_object()))
+pub(super) fn add(built_ins: &mut BuiltIns) {
+    built_ins.add("vm.builtin.alloc_storage", alloc_storage);
+    built_ins.add("vm.builtin.alloc_tensor", alloc_tensor);
+    built_ins.add("vm.builtin.reshape", reshape);
+    built_ins.add("vm.builtin.ensure_zero_offset", ensure_zero_offset);
+    built_ins.add("vm.builtin.to_device", to_device);
+    built_ins.add("vm.builtin.read_if_cond", condition);
+    built_ins.add("vm.builtin.null_value", || ());
+    built_ins.add("vm.builtin.copy", |value: Value| value);
+    built_ins.add("vm.builtin.make_tuple", array);
+    built_ins.add("vm.builtin.tuple_getitem", array_item);
+    built_ins.add("vm.builtin.tuple_reset_item", tuple_reset_item);
+    built_ins.add("vm.builtin.make_closure", make_closure);
+    built_ins.add_verbatim("vm.builtin.invoke_closure", invoke_closure);
+    built_ins.add_verbatim("vm.builtin.call_tir_dyn", call_tir_dyn);
+    built_ins.add("vm.builtin.memory_manager.clear", crate::device::trim_all);
+    // Only a model has a use for bare storage.
+    built_ins.restrict_to_native_callers(&["vm.builtin.alloc_storage"]);
 }
 
-fn alloc_tensor(args: CallArgs<'_>) -> Result<Value> {
-    let (storage, offset, extents, dtype) =
-        (args.at(0)?, args.get(1)?, args.extents(2)?, args.get::<DataType>(3)?);
-    let place = || {
-        let tensor = Tensor::in_storage(
-            Storage::of(storage)?.clone(),
-            offset,
-            layout::unsigned(extents)?,
-            dtype,
-        )?;
-        // Compiled-mode code hands the tensor straight to kernels, which refuse an offset.
-        Ok::<_, crate::Error>(if offset == 0 { tensor } else { tensor.folded()?.unwrap_or(tensor) })
-    };
-    place().map(Value::from).context(|| args.name)
+fn alloc_storage(
+    model: RunningModel<'_>,
+    shape: Extents<'_>,
+    device: i64,
+    dtype: DataType,
+    _: Omissible<GlobalScope>,
+) -> Result<Value> {
+    let bytes = layout::byte_len(layout::unsigned(shape.0)?, dtype)?;
+    let storage = Storage::allocate(model.device(device)?, bytes, Purpose::InStreamOrder)?;
+    Ok(Value::from_object(storage.into_object()))
 }
 
-fn reshape(args: CallArgs<'_>) -> Result<Value> {
-    let (tensor, extents) = (args.get::<Tensor>(0)?, args.extents(1)?);
-    layout::unsigned(extents)
-        .and_then(|shape| tensor.reshape(shape))
-        .map(Value::from)
-        .context(|| args.name)
+fn alloc_tensor(
+    storage: ValueRef<'_>,
+    offset: usize,
+    shape: Extents<'_>,
+    dtype: DataType,
+) -> Result<Tensor> {
+    let shape = layout::unsigned(shape.0)?;
+    let tensor = Tensor::in_storage(Storage::of(&storage)?.clone(), offset, shape, dtype)?;
+    // Compiled-mode code hands the tensor straight to kernels, which refuse an offset.
+    Ok(if offset == 0 { tensor } else { tensor.folded(KERNEL_ALIGNMENT)?.unwrap_or(tensor) })
 }
 
-fn ensure_zero_offset(args: CallArgs<'_>) -> Result<Value> {
-    let tensor: Tensor = args.get(0)?;
-    Ok(match tensor.as_ref().is_kernel_ready() {
-        true => tensor,
-        false => tensor.folded()?.map_or_else(|| tensor.copy_to(tensor.device()), Ok)?,
+fn reshape(tensor: ValueRef<'_>, shape: Extents<'_>) -> Result<Tensor> {
+    let shape = layout::unsigned(shape.0)?;
+    match tensor.object().and_then(Tensor::downcast) {
+        // Borrowing it saves two locked instructions.
+        Some(ours) => ours.reshape(shape),
+        None => tensor.get::<Tensor>()?.reshape(shape),
     }
-    .into())
 }
 
-fn to_device(args: CallArgs<'_>) -> Result<Value> {
-    let (tensor, device) =
-        (args.get::<TensorRef<'_>>(0)?, Device::from_c(args.get(1)?, args.get(2)?));
-    expect_global_scope(args.optional(3)?)
-        .and_then(|()| tensor.copy_to(device))
-        .map(Value::from)
-        .context(|| args.name)
+fn ensure_zero_offset(tensor: Tensor) -> Result<Tensor> {
+    if tensor.as_ref().is_kernel_ready() {
+        return Ok(tensor);
+    }
+    tensor.folded(KERNEL_ALIGNMENT)?.map_or_else(|| tensor.copy_to(tensor.device()), Ok)
+}
+
+fn to_device(
+    tensor: TensorRef<'_>,
+    kind: i32,
+    id: i32,
+    _: Omissible<GlobalScope>,
+) -> Result<Tensor> {
+    tensor.copy_to(Device::from_c(kind, id))
 }
 
 /// A scalar condition, or the first element of an integer or bool tensor.
-pub(super) fn condition(args: CallArgs<'_>) -> Result<bool> {
-    if args.at(0)?.kind() != ValueKind::Tensor {
-        return args.get(0);
+pub(super) fn condition(value: ValueRef<'_>) -> Result<bool> {
+    if value.kind() != ValueKind::Tensor {
+        return value.get();
     }
-    let tensor: TensorRef<'_> = args.get(0)?;
-    match tensor.decode().context(|| args.name)?.1.first() {
+    let tensor: TensorRef<'_> = value.get()?;
+    match tensor.decode()?.1.first() {
         Some(first @ (Scalar::Bool(_) | Scalar::Int(_) | Scalar::Uint(_))) => Ok(!first.is_zero()),
-        _ => Err(args.at_fault(
-            0,
-            error!(
-                TYPE,
-                "expected a bool or an integer, got {}{:?}",
-                tensor.dtype(),
-                tensor.shape()
-            ),
-        )),
+        _ => {
+            fail!(TYPE, "expected a bool or an integer, got {}{:?}", tensor.dtype(), tensor.shape())
+        }
     }
 }
 
-fn read_if_cond(args: CallArgs<'_>) -> Result<Value> {
-    Value::new(condition(args)?)
+/// In TVM this releases the item early. Here it stays, since whoever else has the tuple may be
+/// borrowing it.
+fn tuple_reset_item(tuple: ValueRef<'_>, index: i64) -> Result<()> {
+    tuple.item(index).map(drop)
 }
 
-fn tuple_reset_item(args: CallArgs<'_>) -> Result<Value> {
-    // SAFETY: a model that calls this gets copies of its caller's tuples; C callers answer for theirs.
-    unsafe { args.at(0)?.reset_item(args.get(1)?) }.map(nothing).context(|| args.name)
+fn make_closure(function: Function, captured: Rest<'_>) -> Result<Function> {
+    let parts = [Ok(function.into())].into_iter().chain(captured.each());
+    Closure::new(parts).map(Function::from_callable)
 }
 
-fn make_closure(args: CallArgs<'_>) -> Result<Value> {
-    args.get::<Function>(0)?;
-    Ok(Function::from_callable(Closure::new(args.values.iter().map(ValueRef::keep))?).into())
+fn invoke_closure(
+    _: Option<RunningModel<'_>>,
+    function: Function,
+    args: Rest<'_>,
+) -> Result<Value> {
+    function.call_packed(&args)
 }
 
-/// Calls a kernel with its last argument, a shape, spread into integers.
-fn call_tir_dyn(args: CallArgs<'_>) -> Result<Value> {
-    let last = args.len().max(2) - 1;
-    let (function, extents) = (args.get::<Function>(0)?, args.extents(last)?);
+/// Calls a kernel with the last argument, a shape, spread into integers.
+fn call_tir_dyn(kernel: Function, args: Rest<'_>) -> Result<Value> {
+    let last = args.len().saturating_sub(1);
+    let Extents(extents) = args.at(last).context(|| "vm.builtin.call_tir_dyn")?;
     let extents: SmallVec<[_; 8]> = extents.iter().copied().map(Value::int).collect();
-    function.call_packed(
-        &args.values[1..last]
-            .iter()
-            .copied()
-            .chain(extents.iter().map(Value::as_ref))
-            .collect::<SmallVec<[_; 16]>>(),
-    )
+    let all = args[..last].iter().copied().chain(extents.iter().map(Value::as_ref));
+    kernel.call_packed(&all.collect::<SmallVec<[_; 16]>>())
 }

@@ -3,103 +3,113 @@
 use std::cell::Cell;
 use std::fmt::Display;
 
-use super::Entry;
-use crate::base::{Context, DataType, Device, Error, ErrorKind, Result, ensure, error, fail};
-use crate::function::CallArgs;
-use crate::object::{Value, ValueKind, type_index as ty};
+use crate::base::{DataType, Device, Error, ErrorKind, Result, ensure, error, fail};
+use crate::function::Rest;
+use crate::function::registry::BuiltIns;
+use crate::model::RunningModel;
+use crate::object::convert::sealed;
+use crate::object::{Extents, Value, ValueKind, ValueRef, type_index as ty};
 use crate::tensor::layout::Dims;
 use crate::tensor::{Tensor, TensorRef};
 
-pub(super) const SAFE: &[Entry] = &[
-    ("vm.builtin.alloc_shape_heap", alloc_shape_heap),
-    ("vm.builtin.shape_of", |args| Ok(Value::shape(args.get::<TensorRef<'_>>(0)?.signed_shape()))),
-    ("vm.builtin.tensor_to_shape", tensor_to_shape),
-    ("relax.run.shape_to_tensor", |args| {
-        args.extents(0)
-            .and_then(|extents| Tensor::from_slice(extents, [extents.len()]))
-            .map(Value::from)
-    }),
-    ("vm.builtin.check_tensor_info", check_tensor_info),
-    ("vm.builtin.check_shape_info", check_shape_info),
-    ("vm.builtin.check_tuple_info", check_tuple_info),
-    ("vm.builtin.check_prim_value_info", check_prim_value_info),
-    ("vm.builtin.check_func_info", |args| expect_kind(args, ValueKind::Function, "a function")),
-    ("vm.builtin.check_string_info", |args| expect_kind(args, ValueKind::String, "a string")),
-];
+pub(super) fn add(built_ins: &mut BuiltIns) {
+    built_ins.add("vm.builtin.alloc_shape_heap", alloc_shape_heap);
+    built_ins
+        .add("vm.builtin.shape_of", |tensor: TensorRef<'_>| Value::shape(tensor.signed_shape()));
+    built_ins.add("vm.builtin.tensor_to_shape", tensor_to_shape);
+    built_ins.add("relax.run.shape_to_tensor", |Extents(extents): Extents<'_>| {
+        Tensor::from_slice(extents, [extents.len()])
+    });
+    built_ins.add_verbatim("vm.builtin.check_tensor_info", check_tensor_info);
+    built_ins.add_verbatim("vm.builtin.check_shape_info", check_shape_info);
+    built_ins.add_verbatim("vm.builtin.check_tuple_info", check_tuple_info);
+    built_ins.add_verbatim("vm.builtin.check_prim_value_info", check_prim_value_info);
+    built_ins.add_verbatim("vm.builtin.check_func_info", |value: ValueRef<'_>, place: Rest<'_>| {
+        expect_kind(&value, ValueKind::Function, "a function", place)
+    });
+    built_ins.add_verbatim(
+        "vm.builtin.check_string_info",
+        |value: ValueRef<'_>, place: Rest<'_>| {
+            expect_kind(&value, ValueKind::String, "a string", place)
+        },
+    );
 
-/// These use the shape heap without claiming it.
-pub(super) const UNSAFE: &[Entry] = &[
-    ("vm.builtin.match_shape", match_shape),
-    ("vm.builtin.match_prim_value", match_prim_value),
-    ("vm.builtin.make_shape", make_shape),
-    ("vm.builtin.make_prim_value", |args| {
-        Heap::at(args, 0)?.load(args.get(1)?, args.get(2)?).map(Value::int)
-    }),
-];
+    built_ins.add_verbatim("vm.builtin.match_shape", match_shape);
+    built_ins.add_verbatim("vm.builtin.match_prim_value", match_prim_value);
+    built_ins.add("vm.builtin.make_shape", make_shape);
+    built_ins.add("vm.builtin.make_prim_value", |heap: Heap<'_>, code: i64, operand: i64| {
+        heap.load(code, operand)
+    });
+    // They use the shape heap without claiming it.
+    built_ins.restrict_to_native_callers(&[
+        "vm.builtin.match_shape",
+        "vm.builtin.match_prim_value",
+        "vm.builtin.make_shape",
+        "vm.builtin.make_prim_value",
+    ]);
+}
 
 /// An error that ends with the compiler's long description of the place, which is the last argument.
 #[cold]
-fn mismatch(args: CallArgs<'_>, kind: ErrorKind, detail: impl Display) -> Error {
-    let place =
-        args.values.last().and_then(|last| last.get::<&str>().ok()).filter(|_| args.len() > 1);
-    Error::new(kind, format!("{detail}, in {}", place.unwrap_or(args.name).trim_end()))
+fn mismatch(kind: ErrorKind, detail: impl Display, place: Rest<'_>) -> Error {
+    let place = place.last().and_then(|last| last.get::<&str>().ok());
+    Error::new(kind, format!("{detail}, in {}", place.unwrap_or("a model's check").trim_end()))
 }
 
 #[inline]
-fn expect_kind(args: CallArgs<'_>, kind: ValueKind, expected: &str) -> Result<Value> {
-    let value = args.at(0)?;
+fn expect_kind(
+    value: &ValueRef<'_>,
+    kind: ValueKind,
+    expected: &str,
+    place: Rest<'_>,
+) -> Result<()> {
     if value.kind() == kind {
-        Ok(Value::NONE)
-    } else {
-        Err(mismatch(args, ErrorKind::TYPE, value.mismatch(expected).message()))
+        return Ok(());
     }
+    Err(mismatch(ErrorKind::TYPE, value.mismatch(expected).message(), place))
 }
 
 /// A rank or a length of -1 accepts any.
 #[inline]
-fn expect_size(args: CallArgs<'_>, found: usize, unit: &str) -> Result<Value> {
-    match args.get::<i64>(1)? {
-        expected if expected == -1 || expected == found as i64 => Ok(Value::NONE),
-        expected => Err(mismatch(
-            args,
-            ErrorKind::VALUE,
-            format_args!("expected {expected} {unit}, got {found}"),
-        )),
+fn expect_size(expected: i64, found: usize, unit: &str, place: Rest<'_>) -> Result<()> {
+    if expected == -1 || expected == found as i64 {
+        return Ok(());
     }
+    Err(mismatch(ErrorKind::VALUE, format_args!("expected {expected} {unit}, got {found}"), place))
 }
 
-fn check_tensor_info(args: CallArgs<'_>) -> Result<Value> {
-    expect_kind(args, ValueKind::Tensor, "a tensor")?;
-    let tensor: TensorRef<'_> = args.get(0)?;
-    expect_size(args, tensor.shape().len(), "axes")?;
+/// The rest is perhaps a type, and then the place.
+fn check_tensor_info(value: ValueRef<'_>, rank: i64, rest: Rest<'_>) -> Result<()> {
+    expect_kind(&value, ValueKind::Tensor, "a tensor", rest)?;
+    let tensor: TensorRef<'_> = value.get()?;
+    expect_size(rank, tensor.shape().len(), "axes", rest)?;
     // "Any type" is written as no argument, as none, or (by TVM 0.25) as `void`.
-    let is_void = |value: &crate::ValueRef<'_>| {
+    let is_void = |value: &ValueRef<'_>| {
         value.raw.type_index == ty::DATA_TYPE && value.raw.as_dtype() == DataType::VOID
     };
-    let expected =
-        if args.len() > 3 && !is_void(args.at(2)?) { args.optional::<DataType>(2)? } else { None };
+    let expected: Option<DataType> =
+        if rest.len() > 1 && !is_void(&rest[0]) { rest.at(0)? } else { None };
     match expected.filter(|expected| *expected != tensor.dtype()) {
         Some(expected) => Err(mismatch(
-            args,
             ErrorKind::VALUE,
             format_args!("expected dtype {expected}, got {}", tensor.dtype()),
+            rest,
         )),
-        None => Ok(Value::NONE),
+        None => Ok(()),
     }
 }
 
-fn check_shape_info(args: CallArgs<'_>) -> Result<Value> {
-    expect_kind(args, ValueKind::Shape, "a shape")?;
-    expect_size(args, args.extents(0)?.len(), "axes")
+fn check_shape_info(value: ValueRef<'_>, rank: i64, place: Rest<'_>) -> Result<()> {
+    expect_kind(&value, ValueKind::Shape, "a shape", place)?;
+    expect_size(rank, value.get::<Extents<'_>>()?.0.len(), "axes", place)
 }
 
-fn check_tuple_info(args: CallArgs<'_>) -> Result<Value> {
-    expect_kind(args, ValueKind::Tuple, "a tuple")?;
-    expect_size(args, args.get::<&[Value]>(0)?.len(), "items in the tuple")
+fn check_tuple_info(value: ValueRef<'_>, len: i64, place: Rest<'_>) -> Result<()> {
+    expect_kind(&value, ValueKind::Tuple, "a tuple", place)?;
+    expect_size(len, value.get::<&[Value]>()?.len(), "items in the tuple", place)
 }
 
-fn check_prim_value_info(args: CallArgs<'_>) -> Result<Value> {
-    let (value, dtype) = (args.at(0)?, args.get::<DataType>(1)?);
+fn check_prim_value_info(value: ValueRef<'_>, dtype: DataType, place: Rest<'_>) -> Result<()> {
     let accepted = match dtype.code() {
         DataType::CODE_INT | DataType::CODE_UINT | DataType::CODE_BOOL => {
             value.get::<i64>().is_ok()
@@ -108,43 +118,47 @@ fn check_prim_value_info(args: CallArgs<'_>) -> Result<Value> {
         _ => value.get::<f64>().is_ok(),
     };
     if accepted {
-        Ok(Value::NONE)
-    } else {
-        Err(mismatch(args, ErrorKind::TYPE, value.mismatch(&dtype.to_string()).message()))
+        return Ok(());
     }
+    Err(mismatch(ErrorKind::TYPE, value.mismatch(&dtype.to_string()).message(), place))
 }
 
-fn alloc_shape_heap(args: CallArgs<'_>) -> Result<Value> {
-    let heap = Tensor::empty([args.get(1)?], DataType::I64, Device::CPU)?;
-    heap.storage().access.make_always_native()?;
-    Ok(heap.into())
+fn alloc_shape_heap(_: Option<RunningModel<'_>>, len: usize) -> Result<Tensor> {
+    let heap = Tensor::empty([len], DataType::I64, Device::CPU)?;
+    heap.give_up_slices()?;
+    Ok(heap)
 }
 
 /// The values of a function's symbolic extents.
 struct Heap<'a>(&'a [Cell<i64>]);
 
-impl<'a> Heap<'a> {
+impl sealed::Parameter for Heap<'_> {
+    type Borrowed<'a> = Heap<'a>;
+}
+
+impl<'a> sealed::FromValue<'a> for Heap<'a> {
     #[inline(always)]
-    fn at(args: CallArgs<'a>, position: usize) -> Result<Self> {
-        let value = args.at(position)?;
+    fn from_value(value: &'a ValueRef<'_>) -> Result<Self> {
         let Some(tensor) = value.object().and_then(Tensor::downcast) else {
-            return args.get::<()>(position).map(|()| Self(&[]));
+            return value.get::<()>().map(|()| Self(&[]));
         };
         let (storage, raw) = (tensor.storage(), tensor.as_ref().raw());
-        let is_vector = (raw.dtype, raw.device, raw.ndim) == (DataType::I64, Device::CPU, 1)
+        let is_vector = (tensor.dtype(), tensor.device(), raw.ndim)
+            == (DataType::I64, Device::CPU, 1)
             && tensor.as_ref().is_kernel_ready();
         let is_writable =
             storage.access.is_always_native() && !storage.is_weight && !storage.read_only;
         ensure!(
             is_vector && is_writable && !raw.data.is_null(),
             TYPE,
-            "{}: expected a shape heap",
-            args.name
+            "expected a shape heap, got another tensor"
         );
         // SAFETY: no slice of these elements can exist, and a heap belongs to one running function.
         Ok(Self(unsafe { std::slice::from_raw_parts(raw.data.cast(), tensor.shape()[0]) }))
     }
+}
 
+impl Heap<'_> {
     #[inline]
     fn slot(&self, index: i64) -> Result<&Cell<i64>> {
         self.0.get(index as usize).ok_or_else(|| {
@@ -174,69 +188,60 @@ impl<'a> Heap<'a> {
     }
 }
 
-fn match_shape(args: CallArgs<'_>) -> Result<Value> {
-    let shape =
-        args.at(0)?.extents().map_or_else(|| args.get(0).map(TensorRef::signed_shape), Ok)?;
-    let (heap, rank) = (Heap::at(args, 1)?, args.get::<usize>(2)?);
-    if shape.len() != rank {
-        return Err(mismatch(
-            args,
+/// The rest is a code and an operand for each axis, and then the place.
+fn match_shape(value: ValueRef<'_>, heap: Heap<'_>, rank: usize, rest: Rest<'_>) -> Result<()> {
+    let shape = value.extents().map_or_else(|| value.get().map(TensorRef::signed_shape), Ok)?;
+    let refuse = |expected: &dyn Display| {
+        Err(mismatch(
             ErrorKind::RUNTIME,
-            format_args!("expected {rank} axes, got the shape {shape:?}"),
-        ));
+            format_args!("expected {expected}, got the shape {shape:?}"),
+            rest,
+        ))
+    };
+    if shape.len() != rank {
+        return refuse(&format_args!("{rank} axes"));
     }
     for (axis, &found) in shape.iter().enumerate() {
-        let expected = heap.unify(found, args.get(3 + 2 * axis)?, args.get(4 + 2 * axis)?)?;
+        let expected = heap.unify(found, rest.at(2 * axis)?, rest.at(2 * axis + 1)?)?;
         if expected != found {
-            return Err(mismatch(
-                args,
-                ErrorKind::RUNTIME,
-                format_args!("expected {expected} for shape[{axis}], got the shape {shape:?}"),
-            ));
+            return refuse(&format_args!("{expected} for shape[{axis}]"));
         }
     }
-    Ok(Value::NONE)
+    Ok(())
 }
 
-fn match_prim_value(args: CallArgs<'_>) -> Result<Value> {
-    let found = args.get(0)?;
-    match Heap::at(args, 1)?.unify(found, args.get(2)?, args.get(3)?)? {
-        expected if expected == found => Ok(Value::NONE),
+fn match_prim_value(
+    found: i64,
+    heap: Heap<'_>,
+    code: i64,
+    operand: i64,
+    place: Rest<'_>,
+) -> Result<()> {
+    match heap.unify(found, code, operand)? {
+        expected if expected == found => Ok(()),
         expected => Err(mismatch(
-            args,
             ErrorKind::RUNTIME,
             format_args!("expected {expected}, got {found}"),
+            place,
         )),
     }
 }
 
-fn make_shape(args: CallArgs<'_>) -> Result<Value> {
-    let (heap, mut extents) = (Heap::at(args, 0)?, Dims::new());
-    for axis in 0..args.get::<usize>(1)? {
-        extents.push(heap.load(args.get(2 + 2 * axis)?, args.get(3 + 2 * axis)?)?);
+/// The rest is a code and an operand for each axis.
+fn make_shape(heap: Heap<'_>, rank: usize, rest: Rest<'_>) -> Result<Value> {
+    let mut extents = Dims::new();
+    for axis in 0..rank {
+        extents.push(heap.load(rest.at(2 * axis)?, rest.at(2 * axis + 1)?)?);
     }
     Ok(Value::shape(&extents))
 }
 
-fn tensor_to_shape(args: CallArgs<'_>) -> Result<Value> {
-    let tensor: TensorRef<'_> = args.get(0)?;
-    let extents: Option<Dims<_>> = tensor
-        .decode()
-        .context(|| args.name)?
-        .1
-        .into_iter()
-        .map(|scalar| scalar.as_integer())
-        .collect();
-    let extents = extents.filter(|_| tensor.shape().len() == 1).ok_or_else(|| {
-        args.at_fault(
-            0,
-            error!(
-                TYPE,
-                "expected a vector of integers, got {}{:?}",
-                tensor.dtype(),
-                tensor.shape()
-            ),
-        )
-    })?;
-    Ok(Value::shape(&extents))
+fn tensor_to_shape(tensor: TensorRef<'_>) -> Result<Value> {
+    let extents: Option<Dims<_>> =
+        tensor.decode()?.1.into_iter().map(|scalar| scalar.as_integer()).collect();
+    let (dtype, shape) = (tensor.dtype(), tensor.shape());
+    let extents = extents.filter(|_| shape.len() == 1);
+    extents
+        .map(|extents| Value::shape(&extents))
+        .ok_or_else(|| error!(TYPE, "expected a vector of integers, got {dtype}{shape:?}"))
 }

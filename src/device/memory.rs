@@ -2,7 +2,7 @@
 
 use super::DeviceState;
 use super::pool::Arena;
-use crate::base::{Device, Result};
+use crate::base::{Device, Result, ensure};
 
 /// What the allocator holds on one device, pinned host memory apart. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,4 +53,15 @@ impl Device {
         }
         Ok(())
     }
+}
+
+/// Textures and other special scopes are not supported.
+pub(crate) fn expect_global_scope(scope: Option<&str>) -> Result<()> {
+    let scope = scope.unwrap_or_default();
+    ensure!(
+        matches!(scope, "" | "global"),
+        UNSUPPORTED,
+        "expected the memory scope `global`, got `{scope}`"
+    );
+    Ok(())
 }

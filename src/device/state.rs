@@ -2,46 +2,42 @@
 
 use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
+
+use once_cell::race::OnceBox;
 
 use super::pool::Pool;
 use super::queue::{Fence, Queue};
 use super::stream::Stream;
 use super::{DeviceApi, DeviceInfo, MemoryKind};
-use crate::base::{Context, Device, DeviceKind, Error, Lock, Result, ensure, error, fail, locked};
-use crate::builtins;
-
-type Discover = fn() -> Result<Vec<Box<dyn DeviceApi>>>;
+use crate::base::{Context, Device, DeviceKind, Error, Result, ensure, error, fail, locked};
+use crate::process::device::{BACKENDS, DEVICES, DISCOVERED, HOST};
 
 /// A built-in back end. Its driver is opened when one of its devices is first named.
 pub(crate) struct Backend {
-    kind: DeviceKind,
+    pub(crate) kind: DeviceKind,
     /// Lists devices in the driver's order. An error says what was looked for.
-    discover: Discover,
-    outcome: OnceLock<Result<()>>,
+    pub(crate) discover: fn() -> Result<Vec<Box<dyn DeviceApi>>>,
 }
-
-impl Backend {
-    pub(crate) const fn new(kind: DeviceKind, discover: Discover) -> Self {
-        Self { kind, discover, outcome: OnceLock::new() }
-    }
-}
-
-static DEVICES: Lock<Vec<&'static DeviceState>> = Lock::new(Vec::new());
 
 /// Adds the built-in devices of `kind` to the table, the first time.
 fn discover(kind: DeviceKind) -> Result<()> {
-    let Some(backend) = builtins::BACKENDS.iter().find(|backend| backend.kind == kind) else {
+    let Some(position) = BACKENDS.iter().position(|backend| backend.kind == kind) else {
         fail!(UNSUPPORTED, "this build has no back end for {kind}");
     };
-    let outcome = backend.outcome.get_or_init(|| {
-        let mut found = (backend.discover)()?;
+    let outcome = DISCOVERED[position].get_or_init(|| {
+        let mut found = (BACKENDS[position].discover)()?;
         // CUDA and ROCm indices must agree with other frameworks'.
         if Device::new(kind, 0).uses_descriptors() {
             found.sort_by_key(|api| api.info().class);
         }
         ensure!(!found.is_empty(), RUNTIME, "the {kind} driver reports no device");
-        found.into_iter().for_each(|api| _ = DeviceState::add(kind, api));
+        let found: Vec<_> = found.into_iter().map(|api| DeviceState::new(kind, api)).collect();
+        let mut devices = DEVICES.lock();
+        // A child that was forked during the parent's discovery may have them already.
+        if devices.iter().all(|other| other.device.kind() != kind) {
+            found.into_iter().for_each(|state| _ = state.add_to(&mut devices));
+        }
         Ok(())
     });
     outcome.clone()
@@ -49,7 +45,7 @@ fn discover(kind: DeviceKind) -> Result<()> {
 
 /// The kinds that this build has a back end for, and those of devices that were [`register`]ed.
 pub fn kinds() -> Vec<DeviceKind> {
-    let mut kinds: Vec<_> = builtins::BACKENDS.iter().map(|backend| backend.kind).collect();
+    let mut kinds: Vec<_> = BACKENDS.iter().map(|backend| backend.kind).collect();
     kinds.extend(DEVICES.lock().iter().map(|device_state| device_state.device.kind()));
     kinds.sort();
     kinds.dedup();
@@ -75,7 +71,7 @@ pub fn register(kind: DeviceKind, api: impl DeviceApi) -> Result<Device> {
     ensure!(!Device::new(kind, 0).is_host(), VALUE, "cannot register a device of the kind {kind}");
     // An absent driver does not matter here; built-in devices only need to come first.
     let _ = discover(kind);
-    Ok(DeviceState::add(kind, Box::new(api)))
+    Ok(DeviceState::new(kind, Box::new(api)).add_to(&mut DEVICES.lock()))
 }
 
 /// Empties the pool of every device that has been used.
@@ -122,43 +118,43 @@ pub(crate) struct DeviceState {
     pub(crate) memory: Pool,
     pub(crate) pinned: Pool,
     pub(crate) staged_bytes: AtomicU64,
-    default_stream: OnceLock<Stream>,
+    default_stream: OnceBox<Stream>,
     queues: Mutex<Vec<Weak<Queue>>>,
     fault: Mutex<Option<Fault>>,
 }
 
 impl DeviceState {
-    fn add(kind: DeviceKind, api: Box<dyn DeviceApi>) -> Device {
+    fn new(kind: DeviceKind, api: Box<dyn DeviceApi>) -> Box<Self> {
         let total_memory = api.info().total_memory.filter(|_| kind != DeviceKind::CPU);
-        let device_state = Box::leak(Box::new(Self {
+        Box::new(Self {
             device: Device::new(kind, 0),
             api,
             memory: Pool::new(MemoryKind::Device, total_memory),
             pinned: Pool::new(MemoryKind::Pinned, None),
             staged_bytes: AtomicU64::new(0),
-            default_stream: OnceLock::new(),
+            default_stream: OnceBox::new(),
             queues: Mutex::default(),
             fault: Mutex::default(),
-        }));
-        let mut devices = DEVICES.lock();
+        })
+    }
+
+    /// Numbers the device after the others of its kind.
+    fn add_to(mut self: Box<Self>, devices: &mut Vec<&'static Self>) -> Device {
+        let kind = self.device.kind();
         let index = devices.iter().filter(|other| other.device.kind() == kind).count();
         let device = Device::new(kind, index as u32);
-        device_state.device = device;
-        devices.push(device_state);
+        self.device = device;
+        devices.push(Box::leak(self));
         device
     }
 
     #[inline]
     pub(crate) fn of(device: Device) -> Result<&'static Self> {
-        static HOST: OnceLock<&'static DeviceState> = OnceLock::new();
         // TVM accepts any id for the CPU.
         if !device.is_host() || (device.index() as i32) < 0 {
             return Self::find(device);
         }
-        match HOST.get() {
-            Some(host) => Ok(host),
-            None => Self::find(Device::CPU).inspect(|host| _ = HOST.set(host)),
-        }
+        HOST.get_or_try_init(|| Self::find(Device::CPU))
     }
 
     fn find(device: Device) -> Result<&'static Self> {
@@ -182,11 +178,8 @@ impl DeviceState {
     }
 
     pub(crate) fn default_stream(&'static self) -> Result<&'static Stream> {
-        if let Some(stream) = self.default_stream.get() {
-            return Ok(stream);
-        }
-        let stream = Stream::from_api(self, self.api.default_stream()?, false);
-        Ok(self.default_stream.get_or_init(|| stream))
+        let create = || Ok(Box::new(Stream::from_api(self, self.api.default_stream()?, false)));
+        self.default_stream.get_or_try_init(create)
     }
 
     pub(super) fn track(&self, queue: &Arc<Queue>) {

@@ -1,47 +1,63 @@
 //! Temporary memory for kernels, which free it by address alone.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::DeviceState;
 use super::pool::{Arena, Block, Purpose, Stack};
-use crate::base::{Device, Lock, Result, error};
-
-/// One thread's workspaces.
-struct Held {
-    /// Serves most requests on the host.
-    stack: Cell<Option<&'static Stack>>,
-    others: RefCell<Vec<Block>>,
-}
+use crate::base::{Device, Result, error, thread_slot};
+use crate::process::device::{ORPHANED_WORKSPACES, POOLED_WORKSPACES, WORKSPACE_STACKS};
 
 struct HandOverAtExit;
 
 thread_local! {
-    // No destructor, so that other destructors can still use workspaces.
-    static HELD: ManuallyDrop<Held> =
-        const { ManuallyDrop::new(Held { stack: Cell::new(None), others: RefCell::new(Vec::new()) }) };
+    /// The thread's workspaces that are not on its stack. It has no destructor, so that other
+    /// destructors can still use workspaces.
+    static POOLED: ManuallyDrop<RefCell<Vec<Block>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
     static EXIT: HandOverAtExit = const { HandOverAtExit };
 }
 
-/// The workspaces of threads that are exiting or gone.
-static ORPHANS: Lock<Vec<Block>> = Lock::new(Vec::new());
-
 impl Drop for HandOverAtExit {
     fn drop(&mut self) {
-        let mut blocks = HELD.with(|held| held.others.take());
-        if let (Some(stack), Ok(host)) =
-            (HELD.with(|held| held.stack.take()), DeviceState::of(Device::CPU))
-        {
-            blocks.extend(stack.disown(Arena::of(host)));
+        let mut blocks = with_pooled(std::mem::take);
+        if let (Some(stack), Ok(host)) = (own_stack(), DeviceState::of(Device::CPU)) {
+            blocks.extend(Arena::of(host).take_lent(stack));
+            settle(stack);
         }
-        ORPHANS.lock().extend(blocks);
+        ORPHANED_WORKSPACES.lock().extend(blocks);
     }
+}
+
+/// Changes the thread's list, and notes its length where each call can read that cheaply.
+fn with_pooled<T>(change: impl FnOnce(&mut Vec<Block>) -> T) -> T {
+    POOLED.with(|blocks| {
+        let mut blocks = blocks.borrow_mut();
+        let result = change(&mut blocks);
+        thread_slot().inspect(|slot| POOLED_WORKSPACES[*slot].store(blocks.len(), Relaxed));
+        result
+    })
 }
 
 #[inline(always)]
 fn own_stack() -> Option<&'static Stack> {
-    HELD.with(|held| held.stack.get())
+    thread_slot().map(|slot| &WORKSPACE_STACKS[slot])
+}
+
+/// To be called after taking blocks back.
+#[inline(always)]
+fn settle(stack: &Stack) {
+    #[cold]
+    #[inline(never)]
+    fn answer_recall(stack: &Stack) {
+        if let Ok(host) = DeviceState::of(Device::CPU) {
+            Arena::of(host).answer_recall(stack);
+        }
+    }
+    if stack.owes_recall() {
+        answer_recall(stack);
+    }
 }
 
 /// A host workspace, if this thread's stack has one ready.
@@ -53,27 +69,23 @@ pub(crate) fn try_push(device: Device, bytes: usize) -> Option<*mut c_void> {
 /// Frees a workspace if it is on this thread's stack.
 #[inline(always)]
 pub(crate) fn try_pop(device: Device, data: *mut c_void) -> bool {
-    own_stack().is_some_and(|stack| device.is_host() && stack.pop(data))
+    own_stack().filter(|stack| device.is_host() && stack.pop(data)).map(settle).is_some()
 }
 
 /// A workspace from the pool, for when `try_push` had none.
 pub(crate) fn allocate(device: Device, bytes: usize) -> Result<*mut c_void> {
     let block = Arena::of(DeviceState::of(device)?).allocate(bytes, Purpose::InStreamOrder)?;
-    let data = block.data();
+    // The slot is taken first, so that it is still the thread's when the hand-over runs.
+    let (data, stack) = (block.data(), own_stack().filter(|_| device.is_host()));
     if EXIT.try_with(|_| ()).is_err() {
-        ORPHANS.lock().push(block);
+        ORPHANED_WORKSPACES.lock().push(block);
         return Ok(data);
     }
-    HELD.with(|held| {
-        if device.is_host() && held.stack.get().is_none() {
-            held.stack.set(Stack::adopt());
-        }
-        let left = match held.stack.get().filter(|_| device.is_host()) {
-            Some(stack) => stack.push_block(block).err(),
-            None => Some(block),
-        };
-        held.others.borrow_mut().extend(left);
-    });
+    let left = match stack {
+        Some(stack) => block.keep_on(stack).err(),
+        None => Some(block),
+    };
+    with_pooled(|blocks| blocks.extend(left));
     Ok(data)
 }
 
@@ -83,10 +95,9 @@ pub(crate) fn free(device: Device, data: *mut c_void) -> Result<()> {
         |block: &Block| block.data() == data && (device.is_host() || block.device() == device);
     // Kernels free in reverse order.
     let remove = |blocks: &mut Vec<Block>| Some(blocks.remove(blocks.iter().rposition(matches)?));
-    let block = HELD.with(|held| remove(&mut held.others.borrow_mut()));
-    block.or_else(|| remove(&mut ORPHANS.lock())).map(drop).ok_or_else(|| {
-        error!(VALUE, "freeing a workspace: this thread holds none at {data:?} on {device}")
-    })
+    with_pooled(remove).or_else(|| remove(&mut ORPHANED_WORKSPACES.lock())).map(drop).ok_or_else(
+        || error!(VALUE, "freeing a workspace: this thread holds none at {data:?} on {device}"),
+    )
 }
 
 /// Runs native code, and frees the workspaces that it leaves behind if it fails.
@@ -94,23 +105,22 @@ pub(crate) fn free(device: Device, data: *mut c_void) -> Result<()> {
 /// Generated code returns early on an error, past its calls to free them.
 #[inline]
 pub(crate) fn reclaiming(native: impl FnOnce() -> i32) -> i32 {
-    let (lent, others) =
-        HELD.with(|held| (held.stack.get().map_or(0, Stack::lent), held.others.borrow().len()));
+    let (lent, pooled) = match thread_slot() {
+        Some(slot) => (WORKSPACE_STACKS[slot].lent(), POOLED_WORKSPACES[slot].load(Relaxed)),
+        None => (0, with_pooled(|blocks| blocks.len())),
+    };
     let status = native();
     if status != 0 {
-        reclaim(lent, others);
+        reclaim(lent, pooled);
     }
     status
 }
 
 #[cold]
-fn reclaim(lent: u32, others: usize) {
+fn reclaim(lent: u32, pooled: usize) {
     if let Some(stack) = own_stack() {
         stack.pop_all_but(lent);
+        settle(stack);
     }
-    drop(HELD.with(|held| {
-        let mut blocks = held.others.borrow_mut();
-        let kept = others.min(blocks.len());
-        blocks.split_off(kept)
-    }));
+    drop(with_pooled(|blocks| blocks.split_off(pooled.min(blocks.len()))));
 }

@@ -1,68 +1,97 @@
 //! Gives native code the tensors that it assumes: claimed, aligned, and with no byte offset.
 
-use std::hash::BuildHasher;
-use std::sync::LazyLock;
-
 use smallvec::SmallVec;
 
-use crate::base::{Context, Device, Result, ensure, limits};
-use crate::device::DeviceState;
-
+use super::staging::Staging;
+use crate::base::{Context, Device, FastMap, Result, ensure, limits};
+use crate::device::KERNEL_ALIGNMENT;
 use crate::object::{Value, ValueKind, ValueRef, type_index as ty};
 use crate::tensor::{Claim, Keeper, Tensor, TensorRef, Use};
 
-/// What the callee needs.
+/// What is being called, which decides what it must be given.
 #[derive(Clone, Copy)]
-pub(crate) struct Policy {
-    /// Native code reaches the memory directly, so slices must be ruled out for the call.
-    pub(crate) claim: bool,
-    /// Contiguous tensors must be aligned, with no byte offset.
-    pub(crate) align: bool,
-    /// Strided tensors must be made contiguous.
-    pub(crate) compact: bool,
-    /// The callee keeps its arguments in registers and takes tuples apart.
-    pub(crate) is_model: bool,
-    /// The callee may change tuples in place.
-    pub(crate) copy_tuples: bool,
-    pub(crate) may_stage: bool,
-    /// The callee may write to its arguments.
-    pub(crate) write_back: bool,
-    /// Host tensors must be copied to this device.
-    pub(crate) upload_to: Option<Device>,
+pub(crate) enum Recipient<'a> {
+    /// A C function that was registered at run time. It gets every tensor as it is.
+    Callback,
+    /// A library's hand-written tvm-ffi function. It may keep a tensor, so it never gets a copy.
+    HandWritten,
+    /// A generated tvm-ffi kernel, which assumes alignment and checks strides.
+    Kernel(Copies),
+    /// A classic or device kernel, which assumes alignment and may ignore strides.
+    CompactKernel(Copies),
+    /// A graph, which never writes to its inputs and moves them between devices itself.
+    Graph(Copies),
+    /// Relax bytecode. It takes tuples apart, and each of its kernel calls claims what it uses.
+    Bytecode(Copies, &'a Homes),
+    /// A Relax program in machine code, which calls its kernels directly.
+    CompiledProgram(Copies, &'a Homes),
 }
 
-impl Policy {
-    pub(crate) const UNCHANGED: Self = Self {
-        claim: true,
-        align: false,
-        compact: false,
-        is_model: false,
-        copy_tuples: false,
-        may_stage: true,
-        write_back: true,
-        upload_to: None,
-    };
+/// Whether a misaligned or strided tensor may be copied for the call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Copies {
+    Allowed,
+    Forbidden,
 }
 
-/// A copy that stands in for an argument during the call.
-struct Staged<'a> {
-    original: TensorRef<'a>,
-    copy: Tensor,
-    /// Of the copy as it was made. The original cannot serve, as others may write to it meanwhile.
-    digest: Option<u64>,
+/// The devices on which a model's function wants its tensors.
+pub(crate) struct Homes {
+    /// By parameter: that of each tensor in it, depth first.
+    declared: FastMap<usize, Vec<Device>>,
+    otherwise: Device,
+    all_on_host: bool,
+}
+
+impl Homes {
+    pub(crate) fn new(declared: FastMap<usize, Vec<Device>>, otherwise: Device) -> Self {
+        let all_on_host =
+            declared.values().flatten().chain([&otherwise]).all(|home| home.is_host());
+        Self { declared, otherwise, all_on_host }
+    }
+
+    pub(crate) fn of(&self, parameter: usize, tensor: usize) -> Device {
+        let declared = self.declared.get(&parameter).and_then(|homes| homes.get(tensor));
+        *declared.unwrap_or(&self.otherwise)
+    }
+}
+
+impl<'a> Recipient<'a> {
+    /// Whether native code reaches the memory directly, so that slices must be ruled out.
+    #[inline(always)]
+    fn claims(self) -> bool {
+        !matches!(self, Self::Graph(_) | Self::Bytecode(..))
+    }
+
+    /// Whether it keeps its arguments in registers, and takes tuples apart.
+    fn is_model(self) -> bool {
+        matches!(self, Self::Graph(_) | Self::Bytecode(..) | Self::CompiledProgram(..))
+    }
+
+    /// Where host tensors go, if any may have to leave the host.
+    #[inline(always)]
+    fn uploads(self) -> Option<&'a Homes> {
+        match self {
+            Self::Bytecode(_, homes) | Self::CompiledProgram(_, homes) => {
+                Some(homes).filter(|homes| !homes.all_on_host)
+            }
+            _ => None,
+        }
+    }
 }
 
 struct Adapter<'a> {
-    policy: Policy,
+    recipient: Recipient<'a>,
     claims: SmallVec<[Claim<'a>; 12]>,
-    staged: Vec<Staged<'a>>,
+    staging: Staging<'a>,
+    /// The argument that is being adapted, and how many tensors of it have been.
+    place: (usize, usize),
 }
 
-/// Calls `native` with `args`, replacing those that `policy` does not allow as they are.
+/// Calls `native` with `args`, replacing those that `recipient` cannot take as they are.
 #[inline]
 pub(crate) fn call(
     args: &[ValueRef<'_>],
-    policy: Policy,
+    recipient: Recipient<'_>,
     native: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>,
 ) -> Result<Value> {
     // Usually every argument is plain data or a tensor of ours that is ready as it is.
@@ -70,12 +99,16 @@ pub(crate) fn call(
     for arg in args.iter().filter(|arg| arg.raw.type_index >= ty::TENSOR_POINTER) {
         let ours =
             arg.object().filter(|_| arg.raw.type_index == ty::TENSOR).and_then(Tensor::downcast);
-        let ready =
-            ours.filter(|tensor| tensor.as_ref().is_kernel_ready() && policy.upload_to.is_none());
-        match ready.map(|tensor| policy.claim.then(|| tensor.storage().access.claim(Use::Native))) {
-            Some(Some(Ok(claim))) => claims.push(claim),
-            Some(None) => {}
-            _ => return call_adapted(args, policy, native),
+        let stays = |tensor: &Tensor| recipient.uploads().is_none() || !tensor.device().is_host();
+        let Some(ready) = ours.filter(|tensor| tensor.as_ref().is_kernel_ready() && stays(tensor))
+        else {
+            return call_adapted(args, recipient, native);
+        };
+        if recipient.claims() && !ready.storage().access.needs_no_native_claim() {
+            match ready.storage().access.claim(Use::Native) {
+                Ok(claim) => claims.push(claim),
+                Err(_) => return call_adapted(args, recipient, native),
+            }
         }
     }
     native(args)
@@ -84,12 +117,14 @@ pub(crate) fn call(
 #[inline(never)]
 fn call_adapted(
     args: &[ValueRef<'_>],
-    policy: Policy,
+    recipient: Recipient<'_>,
     native: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>,
 ) -> Result<Value> {
-    let mut adapter = Adapter { policy, claims: SmallVec::new(), staged: Vec::new() };
+    let mut adapter =
+        Adapter { recipient, claims: SmallVec::new(), staging: Staging::default(), place: (0, 0) };
     let mut replacements = SmallVec::<[(usize, Value); 4]>::new();
     for (position, arg) in args.iter().enumerate() {
+        adapter.place = (position, 0);
         if arg.raw.type_index >= ty::TENSOR_POINTER
             && let Some(replacement) =
                 adapter.adapt(arg, 0).context(|| format!("argument {position}"))?
@@ -104,16 +139,21 @@ fn call_adapted(
     for (position, replacement) in &replacements {
         adapted[*position] = match args[*position].raw.type_index {
             // What was only lent must not be kept by the callee either.
-            ty::TENSOR_POINTER if !policy.is_model => replacement.get::<TensorRef<'_>>()?.lent(),
+            ty::TENSOR_POINTER if !recipient.is_model() => {
+                replacement.get::<TensorRef<'_>>()?.lent()
+            }
             _ => replacement.as_ref(),
         };
     }
-    adapter.finish(native(&adapted)?)
+    let outcome = native(&adapted);
+    drop(adapted);
+    drop(replacements);
+    adapter.staging.finish(args, outcome)
 }
 
 impl<'a> Adapter<'a> {
     #[inline]
-    fn adapt(&mut self, value: &'a ValueRef<'_>, depth: usize) -> Result<Option<Value>> {
+    fn adapt(&mut self, value: &'a ValueRef<'a>, depth: usize) -> Result<Option<Value>> {
         if value.raw.type_index == ty::TENSOR
             && let Some(tensor) = value.object().and_then(Tensor::downcast)
         {
@@ -122,16 +162,19 @@ impl<'a> Adapter<'a> {
         self.adapt_other(value, depth)
     }
 
-    fn adapt_other(&mut self, value: &'a ValueRef<'_>, depth: usize) -> Result<Option<Value>> {
+    fn adapt_other(&mut self, value: &'a ValueRef<'a>, depth: usize) -> Result<Option<Value>> {
         let limit = limits::NESTING;
         ensure!(depth <= limit, RECURSION, "tuples are nested more than {limit} deep");
         let replacement = match value.kind() {
             ValueKind::Tensor => self.adapt_tensor(value, value.get()?, depth)?,
             ValueKind::Tuple => self.adapt_items(value.get()?, depth + 1)?,
             ValueKind::Map => {
+                // Only hand-written code looks inside a map, and it assumes nothing.
+                let recipient = std::mem::replace(&mut self.recipient, Recipient::Callback);
                 for item in value.entries()?.into_iter().flat_map(|(key, item)| [key, item]) {
                     self.adapt(item.view(), depth + 1)?;
                 }
+                self.recipient = recipient;
                 None
             }
             _ => None,
@@ -144,7 +187,7 @@ impl<'a> Adapter<'a> {
     }
 
     fn adapt_items(&mut self, items: &'a [Value], depth: usize) -> Result<Option<Value>> {
-        let mut rebuilt = self.policy.copy_tuples.then(|| SmallVec::<[Value; 4]>::from(items));
+        let mut rebuilt = None::<SmallVec<[Value; 4]>>;
         for (index, item) in items.iter().enumerate() {
             if let Some(replacement) = self.adapt(item.view(), depth)? {
                 rebuilt.get_or_insert_with(|| items.into())[index] = replacement;
@@ -156,22 +199,27 @@ impl<'a> Adapter<'a> {
     #[inline]
     fn adapt_tensor(
         &mut self,
-        value: &ValueRef<'_>,
+        value: &'a ValueRef<'a>,
         tensor: TensorRef<'a>,
         depth: usize,
     ) -> Result<Option<Value>> {
-        let policy = self.policy;
-        if policy.claim {
+        let (recipient, (position, earlier)) = (self.recipient, self.place);
+        self.place.1 += 1;
+        if recipient.claims() {
             self.claims.extend(tensor.claim(Use::Native)?);
         }
-        if let Some(device) = policy.upload_to.filter(|_| tensor.device().is_host()) {
-            DeviceState::of(device)?.count_staged(tensor.byte_len());
-            return Ok(Some(tensor.copy_to(device)?.into()));
+        let home = recipient.uploads().map(|homes| homes.of(position, earlier));
+        if let Some(device) = home.filter(|home| tensor.device().is_host() && !home.is_host()) {
+            return self.stage(value, tensor, device).map(|copy| Some(copy.into()));
         }
-        // Only hand-written kernels look inside containers, and they assume nothing.
-        let unconcerned = !policy.align || depth > 0 && !policy.is_model;
-        if unconcerned || tensor.is_kernel_ready() && (!policy.is_model || value.object().is_some())
-        {
+        let suits = match recipient {
+            Recipient::Callback => true,
+            // A model's result or a callback could keep a wrapper of lent memory.
+            _ if recipient.is_model() => tensor.is_kernel_ready() && value.object().is_some(),
+            // Only hand-written code looks inside containers, and it assumes nothing.
+            _ => depth > 0 || tensor.is_kernel_ready(),
+        };
+        if suits {
             return Ok(None);
         }
         self.replace_tensor(value, tensor).map(|replacement| replacement.map(Value::from))
@@ -180,76 +228,46 @@ impl<'a> Adapter<'a> {
     #[inline(never)]
     fn replace_tensor(
         &mut self,
-        value: &ValueRef<'_>,
+        value: &'a ValueRef<'a>,
         tensor: TensorRef<'a>,
     ) -> Result<Option<Tensor>> {
-        if !self.policy.compact && !tensor.is_contiguous() {
-            return Ok(None);
-        }
-        let folded = match value.object() {
-            Some(_) => value.get::<Tensor>()?.folded()?,
-            // A model's result or a callback could keep a wrapper of lent memory.
-            None if self.policy.is_model => None,
-            // SAFETY: the wrapper is only lent on, and goes when the call ends.
-            None => unsafe { tensor.wrap(Keeper::Nobody, false) }.folded()?,
+        use Recipient::*;
+        let copies = match self.recipient {
+            Callback | HandWritten => None,
+            Kernel(copies) => Some(copies).filter(|_| tensor.is_contiguous()),
+            CompactKernel(copies) | Graph(copies) => Some(copies),
+            Bytecode(copies, _) | CompiledProgram(copies, _) => Some(copies),
         };
-        folded.map_or_else(|| self.stage(tensor), Ok).map(Some)
-    }
-
-    fn stage(&mut self, original: TensorRef<'a>) -> Result<Tensor> {
+        let alignment = if copies.is_some() { KERNEL_ALIGNMENT } else { 1 };
+        let folded = match value.object() {
+            _ if copies.is_none() && tensor.raw().byte_offset == 0 && !tensor.is_empty() => None,
+            Some(_) => value.get::<Tensor>()?.folded(alignment)?,
+            None if self.recipient.is_model() => None,
+            // SAFETY: the wrapper is only lent on, and goes when the call ends.
+            None => unsafe { tensor.wrap(Keeper::Nobody, false) }.folded(alignment)?,
+        };
+        let Some(copies) = copies.filter(|_| folded.is_none()) else {
+            return Ok(folded);
+        };
         ensure!(
-            self.policy.may_stage,
+            copies == Copies::Allowed,
             VALUE,
             "expected a contiguous tensor aligned to 64 bytes, as staging is forbidden; got one at {:?}",
-            original.address().pointer()
+            tensor.address().pointer()
         );
-        // An in-place call must see one tensor in both positions.
-        if let Some(twin) = self.staged.iter().find(|staged| staged.original.is_same_view(original))
-        {
-            return Ok(twin.copy.clone());
-        }
-        if self.policy.write_back && !self.policy.claim {
-            self.claims.extend(original.claim(Use::Native)?);
-        }
-        let copy = original.copy_to(original.device())?;
-        DeviceState::of(original.device())?.count_staged(original.byte_len());
-        if self.policy.write_back {
-            self.staged.push(Staged { original, digest: digest(&copy)?, copy: copy.clone() });
-        }
-        Ok(copy)
+        self.stage(value, tensor, tensor.device()).map(Some)
     }
 
-    /// Writes back the copies that the callee changed.
-    fn finish(&self, result: Value) -> Result<Value> {
-        for Staged { original, copy, digest: before } in &self.staged {
-            let read_only = original.owner().is_some_and(Tensor::is_read_only);
-            if before
-                .map_or(Ok(read_only), |before| digest(copy).map(|after| after == Some(before)))?
-            {
-                continue;
-            }
-            ensure!(!read_only, VALUE, "the function wrote to a read-only tensor");
-            let _claim = copy.as_ref().claim(Use::Native)?;
-            // SAFETY: the sizes are equal, and both tensors are claimed.
-            unsafe { original.transfer(copy.as_ref()) }?;
+    fn stage(
+        &mut self,
+        value: &'a ValueRef<'a>,
+        tensor: TensorRef<'a>,
+        device: Device,
+    ) -> Result<Tensor> {
+        if let Recipient::Graph(_) = self.recipient {
+            return super::staging::counted_copy(tensor, device);
         }
-        let returned =
-            self.staged.iter().find(|staged| result.view().object() == Some(staged.copy.object()));
-        Ok(returned
-            .and_then(|staged| staged.original.owner())
-            .map_or(result, |original| original.clone().into()))
+        let (position, counted) = self.place;
+        self.staging.copy((position, counted - 1), value, tensor, device)
     }
-}
-
-/// A randomly keyed hash of a staged copy. A device's memory gets none: the host would have to wait.
-fn digest(copy: &Tensor) -> Result<Option<u64>> {
-    static KEY: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
-    if !copy.device().is_host() {
-        return Ok(None);
-    }
-    let _claim = copy.as_ref().claim(Use::CopyOut)?;
-    // SAFETY: the copy is compact pooled memory, and the claim keeps safe writers away.
-    Ok(Some(KEY.hash_one(unsafe {
-        std::slice::from_raw_parts(copy.as_ptr().cast::<u8>(), copy.byte_len())
-    })))
 }

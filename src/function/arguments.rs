@@ -131,13 +131,6 @@ impl<'a> CallArgs<'a> {
         self.values.get(position..).ok_or_else(|| self.wrong_count("at least ", position))
     }
 
-    /// A shape object's extents, which may be negative.
-    #[inline]
-    pub(crate) fn extents(self, position: usize) -> Result<&'a [i64]> {
-        let value = self.at(position)?;
-        value.extents().ok_or_else(|| self.at_fault(position, value.mismatch("a shape")))
-    }
-
     #[inline(always)]
     pub(crate) fn at_fault(self, position: usize, cause: Error) -> Error {
         at_fault(self.name, position, cause)

@@ -6,6 +6,8 @@ mod closure;
 mod packed;
 pub(crate) mod raised;
 pub mod registry;
+mod slot;
+mod staging;
 
 pub use arguments::Arguments;
 pub(crate) use arguments::CallArgs;
@@ -13,3 +15,4 @@ pub use closure::IntoFunction;
 pub use packed::Function;
 pub use packed::SafeCall;
 pub(crate) use packed::{Callable, answer_c, call_safe};
+pub(crate) use slot::{Omissible, Rest, Slot};

@@ -2,7 +2,8 @@ use std::any::TypeId;
 use std::ffi::c_void;
 use std::{fmt, ptr, slice};
 
-use super::adapt::{self, Policy};
+use super::adapt::{self, Recipient};
+use super::closure::Label;
 use super::{Arguments, IntoFunction, raised};
 use crate::base::{Context, Result, catch_panic, ensure};
 use crate::device::workspace;
@@ -24,6 +25,11 @@ pub(crate) trait Callable: Send + Sync + Sized + 'static {
     fn call_for_c(&self, args: &[ValueRef<'_>]) -> Result<Value> {
         self.call(args)
     }
+
+    /// Whether its signature asks for the running model.
+    fn takes_model(&self) -> bool {
+        false
+    }
 }
 
 impl<F: Fn(&[ValueRef<'_>]) -> Result<Value> + Send + Sync + 'static> Callable for F {
@@ -41,6 +47,7 @@ struct EntryPoints {
     from_rust: unsafe fn(&Object, &[ValueRef<'_>], &mut Value) -> Result<()>,
     body_type: TypeId,
     has_own_c_entry: bool,
+    takes_model: bool,
 }
 
 #[repr(C)]
@@ -73,9 +80,10 @@ impl Function {
     /// Wraps a closure of up to twelve [`Parameter`](crate::Parameter)s.
     ///
     /// It returns any [`IntoValue`](crate::IntoValue), which may be a `Result`. If it panics, its
-    /// caller gets an error.
+    /// caller gets an error. To be told which model calls it, it takes a
+    /// [`RunningModel`](crate::RunningModel).
     pub fn new<Marker>(closure: impl IntoFunction<Marker>) -> Self {
-        closure.into_function("closure")
+        closure.into_function(Label::new("closure"))
     }
 
     /// Wraps a closure that examines its arguments itself.
@@ -93,6 +101,7 @@ impl Function {
             from_rust: call_from_rust::<T>,
             body_type: TypeId::of::<T>(),
             has_own_c_entry: T::FROM_C.is_some(),
+            takes_model: callable.takes_model(),
         };
         Self(Ref::new(FunctionBody { entries, callable }).into_object())
     }
@@ -140,7 +149,7 @@ impl Function {
 
     fn call_foreign(&self, args: &[ValueRef<'_>], result: &mut Value) -> Result<()> {
         // SAFETY: whoever loaded the function's library vouched for it, and the tensors are claimed.
-        *result = adapt::call(args, Policy::UNCHANGED, |args| unsafe { self.call_for_c(args) })?;
+        *result = adapt::call(args, Recipient::Callback, |args| unsafe { self.call_for_c(args) })?;
         Ok(())
     }
 
@@ -162,6 +171,10 @@ impl Function {
     /// Whether a C caller's arguments go straight to C or C++ code.
     pub(crate) fn is_c_code(&self) -> bool {
         self.entries().is_none_or(|entries| entries.has_own_c_entry)
+    }
+
+    pub(crate) fn takes_model(&self) -> bool {
+        self.entries().is_some_and(|entries| entries.takes_model)
     }
 
     /// The function in `value`, without counting a reference.
@@ -290,11 +303,12 @@ pub(crate) unsafe fn call_safe(
     let (count, mut result) = (i32::try_from(args.len()).unwrap_or(-1), RawValue::NONE);
     // SAFETY: the caller's contract; a successful call hands over its result.
     unsafe {
+        let since = raised::Mark::now();
         match workspace::reclaiming(|| {
             entry(this, args.as_ptr().cast(), count, ptr::from_mut(&mut result))
         }) {
             0 => Value::from_result(result),
-            status => Err(raised::take(status)),
+            status => Err(since.take(status)),
         }
     }
 }

@@ -3,9 +3,11 @@
 use std::cell::{Cell, UnsafeCell};
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::base::{Error, ErrorKind, Result, catch_panic, error};
 use crate::object::{Body, ByteArray, Header, Object, Ref, type_index};
+use crate::process::function::ERRORS_RAISED;
 
 /// `TVMFFIErrorCell`.
 #[repr(C)]
@@ -93,7 +95,9 @@ struct ClearAtExit;
 thread_local! {
     // No destructor, so that other destructors can still raise.
     static SLOT: Cell<*mut Header> = const { Cell::new(ptr::null_mut()) };
-    static EXIT: ClearAtExit = const { ClearAtExit };
+    /// When the slot was last filled.
+static FILLED: Cell<u64> = const { Cell::new(0) };
+static EXIT: ClearAtExit = const { ClearAtExit };
 }
 
 impl Drop for ClearAtExit {
@@ -105,6 +109,9 @@ impl Drop for ClearAtExit {
 /// Swaps the slot's content.
 pub(crate) fn replace(error: Option<Object>) -> Option<Object> {
     let _ = EXIT.try_with(|_| ());
+    if error.is_some() {
+        FILLED.set(ERRORS_RAISED.fetch_add(1, Relaxed) + 1);
+    }
     let previous = SLOT.replace(error.map_or(ptr::null_mut(), Object::into_raw));
     // SAFETY: the slot owned that reference.
     NonNull::new(previous).map(|header| unsafe { Object::from_raw(header) })
@@ -123,13 +130,26 @@ pub(crate) fn peek() -> Option<Error> {
     object.map(|object| from_object(&object))
 }
 
-/// The error behind a nonzero `status`. This empties the slot.
-#[cold]
-pub(crate) fn take(status: i32) -> Error {
-    replace(None).map_or_else(
-        || error!(RUNTIME, "native code failed with the status {status} and set no error"),
-        |object| from_object(&object),
-    )
+/// A moment before a call into native code, so that an older error is not taken for the call's.
+///
+/// It reads a shared counter, which costs less than reaching the thread's slot from a shared library.
+#[derive(Clone, Copy)]
+pub(crate) struct Mark(u64);
+
+impl Mark {
+    #[inline(always)]
+    pub(crate) fn now() -> Self {
+        Self(ERRORS_RAISED.load(Relaxed))
+    }
+
+    /// The error behind the call's nonzero `status`. This empties the slot.
+    #[cold]
+    pub(crate) fn take(self, status: i32) -> Error {
+        replace(None).filter(|_| FILLED.get() > self.0).map_or_else(
+            || error!(RUNTIME, "native code failed with the status {status} and set no error"),
+            |object| from_object(&object),
+        )
+    }
 }
 
 /// Runs the body of a C entry point: 0 for success, or else -1 with the error in the slot.

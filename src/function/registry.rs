@@ -9,13 +9,16 @@
 
 use std::cell::Cell;
 
+use dashmap::Entry;
+
+use super::closure::Label;
 use super::{Function, IntoFunction};
-use crate::base::{FastMap, Lock, Result, error, fail};
-use crate::builtins;
+use crate::base::{FastMap, Result, Table, error, fail};
+use crate::process::function::{ADD_BUILT_INS, REGISTRY};
 
 /// Who added an entry, which decides who may see and replace it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Origin {
+enum Origin {
     Program,
     BuiltIn,
     /// A library's constructor.
@@ -24,60 +27,100 @@ pub(crate) enum Origin {
     Unsafe,
 }
 
-/// A function as models and libraries find it.
-pub(crate) enum Callee {
-    /// It owns nothing, so it may be kept for good.
-    BuiltIn(Function),
-    Registered(Function),
+pub(crate) struct Registry {
+    functions: Table<Box<[u8]>, (Function, Origin)>,
+    /// The built-ins that take the running model, whatever has become of their entries.
+    taking_the_model: FastMap<&'static str, Function>,
 }
 
-/// These are handed a running model's address, which no program's function may see. So models and
-/// libraries always get the built-in ones.
-pub(crate) const GIVEN_THE_MODEL: [&str; 3] =
-    ["vm.builtin.alloc_storage", "vm.builtin.alloc_shape_heap", "vm.builtin.invoke_closure"];
+#[inline]
+fn registry() -> &'static Registry {
+    #[cold]
+    fn with_built_ins() -> Box<Registry> {
+        let empty = Registry { functions: Table::new(), taking_the_model: FastMap::default() };
+        let mut built_ins = BuiltIns(empty);
+        ADD_BUILT_INS(&mut built_ins);
+        Box::new(built_ins.0)
+    }
+    REGISTRY.get_or_init(with_built_ins)
+}
 
-type Table = FastMap<Box<[u8]>, (Function, Origin)>;
+/// The registry before anything else has seen it.
+///
+/// Built-ins are closures such as [`register`] takes. They ignore surplus arguments, since TVM's
+/// releases append parameters.
+pub(crate) struct BuiltIns(Registry);
+
+impl BuiltIns {
+    /// Adds a function that is sound with any arguments. Its errors start with its name.
+    pub(crate) fn add<Marker>(&mut self, name: &'static str, closure: impl IntoFunction<Marker>) {
+        self.put(name, closure.into_function(Self::label(name, true)), Origin::BuiltIn);
+    }
+
+    /// Like [`add`](Self::add), for a function whose errors are the model's or a callee's own words.
+    pub(crate) fn add_verbatim<Marker>(
+        &mut self,
+        name: &'static str,
+        closure: impl IntoFunction<Marker>,
+    ) {
+        self.put(name, closure.into_function(Self::label(name, false)), Origin::BuiltIn);
+    }
+
+    /// Keeps these built-ins from safe Rust.
+    pub(crate) fn restrict_to_native_callers(&mut self, names: &[&'static str]) {
+        for name in names {
+            let (function, _) = self.0.functions.get(name.as_bytes()).expect("it was just added");
+            self.put(name, function, Origin::Unsafe);
+        }
+    }
+
+    fn label(name: &str, names_every_error: bool) -> Label {
+        Label { name: name.into(), names_every_error, ignores_surplus_arguments: true }
+    }
+
+    fn put(&mut self, name: &'static str, function: Function, origin: Origin) {
+        if function.takes_model() {
+            self.0.taking_the_model.insert(name, function.clone());
+        }
+        self.0.functions.insert(name.as_bytes().into(), (function, origin));
+    }
+}
 
 thread_local!(static LOADING: Cell<bool> = const { Cell::new(false) });
-
-/// Runs `access` under the lock. It must hand back, not drop, any function that it takes out.
-#[inline]
-fn with_table<T>(access: impl FnOnce(&mut Table) -> T) -> T {
-    static TABLE: Lock<Option<Table>> = Lock::new(None);
-    let mut table = TABLE.lock();
-    access(table.get_or_insert_with(initial_table))
-}
-
-#[cold]
-fn initial_table() -> Table {
-    builtins::functions()
-        .map(|(name, function, origin)| (name.as_bytes().into(), (function, origin)))
-        .collect()
-}
 
 /// Adds a function under a new name.
 ///
 /// # Errors
 /// If the name is taken. The earlier function stays.
 pub fn register<Marker>(name: &str, function: impl IntoFunction<Marker>) -> Result<()> {
-    insert(name.as_bytes(), function.into_function(name), false)
+    insert(name.as_bytes(), function.into_function(Label::new(name)), false)
 }
 
 /// Adds a function, replacing any of that name. Handles to the old one still call the old one.
 ///
-/// Models keep using the built-in `vm.builtin.alloc_storage`, `alloc_shape_heap` and `invoke_closure`.
+/// For models, a built-in that takes the [`RunningModel`](crate::RunningModel), such as
+/// `vm.builtin.alloc_storage`, only gives way to a function that takes it too.
 pub fn replace<Marker>(name: &str, function: impl IntoFunction<Marker>) {
-    let entry = (function.into_function(name), Origin::Program);
-    drop(with_table(|table| table.insert(name.as_bytes().into(), entry)));
+    let entry = (function.into_function(Label::new(name)), Origin::Program);
+    registry().functions.insert(name.as_bytes().into(), entry);
 }
 
 pub(crate) fn insert(name: &[u8], function: Function, may_replace: bool) -> Result<()> {
     let loading = LOADING.get();
-    let entry = (function, if loading { Origin::Library } else { Origin::Program });
-    let outcome = with_table(|table| match table.get(name) {
+    let new = (function, if loading { Origin::Library } else { Origin::Program });
+    // The function that loses is handed back, as dropping it may run anything.
+    let outcome = registry().functions.update(name.into(), |entry| match entry {
+        Entry::Vacant(free) => {
+            free.insert(new);
+            Ok(None)
+        }
         // Loading a library again, or its next version, runs the same registrations again.
-        Some((_, origin)) if !(may_replace || loading && *origin == Origin::Library) => Err(entry),
-        _ => Ok(table.insert(name.into(), entry)),
+        Entry::Occupied(mut taken)
+            if may_replace || loading && taken.get().1 == Origin::Library =>
+        {
+            Ok(Some(taken.insert(new)))
+        }
+        Entry::Occupied(_) => Err(new),
     });
     let name = String::from_utf8_lossy(name);
     match outcome {
@@ -130,7 +173,7 @@ fn missing(name: &str) -> crate::Error {
 
 #[inline]
 fn entry(name: &[u8]) -> Option<(Function, Origin)> {
-    with_table(|table| table.get(name).cloned())
+    registry().functions.get(name)
 }
 
 /// Any function, for a native caller.
@@ -139,40 +182,48 @@ pub(crate) fn lookup(name: &[u8]) -> Option<Function> {
     entry(name).map(|(function, _)| function)
 }
 
-/// The function that a model or a library calls by `name`.
-pub(crate) fn callee(name: &str) -> Option<Callee> {
-    static FIXED: Lock<Vec<(&str, Function, Origin)>> = Lock::new(Vec::new());
-    if GIVEN_THE_MODEL.contains(&name) {
-        let mut fixed = FIXED.lock();
-        if fixed.is_empty() {
-            fixed.extend(builtins::functions().filter(|(name, ..)| GIVEN_THE_MODEL.contains(name)));
-        }
-        let found = fixed.iter().find(|(other, ..)| *other == name);
-        return found.map(|(_, function, _)| Callee::BuiltIn(function.clone()));
-    }
-    entry(name.as_bytes()).map(|(function, origin)| match origin {
-        Origin::BuiltIn | Origin::Unsafe => Callee::BuiltIn(function),
-        Origin::Program | Origin::Library => Callee::Registered(function),
-    })
+/// A function as models and libraries find it.
+pub(crate) enum Callee {
+    Imported(Function),
+    /// It owns nothing, so it may be kept for good.
+    BuiltIn(Function),
+    Registered(Function),
 }
 
 impl Callee {
-    pub(crate) fn into_function(self) -> Function {
-        let (Self::BuiltIn(function) | Self::Registered(function)) = self;
+    pub(crate) fn function(&self) -> &Function {
+        let (Self::Imported(function) | Self::BuiltIn(function) | Self::Registered(function)) =
+            self;
         function
+    }
+}
+
+/// What a model or a library calls by `name`, given what its imports have under that name.
+pub(crate) fn callee(name: &str, imported: Option<Function>) -> Option<Callee> {
+    let found = imported.map(Callee::Imported).or_else(|| {
+        entry(name.as_bytes()).map(|(function, origin)| match origin {
+            Origin::BuiltIn | Origin::Unsafe => Callee::BuiltIn(function),
+            Origin::Program | Origin::Library => Callee::Registered(function),
+        })
+    });
+    match registry().taking_the_model.get(name) {
+        Some(built_in) if found.as_ref().is_none_or(|found| !found.function().takes_model()) => {
+            Some(Callee::BuiltIn(built_in.clone()))
+        }
+        _ => found,
     }
 }
 
 /// Removes a function, and tells whether it was there. Handles to it stay valid.
 pub fn remove(name: &str) -> bool {
-    with_table(|table| table.remove(name.as_bytes())).is_some()
+    registry().functions.remove(name.as_bytes().into()).is_some()
 }
 
 /// Every name, in order.
 pub fn names() -> Vec<String> {
-    let mut names: Vec<_> = with_table(|table| {
-        table.keys().map(|name| String::from_utf8_lossy(name).into_owned()).collect()
-    });
+    let keys = registry().functions.keys();
+    let mut names: Vec<_> =
+        keys.iter().map(|name| String::from_utf8_lossy(name).into_owned()).collect();
     names.sort_unstable();
     names
 }

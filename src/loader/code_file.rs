@@ -4,11 +4,13 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
-use crate::base::{Result, error};
+use crate::base::{Result, error, file, is_out_of_descriptors};
+use crate::object::own_mark;
+use crate::process::loader::CODE_FILES;
 
-pub(super) struct CodeFile {
+pub(crate) struct CodeFile {
     pub(super) file: File,
     /// A name that the loader has never seen: it would take a known one for the earlier library.
     pub(super) path: PathBuf,
@@ -26,8 +28,9 @@ fn memory_file() -> io::Result<File> {
 }
 
 impl CodeFile {
-    /// A file in memory, or else in the temporary folder, or else beside `library`.
-    pub(super) fn new(library: &Path) -> Result<Self> {
+    /// A file of `len` zeros: in memory, or else in the temporary folder, or else beside `library`.
+    pub(super) fn new(library: &Path, len: u64) -> Result<Self> {
+        file::expect_size_allowed(len)?;
         let mut reasons = Vec::new();
         let folders = [
             Some(std::env::temp_dir()),
@@ -39,7 +42,12 @@ impl CodeFile {
                 .map_or_else(Self::in_memory, Self::in_folder)
                 .and_then(Self::executable)
             {
-                Ok(code_file) => return Ok(code_file),
+                Ok(code_file) => return Ok(code_file.file.set_len(len).map(|()| code_file)?),
+                // Another place would not help with either of these.
+                Err(cause) if is_out_of_descriptors(&cause) => return Err(cause.into()),
+                Err(cause) if cause.kind() == io::ErrorKind::OutOfMemory => {
+                    return Err(super::linux::mappings_exhausted().unwrap_or_else(|| cause.into()));
+                }
                 Err(cause) => reasons.push(format!(
                     "{}: {cause}",
                     folder.unwrap_or("memory, through /proc".into()).display()
@@ -54,15 +62,13 @@ impl CodeFile {
     }
 
     fn in_memory() -> io::Result<Self> {
-        static SERIAL: AtomicU64 = AtomicU64::new(1);
         let file = memory_file()?;
         // Descriptor numbers come round again, so spell a serial number in redundant separators.
-        let serial = format!("{:b}", SERIAL.fetch_add(1, Ordering::Relaxed))
+        let serial = format!("{:b}", CODE_FILES.fetch_add(1, Ordering::Relaxed) + 1)
             .replace('0', "/")
             .replace('1', "./");
         // Another copy of this runtime in the process has serial numbers of its own.
-        let runtime =
-            format!("{:b}", (&raw const SERIAL).addr() >> 12).replace('0', "/").replace('1', "./");
+        let runtime = format!("{:b}", own_mark()).replace('0', "/").replace('1', "./");
         let path = PathBuf::from(format!("/proc/self/{runtime}fd/{serial}{}", file.as_raw_fd()));
         File::open(&path)?;
         Ok(Self { file, path, _deleted_on_drop: None })

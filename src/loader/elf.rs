@@ -7,18 +7,19 @@ use object::read::elf::{FileHeader, GnuHashTable};
 use object::{LittleEndian as LE, ReadRef};
 
 use super::Symbols;
+use crate::base::mistaken::{Mistaken, START_BYTES};
 use crate::base::{Error, Result, ensure, error, fail, limits};
 use crate::module::Generation;
 
 const MACHINES: [(u16, &str); 8] = [
-    (3, "x86"),
-    (21, "powerpc64"),
-    (22, "s390x"),
-    (40, "arm"),
-    (62, "x86_64"),
-    (183, "aarch64"),
-    (243, "riscv64"),
-    (258, "loongarch64"),
+    (elf::EM_386.0, "x86"),
+    (elf::EM_PPC64.0, "powerpc64"),
+    (elf::EM_S390.0, "s390x"),
+    (elf::EM_ARM.0, "arm"),
+    (elf::EM_X86_64.0, "x86_64"),
+    (elf::EM_AARCH64.0, "aarch64"),
+    (elf::EM_RISCV.0, "riscv64"),
+    (elf::EM_LOONGARCH.0, "loongarch64"),
 ];
 
 /// This runtime takes the place of these libraries.
@@ -36,24 +37,37 @@ pub(super) fn host_machine() -> u16 {
 pub(super) struct Image {
     pub(super) symbols: Symbols,
     pub(super) flags: u32,
-    /// Dependencies, apart from TVM's own.
-    pub(super) needed: Vec<String>,
+    /// Dependencies, apart from TVM's own, and the patch that drops each.
+    pub(super) needed: Vec<(String, Patch)>,
+    /// The patch that drops the name by which other libraries would find this one.
+    pub(super) forget_name: Option<Patch>,
+    pub(super) defines_versions: bool,
+    /// Whether any code of its own runs when it is mapped.
+    pub(super) has_constructors: bool,
+    pub(super) header: Option<FileHeader64<LE>>,
+    pub(super) segments: Vec<ProgramHeader64<LE>>,
     pub(super) needs_tvm: bool,
     pub(super) run_path: Option<String>,
     /// The embedded module tree's place in the file.
     pub(super) blob: Option<Range<u64>>,
     /// How much of the file gets mapped.
     pub(super) mapped_len: u64,
-    /// Bytes to overwrite in a private copy.
-    pub(super) patches: Vec<(u64, u8)>,
+    /// For a private copy.
+    pub(super) patches: Vec<Patch>,
 }
+
+/// A position in the file, and the byte to put there.
+pub(super) type Patch = (u64, u8);
 
 fn damaged(what: &str) -> Error {
     error!(VALUE, "the library is truncated or damaged: its {what} is out of range")
 }
 
 fn check_identity<'a>(data: impl ReadRef<'a>, len: u64) -> Result<&'a FileHeader64<LE>> {
-    let start = data.read_bytes_at(0, len.min(64)).map_err(|()| damaged("header"))?;
+    let start = data.read_bytes_at(0, len.min(START_BYTES)).map_err(|()| damaged("header"))?;
+    if let Some(found) = Mistaken::recognise(start) {
+        fail!(VALUE, "expected an ELF shared library, got {}", found.as_library());
+    }
     let foreign = match start {
         [0x7f, b'E', b'L', b'F', ..] => None,
         [] => Some("an empty file".into()),
@@ -120,7 +134,14 @@ impl Segments<'_> {
     }
 }
 
-pub(super) fn parse<'a>(data: impl ReadRef<'a>) -> Result<Image> {
+/// How much of a library to read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Depth {
+    Dependencies,
+    Symbols,
+}
+
+pub(super) fn parse<'a>(data: impl ReadRef<'a>, depth: Depth) -> Result<Image> {
     let len = data.len().map_err(|()| damaged("length"))?;
     let header = check_identity(data, len)?;
     let segments =
@@ -174,24 +195,39 @@ pub(super) fn parse<'a>(data: impl ReadRef<'a>) -> Result<Image> {
         Ok::<_, Error>(String::from_utf8_lossy(&rest[..len]).into_owned())
     };
 
-    let mut image = Image { flags: header.e_flags.get(LE).0, mapped_len, ..Image::default() };
+    let mut image = Image {
+        flags: header.e_flags.get(LE).0,
+        mapped_len,
+        header: Some(*header),
+        segments: segments.0.to_vec(),
+        defines_versions: value(elf::DT_VERDEF).is_some(),
+        // The C compiler's start-up code has one entry.
+        has_constructors: value(elf::DT_INIT_ARRAYSZ) > Some(8),
+        ..Image::default()
+    };
     for (position, (tag, value)) in (dynamic_start..).step_by(entry_size as usize).zip(entries()) {
+        // The loader ignores this tag in a library.
+        let dropped = (position, elf::DT_DEBUG.0 as u8);
         if tag == elf::DT_NEEDED {
             let name = string(value)?;
             if REPLACED.iter().any(|replaced| {
                 name.rsplit('/').next().is_some_and(|file| file.starts_with(replaced))
             }) {
-                // The loader ignores this tag in a library.
-                image.patches.push((position, elf::DT_DEBUG.0 as u8));
+                image.patches.push(dropped);
                 image.needs_tvm = true;
             } else {
-                image.needed.push(name);
+                image.needed.push((name, dropped));
             }
+        } else if tag == elf::DT_SONAME {
+            image.forget_name = Some(dropped);
         } else if tag == elf::DT_RUNPATH || tag == elf::DT_RPATH {
             image.run_path = Some(string(value)?);
         }
     }
 
+    if depth == Depth::Dependencies {
+        return Ok(image);
+    }
     let count = symbol_count(data, table(elf::DT_HASH), table(elf::DT_GNU_HASH))
         .ok_or_else(|| damaged("hash table"))?;
     let start = table(elf::DT_SYMTAB).ok_or_else(|| damaged("symbol table"))?.start;
@@ -234,6 +270,15 @@ pub(super) fn parse<'a>(data: impl ReadRef<'a>) -> Result<Image> {
             .insert(name, [elf::STT_FUNC, elf::STT_GNU_IFUNC].contains(&symbol.st_type()));
     }
     Ok(image)
+}
+
+/// Whether the static symbols name the body of a generated kernel; `None` if they were stripped.
+pub(super) fn names_a_kernel_body<'a>(data: impl ReadRef<'a>) -> Option<bool> {
+    let sections = FileHeader64::<LE>::parse(data).ok()?.section_headers(LE, data).ok()?;
+    let symbols = sections.iter().find(|section| section.sh_type.get(LE) == elf::SHT_SYMTAB)?;
+    let names = sections.get(symbols.sh_link.get(LE) as usize)?;
+    let names = data.read_bytes_at(names.sh_offset.get(LE), names.sh_size.get(LE)).ok()?;
+    Some(names.split(|byte| *byte == 0).any(|name| name.ends_with(b"_compute_")))
 }
 
 /// The dynamic table does not state it, but either hash table implies it.

@@ -1,4 +1,4 @@
-//! What generated code only reveals in its strings.
+//! What generated code only reveals in its strings. `docs/architecture.md` has the limits of this.
 
 use crate::base::FastMap;
 
@@ -8,12 +8,16 @@ pub(super) struct Hints {
     pub(super) builtins: Vec<String>,
     /// The positions of each kernel's tensors, from the signature in its error messages.
     pub(super) tensor_parameters: FastMap<String, Vec<usize>>,
+    /// Whether the file shows that it holds no generated kernel.
+    pub(super) is_hand_written: bool,
 }
 
 impl Hints {
     #[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only ELF files are scanned"))]
-    pub(super) fn scan(&mut self, bytes: &[u8]) {
-        const SHORTEST: usize = 12;
+    pub(super) fn scan(&mut self, bytes: &[u8], is_function: impl Fn(&str) -> bool) {
+        const SHORTEST: usize = 3;
+        /// How much printable data before a name is skipped.
+        const LEAD: usize = 16;
         for string in bytes.split(|byte| *byte == 0).filter(|string| string.len() >= SHORTEST) {
             // Other data may run straight into the string.
             let start = string
@@ -25,9 +29,18 @@ impl Hints {
                 self.builtins.push(text.to_owned());
             } else if let Some((name, parameters)) =
                 text.strip_suffix(')').and_then(|text| text.split_once('('))
-                && parameters.contains(": Tensor(")
+                && (parameters.is_empty() || parameters.contains(": "))
+                && let Some(name) = (0..name.len().min(LEAD))
+                    .map(|lead| &name[lead..])
+                    .find(|name| is_function(name))
             {
-                self.tensor_parameters.insert(name.to_owned(), tensor_positions(parameters));
+                let (known, found) = (
+                    self.tensor_parameters.entry(name.to_owned()).or_default(),
+                    tensor_positions(parameters),
+                );
+                if !found.is_empty() {
+                    *known = found;
+                }
             }
         }
     }

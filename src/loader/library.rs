@@ -6,10 +6,10 @@ use std::{mem, ptr, slice};
 use crate::abi::classic::{self, ClassicKernel};
 use crate::abi::lookup::LibraryContext;
 use crate::base::{Reader, Result};
-use crate::function::adapt::{self, Policy};
+use crate::function::adapt::{self, Copies, Recipient};
 use crate::function::{CallArgs, Callable, Function, SafeCall, call_safe};
 use crate::module::{Generation, blob};
-use crate::module::{Module, ModuleImpl};
+use crate::module::{Module, ModuleKind, Role};
 use crate::object::{Value, ValueKind, ValueRef, type_index};
 
 /// The name under which classic clients ask for a one-function library's function.
@@ -30,25 +30,34 @@ pub(super) trait SymbolSource: Send + Sync + 'static {
     fn callees(&self) -> Vec<String> {
         Vec::new()
     }
+
+    /// Called once, when the load has succeeded and before any of the functions can be.
+    fn settle(&self, _: Generation) {}
+
+    /// Whether it is certain that TVM's code generator made none of the functions.
+    fn is_hand_written(&self) -> bool {
+        false
+    }
 }
 
 pub(super) struct Library {
     generation: Generation,
     symbols: Box<dyn SymbolSource>,
-    may_stage: bool,
+    copies: Copies,
 }
 
 impl Library {
     pub(super) fn create(
         generation: Generation,
         symbols: impl SymbolSource,
-        may_stage: bool,
+        copies: Copies,
     ) -> Module {
-        Module::new(Self { generation, symbols: Box::new(symbols), may_stage })
+        let role = if copies == Copies::Forbidden { Role::ForbidsStaging } else { Role::Plain };
+        Module::with_role(Self { generation, symbols: Box::new(symbols), copies }, role)
     }
 }
 
-impl ModuleImpl for Library {
+impl ModuleKind for Library {
     fn kind(&self) -> &str {
         "library"
     }
@@ -72,18 +81,16 @@ impl ModuleImpl for Library {
                 }
             }
         };
-        // Hand-written tvm-ffi functions may accept strides; classic ones may ignore them.
-        let policy = Policy {
-            align: true,
-            compact: classic,
-            may_stage: self.may_stage,
-            ..Policy::UNCHANGED
+        let recipient = match self.generation {
+            Generation::Classic => Recipient::CompactKernel(self.copies),
+            Generation::Ffi if self.symbols.is_hand_written() => Recipient::HandWritten,
+            Generation::Ffi => Recipient::Kernel(self.copies),
         };
         Ok(Some(Function::from_callable(Kernel {
             name: name.into(),
             tensors: self.symbols.tensor_parameters(name).into(),
             entry,
-            policy,
+            recipient,
             _library: this.clone(),
         })))
     }
@@ -94,10 +101,6 @@ impl ModuleImpl for Library {
 
     fn callees(&self) -> Vec<String> {
         self.symbols.callees()
-    }
-
-    fn may_stage(&self) -> bool {
-        self.may_stage
     }
 }
 
@@ -112,7 +115,7 @@ struct Kernel {
     /// Generated code would read any object in these positions as a tensor.
     tensors: Box<[usize]>,
     entry: EntryPoint,
-    policy: Policy,
+    recipient: Recipient<'static>,
     /// Keeps the imports that the code calls.
     _library: Module,
 }
@@ -138,7 +141,7 @@ impl Callable for Kernel {
         let _span = tracing::enabled!(tracing::Level::DEBUG)
             .then(|| tracing::debug_span!("kernel", name = &*self.name).entered());
         // SAFETY: whoever loaded the library vouched for its calls.
-        adapt::call(args, self.policy, |args| unsafe {
+        adapt::call(args, self.recipient, |args| unsafe {
             match self.entry {
                 EntryPoint::Ffi(entry) => call_safe(entry, ptr::null_mut(), args),
                 EntryPoint::Classic(entry) => classic::call_kernel(entry, args),
@@ -147,16 +150,41 @@ impl Callable for Kernel {
     }
 }
 
-/// # Safety
-/// `slot` is the library's context variable, and none of the library's code is running.
-pub(super) unsafe fn set_context(
-    slot: Option<*mut c_void>,
+/// A decoded library whose code does not know its module yet.
+pub(super) struct Linked {
+    root: Module,
+    library: Module,
     generation: Generation,
-    library: &Module,
-) {
-    if let Some(slot) = slot {
-        // SAFETY: the caller's contract.
-        unsafe { slot.cast::<&LibraryContext>().write(LibraryContext::leak(generation, library)) };
+    context: Option<*mut c_void>,
+}
+
+impl Linked {
+    /// # Safety
+    /// `context` is the library's context variable.
+    pub(super) unsafe fn new(
+        root: Module,
+        library: Module,
+        generation: Generation,
+        context: Option<*mut c_void>,
+    ) -> Self {
+        Self { root, library, generation, context }
+    }
+
+    /// See [`SymbolSource::settle`].
+    pub(super) fn settle(&self) {
+        self.library
+            .downcast::<Library>()
+            .inspect(|library| library.symbols.settle(self.generation));
+    }
+
+    /// Makes this the module that the code finds its callees in, and gives the root of its tree.
+    pub(super) fn adopt(&self) -> Module {
+        if let Some(slot) = self.context {
+            let context = LibraryContext::leak(self.generation, &self.library);
+            // SAFETY: `new` was promised a pointer variable, which nothing has had a module to read.
+            unsafe { slot.cast::<&LibraryContext>().write(context) };
+        }
+        self.root.clone()
     }
 }
 

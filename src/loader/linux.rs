@@ -1,131 +1,114 @@
 //! Maps an ELF library under a parent shim, which binds its undefined symbols to this runtime.
 
 use std::ffi::{CString, c_void};
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::ops::Range;
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::code_file::CodeFile;
-use super::elf::{self, Image};
-use super::hints::Hints;
-use super::{Mapped, shim};
+use super::elf::{self, Depth, Image};
+use super::helpers::Dependencies;
+use super::mapped::{Code, Lifetime};
+use super::private_copy::Layout;
+use super::{Mapped, Source, origin, shim};
 use crate::abi::symbols;
-use crate::base::{Result, ensure, error, forever};
+use crate::base::{Error, NO_DESCRIPTORS, Result, ensure, error};
 
 #[cfg(target_env = "gnu")]
 const PREFER_LOCAL_SYMBOLS: i32 = libc::RTLD_DEEPBIND;
 #[cfg(not(target_env = "gnu"))]
 const PREFER_LOCAL_SYMBOLS: i32 = 0;
 
-pub(super) fn anonymous_file() -> Result<File> {
-    Ok(CodeFile::new(Path::new(""))?.file)
-}
-
 /// `unchanged` is asked, before any code runs, whether the file stayed the same while it was read.
 ///
 /// # Safety
 /// The library's constructors are trusted.
 pub(super) unsafe fn map(
-    file: &File,
+    source: &mut dyn Source,
     path: &Path,
     in_place: bool,
     unchanged: &dyn Fn() -> Result<()>,
 ) -> Result<Mapped> {
-    let mut image = elf::parse(&object::ReadCache::new(file))?;
-    let definitions = symbols::for_imports(image.symbols.generation()?);
+    let mut image = elf::parse(&object::ReadCache::new(&mut *source), Depth::Symbols)?;
+    let generation = image.symbols.generation()?;
+    let (definitions, dependencies) =
+        (symbols::for_imports(generation), Dependencies::of(&mut image, path)?);
     ensure!(
         !(in_place && image.needs_tvm),
         UNSUPPORTED,
         "it links to TVM's runtime library, so it cannot be loaded in place"
     );
-    let copy = (!in_place).then(|| private_copy(file, path, &image)).transpose()?;
-    image.symbols.hints = read_hints(file, &image)?;
-    let callees = std::mem::take(&mut image.symbols.hints.builtins);
+    let layout = Layout::of(&image);
+    let copy = (!in_place).then(|| layout.write(source, path, &image)).transpose()?;
+    image.symbols.hints = origin::read_hints(source, &image)?;
     unchanged()?;
     let target = copy.as_ref().map_or(path, |copy| &copy.path);
 
-    // A copy has lost its folder, so the shim finds the dependencies that are relative to it.
-    let folder = path.parent().map(Path::to_string_lossy).unwrap_or_default();
-    let relative = image.run_path.as_ref().filter(|run_path| run_path.contains("ORIGIN"));
-    let run_path =
-        relative.map(|run_path| run_path.replace("${ORIGIN}", &folder).replace("$ORIGIN", &folder));
-    let mut needed = vec![target.as_os_str().as_bytes()];
-    needed.extend(image.needed.iter().filter(|_| run_path.is_some()).map(String::as_bytes));
-    let mut parent = CodeFile::new(path)?;
-    parent.file.write_all(&shim::build(
-        &definitions,
-        &needed,
-        run_path.as_ref().map(String::as_bytes),
-        image.flags,
-    ))?;
+    // Constructors run in the reverse of this order.
+    let files =
+        [target].into_iter().chain(dependencies.copies.iter().rev().map(|copy| &*copy.path));
+    let names = dependencies.names.iter().map(String::as_bytes);
+    let needed: Vec<_> = files.map(|file| file.as_os_str().as_bytes()).chain(names).collect();
+    let run_path = Some(dependencies.folders.join(":")).filter(|folders| !folders.is_empty());
+    let shim =
+        shim::build(&definitions, &needed, run_path.as_ref().map(String::as_bytes), image.flags);
+    let mut parent = CodeFile::new(path, shim.len() as u64)?;
+    parent.file.write_all(&shim)?;
 
-    let binding = if is_contested(&image, &definitions) { PREFER_LOCAL_SYMBOLS } else { 0 };
+    let binding =
+        if is_contested(&image, &dependencies, &definitions) { PREFER_LOCAL_SYMBOLS } else { 0 };
     let open = |path: &Path, flags| {
-        // SAFETY: the caller's contract.
-        unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | flags) }.map_err(|cause| {
-            let detail = std::error::Error::source(&cause)
-                .map_or_else(|| cause.to_string(), ToString::to_string);
-            error!(
-                RUNTIME,
-                "the system's loader refused it: {}",
-                detail.replace(&format!("{}: ", target.display()), "")
-            )
-        })
+        // SAFETY: mapping runs only the constructors, which the caller trusts.
+        let opened = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | flags) };
+        opened.map(libloading::Library::from).map_err(|cause| refusal(&cause, target))
     };
-    // Neither is ever closed: objects keep deleters inside the library.
-    std::mem::forget(open(&parent.path, binding)?);
-    let handle = forever(Box::new(open(target, libc::RTLD_NOLOAD)?.into()));
-    Ok(Mapped { handle, symbols: image.symbols, blob: image.blob, callees })
+    let lifetime = match origin::is_self_contained(&image) && !in_place {
+        true if origin::is_all_generated(&image, generation) => Lifetime::WithItsModule,
+        true => Lifetime::ForGoodOnceUsed,
+        false => Lifetime::ForGood,
+    };
+    let mut code = Code::new(open(&parent.path, binding)?, lifetime);
+    code.add(open(target, libc::RTLD_NOLOAD)?);
+    // The unwinder looks for the last library that starts before an address, and others will move in.
+    let may_unwind = image.symbols.imports.iter().any(|name| name.contains("_personality_"));
+    let is_divisible = !(in_place || may_unwind && layout.has_code_after_gap());
+    let gap = image.blob.as_ref().filter(|_| is_divisible).and_then(|blob| layout.gap_in(blob));
+    Ok(Mapped { code, symbols: image.symbols, blob: image.blob, gap })
 }
 
-/// The parts of the file that its code can refer to. The blob is read from the file instead.
-fn ranges_in_use(image: &Image) -> [Range<u64>; 2] {
-    // A system library hands the address of its blob to the runtime.
-    let registers_blob =
-        image.symbols.imports.iter().any(|name| name.ends_with("RegisterSystemLibSymbol"));
-    let hole = image.blob.clone().filter(|_| !registers_blob).unwrap_or(0..0);
-    [0..hole.start, hole.end..image.mapped_len]
-}
-
-fn private_copy(mut file: &File, path: &Path, image: &Image) -> Result<CodeFile> {
-    let mut copy = CodeFile::new(path)?;
-    copy.file.set_len(image.mapped_len)?;
-    for range in ranges_in_use(image) {
-        file.seek(SeekFrom::Start(range.start))?;
-        copy.file.seek(SeekFrom::Start(range.start))?;
-        io::copy(&mut file.take(range.end - range.start), &mut copy.file)?;
+fn refusal(cause: &libloading::Error, target: &Path) -> Error {
+    let detail =
+        std::error::Error::source(cause).map_or_else(|| cause.to_string(), ToString::to_string);
+    let detail = detail.replace(&format!("{}: ", target.display()), "");
+    if detail.contains("Too many open files") {
+        return error!(IO, "{NO_DESCRIPTORS}{detail}");
     }
-    image
-        .patches
-        .iter()
-        .try_for_each(|(position, byte)| copy.file.write_all_at(&[*byte], *position))?;
-    Ok(copy)
+    let is_about_memory = ["map ", "protect", "allocate"].iter().any(|word| detail.contains(word));
+    let exhaustion = is_about_memory.then(mappings_exhausted).flatten();
+    exhaustion.unwrap_or_else(|| error!(RUNTIME, "the system's loader refused it: {detail}"))
 }
 
-fn read_hints(file: &File, image: &Image) -> Result<Hints> {
-    let imports = |start: &str| image.symbols.imports.iter().any(|name| name.starts_with(start));
-    let mut hints = Hints::default();
-    // Hand-written code has no use for this function, which generated code reports its errors with.
-    if imports("TVMFFIErrorSetRaisedFromCStrParts") || imports("TVMBackendAnyList") {
-        for range in ranges_in_use(image) {
-            let mut bytes = vec![0; (range.end - range.start) as usize];
-            file.read_exact_at(&mut bytes, range.start)?;
-            hints.scan(&bytes);
-        }
-    }
-    hints.builtins.retain(|_| imports("TVMBackendAnyList"));
-    Ok(hints)
+/// The error for a process that is within one library of the system's limit on mappings.
+pub(super) fn mappings_exhausted() -> Option<Error> {
+    const FOR_ONE_LOAD: usize = 32;
+    let limit: usize =
+        std::fs::read_to_string("/proc/sys/vm/max_map_count").ok()?.trim().parse().ok()?;
+    let count = BufReader::new(std::fs::File::open("/proc/self/maps").ok()?).split(b'\n').count();
+    (count + FOR_ONE_LOAD > limit).then(|| {
+        error!(
+            OUT_OF_MEMORY,
+            "the process has {count} memory mappings, and the limit is {limit}; drop or reuse modules, or \
+             raise vm.max_map_count with sysctl"
+        )
+    })
 }
 
 /// Whether something other than this runtime, such as TVM, offers the library's symbols globally.
 ///
 /// Only then is deep binding used, as sanitizers and replaced allocators do not get on with it.
-fn is_contested(image: &Image, definitions: &[(&str, usize)]) -> bool {
+fn is_contested(image: &Image, dependencies: &Dependencies, definitions: &[(&str, usize)]) -> bool {
     let home_of = |address: *const c_void| {
         // SAFETY: `Dl_info` is plain data, and `dladdr` only looks the address up.
         unsafe {
@@ -137,6 +120,7 @@ fn is_contested(image: &Image, definitions: &[(&str, usize)]) -> bool {
         .symbols
         .imports
         .iter()
+        .chain(&dependencies.imports)
         .filter(|name| definitions.iter().any(|(defined, _)| defined == name));
     let slots = image
         .symbols

@@ -1,14 +1,16 @@
-use std::fs::File;
-use std::io::{BufReader, Seek, SeekFrom, Write};
+use std::io::{BufReader, Cursor, SeekFrom};
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::library::{self, Library};
-use super::{Mapped, platform};
+use super::library::{self, Library, Linked};
+use super::{Mapped, Source, platform};
 use crate::abi::symbols;
-use crate::base::{Context, Lock, Reader, Result, SlowLock, ensure, file};
+use crate::base::{Context, Reader, Result, ensure, file};
+use crate::function::adapt::Copies;
 use crate::function::registry;
 use crate::module::Module;
 use crate::module::blob;
+use crate::process::loader::IN_PLACE;
 
 /// How [`Module::load_with`] maps a library and calls its functions.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,7 +29,7 @@ impl Module {
     /// Loads a library that TVM exported, of either generation.
     ///
     /// The library is a private copy: the file may be replaced at once, and loading it again gives
-    /// a separate module. Dropping the module frees all but the machine code.
+    /// a separate module. Dropping the module frees all but any hand-written machine code.
     ///
     /// # Safety
     /// A library is native code. The caller vouches for its constructors and for every later call
@@ -51,9 +53,12 @@ impl Module {
     pub unsafe fn load_with(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let path = path.as_ref();
         let _span = tracing::info_span!("load", path = %path.display()).entered();
-        // SAFETY: the caller's contract.
-        let load =
-            || unsafe { load_file(&file::open(path)?.0, &std::fs::canonicalize(path)?, options) };
+        let load = || {
+            let (file, _) = file::open(path)?;
+            let (watch, path) = (file::Watch::start(&file)?, std::fs::canonicalize(path)?);
+            // SAFETY: the caller vouches for the library at this path.
+            unsafe { load_from(&mut &file, &path, options, &|| watch.expect_unchanged(&file)) }
+        };
         load().context(|| format!("loading {}", path.display()))
     }
 
@@ -66,89 +71,79 @@ impl Module {
     /// As for [`load`](Self::load).
     pub unsafe fn from_bytes(library: &[u8]) -> Result<Self> {
         let _span = tracing::info_span!("load", bytes = library.len()).entered();
-        let load = || {
-            let mut file = platform::anonymous_file()?;
-            file.write_all(library)?;
-            // SAFETY: the caller's contract.
-            unsafe { load_file(&file, Path::new("library"), &LoadOptions::default()) }
-        };
-        load().context(|| "loading a library from memory")
+        let (source, options) = (&mut Cursor::new(library), LoadOptions::default());
+        // SAFETY: the caller vouches for these bytes.
+        unsafe { load_from(source, Path::new("library"), &options, &|| Ok(())) }
+            .context(|| "loading a library from memory")
     }
 }
 
+/// `unchanged` fails if the source has been written to since it was opened.
+///
 /// # Safety
 /// As for [`Module::load`].
-unsafe fn load_file(file: &File, path: &Path, options: &LoadOptions) -> Result<Module> {
-    /// Libraries loaded in place, by the address of a symbol. Each has only one set of slots.
-    static IN_PLACE: Lock<Vec<(usize, Module, bool)>> = Lock::new(Vec::new());
-    static LINKING_IN_PLACE: SlowLock = SlowLock::new();
-
-    let stamp = || file.metadata().map(|metadata| (metadata.len(), metadata.modified().ok()));
-    let before = stamp()?;
-    let unchanged = || {
-        ensure!(stamp()? == before, IO, "the file changed while it was being read");
-        Ok(())
-    };
-    // SAFETY: the caller's contract.
+unsafe fn load_from(
+    source: &mut dyn Source,
+    path: &Path,
+    options: &LoadOptions,
+    unchanged: &dyn Fn() -> Result<()>,
+) -> Result<Module> {
+    // SAFETY: the caller vouches for the constructors, which are all that mapping runs.
     let mapped = registry::while_loading(|| unsafe {
-        platform::map(file, path, options.in_place, &unchanged)
+        platform::map(source, path, options.in_place, unchanged)
     })?;
-    let identity = mapped
-        .symbols
-        .exports
-        .keys()
-        .min()
-        .and_then(|name| mapped.address(name))
-        .filter(|_| options.in_place);
-    let _turn = identity.map(|_| LINKING_IN_PLACE.take());
-    let identity = identity.map(|identity| identity.addr());
-    let earlier = IN_PLACE.lock().iter().find(|(other, ..)| Some(*other) == identity).cloned();
-    if let Some((_, module, forbids)) = earlier {
-        ensure!(
-            forbids == options.forbid_staging,
-            VALUE,
-            "it is already loaded in place, with forbid_staging set to {forbids}"
-        );
-        return Ok(module);
-    }
-    // SAFETY: the caller's contract, and no other module uses this mapping.
-    let root = unsafe { link(mapped, file, options) }?;
-    unchanged()?;
-    IN_PLACE
-        .lock()
-        .extend(identity.map(|identity| (identity, root.clone(), options.forbid_staging)));
-    Ok(root)
+    // A library that is mapped in place has one set of slots, and so gets one module.
+    let first_symbol = mapped.symbols.exports.keys().min().filter(|_| options.in_place);
+    let identity = first_symbol.and_then(|name| mapped.address(name)).map(|at| at.addr());
+    let (module, forbids) = match identity.and_then(|identity| IN_PLACE.get(&identity)) {
+        Some(earlier) => earlier,
+        None => {
+            // SAFETY: the caller vouches for the library, whose file `mapped` came from.
+            let linked = unsafe { link(mapped, source, options) }?;
+            unchanged()?;
+            linked.settle();
+            let adopt = || (linked.adopt(), options.forbid_staging);
+            // No lock was held so far, since constructors and registered loaders may load too.
+            identity.map_or_else(adopt, |identity| {
+                IN_PLACE.update(identity, |entry| entry.or_insert_with(adopt).clone())
+            })
+        }
+    };
+    ensure!(
+        forbids == options.forbid_staging,
+        VALUE,
+        "it is already loaded in place, with forbid_staging set to {forbids}"
+    );
+    Ok(module)
 }
 
 /// Fills the library's slots, and decodes its module tree.
 ///
 /// # Safety
-/// As for [`Module::load`]. None of the library's code is running.
-unsafe fn link(mapped: Mapped, mut file: &File, options: &LoadOptions) -> Result<Module> {
+/// As for [`Module::load`].
+unsafe fn link(mapped: Mapped, file: &mut dyn Source, options: &LoadOptions) -> Result<Linked> {
     let generation = mapped.symbols.generation()?;
     for (name, address) in symbols::for_slots(mapped.symbols.may_use_barrier()) {
         if let Some(slot) = mapped.address(&name) {
-            // SAFETY: a symbol of this name is a pointer variable for that function.
-            unsafe { slot.cast::<usize>().write(address) };
+            // SAFETY: a symbol of this name is a pointer variable for that function. Another thread
+            // that loads the same file in place stores the same address.
+            unsafe { AtomicUsize::from_ptr(slot.cast()) }.store(address, Ordering::Relaxed);
         }
     }
     let (context, blob) =
         (mapped.address(generation.context_symbol()), mapped.address(generation.blob_symbol()));
     let blob_in_file = mapped.blob.clone();
-    let library = Library::create(generation, mapped, !options.forbid_staging);
-    // SAFETY: the caller's contract covers what the two symbols hold.
-    unsafe {
-        library::set_context(context, generation, &library);
-        match (blob_in_file, blob) {
-            (Some(range), _) => {
-                file.seek(SeekFrom::Start(range.start))?;
-                blob::read(
-                    generation,
-                    &mut Reader::new(&mut BufReader::new(file), range.end - range.start),
-                    &library,
-                )
-            }
-            (None, blob) => library::read_mapped_blob(blob, generation, &library),
+    let copies = if options.forbid_staging { Copies::Forbidden } else { Copies::Allowed };
+    let library = Library::create(generation, mapped, copies);
+    let root = match blob_in_file {
+        Some(range) => {
+            file.seek(SeekFrom::Start(range.start))?;
+            let len = range.end - range.start;
+            blob::read(generation, &mut Reader::new(&mut BufReader::new(file), len), &library)
         }
-    }
+        // SAFETY: in a library that TVM exported, this symbol is a length and that many bytes.
+        None => unsafe { library::read_mapped_blob(blob, generation, &library) },
+    };
+    // SAFETY: the symbol is the library's context variable, and its code is never unmapped.
+    Ok(unsafe { Linked::new(root?, library, generation, context) })
 }

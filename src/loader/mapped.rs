@@ -1,6 +1,8 @@
 //! A mapped library's symbols, and what their names say about it.
 
 use std::ffi::{CStr, c_void};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::FFI_FUNCTION_PREFIX;
 use super::hints::Hints;
@@ -17,14 +19,53 @@ pub(super) struct Symbols {
     pub(super) hints: Hints,
 }
 
-/// A library in the address space, where it stays for good.
+/// How long a library stays mapped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only ELF files are examined"))]
+pub(super) enum Lifetime {
+    /// It is all generated code, so nothing but its module can refer to it.
+    WithItsModule,
+    /// Its functions may make objects whose deleters are inside it, but it has no constructors.
+    ForGoodOnceUsed,
+    ForGood,
+}
+
+/// The system's handles for a library, whose own is the last.
+pub(super) struct Code {
+    handles: Vec<libloading::Library>,
+    lifetime: Lifetime,
+    is_used: AtomicBool,
+}
+
+impl Code {
+    pub(super) fn new(handle: libloading::Library, lifetime: Lifetime) -> Self {
+        Self { handles: vec![handle], lifetime, is_used: false.into() }
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(super) fn add(&mut self, handle: libloading::Library) {
+        self.handles.push(handle);
+    }
+}
+
+impl Drop for Code {
+    fn drop(&mut self) {
+        if self.lifetime == Lifetime::ForGood || *self.is_used.get_mut() {
+            self.handles.drain(..).for_each(std::mem::forget);
+        }
+        // The library's own handle goes first, so that it and its parent are unmapped in one pass.
+        self.handles.reverse();
+    }
+}
+
+/// A library in the address space.
 pub(super) struct Mapped {
-    pub(super) handle: &'static libloading::Library,
+    pub(super) code: Code,
     pub(super) symbols: Symbols,
     /// Where the blob is in the file, if it can be read from there.
-    pub(super) blob: Option<std::ops::Range<u64>>,
-    /// Built-ins that compiled-mode Relax code calls by name.
-    pub(super) callees: Vec<String>,
+    pub(super) blob: Option<Range<u64>>,
+    /// Whole pages that are only reserved for the blob, counted from its start.
+    pub(super) gap: Option<Range<usize>>,
 }
 
 impl Mapped {
@@ -32,7 +73,7 @@ impl Mapped {
     pub(super) fn address(&self, name: &str) -> Option<*mut c_void> {
         self.symbols.exports.get(name)?;
         // SAFETY: the symbol is only taken as an address.
-        unsafe { self.handle.get::<*mut c_void>(name) }.ok().map(|symbol| *symbol)
+        unsafe { self.code.handles.last()?.get::<*mut c_void>(name) }.ok().map(|symbol| *symbol)
     }
 }
 
@@ -95,8 +136,26 @@ impl SymbolSource for Mapped {
         self.symbols.hints.tensor_parameters.get(name).map_or(&[], Vec::as_slice)
     }
 
+    fn settle(&self, generation: Generation) {
+        if self.code.lifetime == Lifetime::WithItsModule {
+            return;
+        }
+        self.code.is_used.store(true, Ordering::Relaxed);
+        #[cfg(unix)]
+        if let Some((blob, gap)) = self.address(generation.blob_symbol()).zip(self.gap.clone()) {
+            // SAFETY: no segment covers these pages, and the library is never closed, which would
+            // unmap whatever has moved in.
+            unsafe { libc::munmap(blob.wrapping_byte_add(gap.start), gap.len()) };
+        }
+        let _ = (generation, &self.gap);
+    }
+
+    fn is_hand_written(&self) -> bool {
+        self.symbols.hints.is_hand_written
+    }
+
     fn callees(&self) -> Vec<String> {
-        self.callees.clone()
+        self.symbols.hints.builtins.clone()
     }
 }
 

@@ -1,17 +1,24 @@
 //! Shared libraries and statically linked system libraries.
 
+mod any_format;
 #[cfg(target_os = "linux")]
 mod code_file;
 #[cfg(target_os = "linux")]
 mod elf;
+#[cfg(target_os = "linux")]
+mod helpers;
 mod hints;
 mod library;
 #[cfg(target_os = "linux")]
 mod linux;
 mod load;
 mod mapped;
+#[cfg(target_os = "linux")]
+mod origin;
 #[cfg(not(target_os = "linux"))]
 mod portable;
+#[cfg(target_os = "linux")]
+mod private_copy;
 #[cfg(target_os = "linux")]
 mod shim;
 mod system;
@@ -22,12 +29,19 @@ pub use load::LoadOptions;
 #[cfg(not(target_os = "linux"))]
 use portable as platform;
 
+pub(crate) use any_format::load_any;
+#[cfg(target_os = "linux")]
+pub(crate) use code_file::CodeFile;
 pub(crate) use library::is_compiled;
 pub(crate) use system::system_generation;
 
 use mapped::{Mapped, Symbols};
 
 use crate::module::Generation;
+
+/// A library's file, or its bytes in memory.
+trait Source: std::io::Read + std::io::Seek {}
+impl<T: std::io::Read + std::io::Seek> Source for T {}
 
 const FFI_FUNCTION_PREFIX: &str = "__tvm_ffi_";
 
@@ -51,6 +65,9 @@ impl Generation {
 
 #[cfg(all(fuzzing, target_os = "linux"))]
 pub(crate) fn parse_only(bytes: &[u8]) -> crate::Result<()> {
-    hints::Hints::default().scan(bytes);
-    elf::parse(bytes)?.symbols.generation().map(drop)
+    hints::Hints::default().scan(bytes, |name| name.len() == 4);
+    let image = elf::parse(bytes, elf::Depth::Symbols)?;
+    private_copy::Layout::of(&image);
+    elf::names_a_kernel_body(bytes);
+    image.symbols.generation().map(drop)
 }

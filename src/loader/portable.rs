@@ -3,20 +3,20 @@
 //! Slots are filled as on Linux. A library with undefined TVM symbols needs the program to export
 //! them: see `export_c_symbols!`.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Write};
 use std::path::Path;
 
 use object::{Architecture, Object, ObjectSection, SectionKind};
 
-use super::{Mapped, Symbols};
+use super::mapped::{Code, Lifetime};
+use super::{Mapped, Source, Symbols};
+use crate::base::mistaken::{Mistaken, START_BYTES};
 use crate::base::{Result, ensure, error};
 
-pub(super) fn anonymous_file() -> io::Result<File> {
-    tempfile::tempfile()
-}
-
 fn read_symbols(bytes: &[u8]) -> Result<Symbols> {
+    if let Some(found) = Mistaken::recognise(&bytes[..bytes.len().min(START_BYTES as usize)]) {
+        return Err(error!(VALUE, "expected a shared library, got {}", found.as_library()));
+    }
     let damaged = |cause: object::Error| {
         error!(VALUE, "expected a whole shared library for {}: {cause}", std::env::consts::OS)
     };
@@ -64,7 +64,7 @@ fn read_symbols(bytes: &[u8]) -> Result<Symbols> {
 /// # Safety
 /// The library's constructors are trusted.
 pub(super) unsafe fn map(
-    mut file: &File,
+    file: &mut dyn Source,
     path: &Path,
     in_place: bool,
     unchanged: &dyn Fn() -> Result<()>,
@@ -76,6 +76,7 @@ pub(super) unsafe fn map(
     let symbols = read_symbols(&bytes)?;
     symbols.generation()?;
     let copy = || -> io::Result<_> {
+        crate::base::file::expect_size_allowed(bytes.len() as u64)?;
         let mut copy = tempfile::Builder::new()
             .prefix("packrt-")
             .suffix(std::env::consts::DLL_SUFFIX)
@@ -92,7 +93,7 @@ pub(super) unsafe fn map(
             .map_or_else(|| cause.to_string(), ToString::to_string);
         error!(RUNTIME, "the system's loader refused it: {detail}")
     })?;
-    Ok(Mapped { handle: Box::leak(Box::new(library)), symbols, blob: None, callees: Vec::new() })
+    Ok(Mapped { code: Code::new(library, Lifetime::ForGood), symbols, blob: None, gap: None })
 }
 
 /// Binds every symbol at once, so that a missing one is an error and not a later abort.

@@ -1,13 +1,14 @@
 //! Libraries that are linked into the program, and that register their symbols before `main`.
 
-use std::collections::BTreeMap;
 use std::ffi::c_void;
 
 use super::FFI_FUNCTION_PREFIX;
-use super::library::{self, Library, SymbolSource};
-use crate::base::{Context, Lock, Result, SlowLock, error};
+use super::library::{self, Library, Linked, SymbolSource};
+use crate::base::{Context, Result, error};
+use crate::function::adapt::Copies;
 use crate::module::Generation;
 use crate::module::{Module, system_symbols};
+use crate::process::loader::SYSTEM_MODULES;
 
 struct Prefixed(String);
 
@@ -99,30 +100,24 @@ impl Module {
     /// # Safety
     /// As for [`load`](Self::load).
     pub(crate) unsafe fn system_of(generation: Generation, prefix: &str) -> Result<Self> {
-        /// The code has one context variable, so it gets one module for good.
-        static MODULES: Lock<BTreeMap<(Generation, String), Module>> = Lock::new(BTreeMap::new());
-        static LINKING: SlowLock = SlowLock::new();
-        let (_turn, key) = (LINKING.take(), (generation, prefix.to_owned()));
-        if let Some(module) = MODULES.lock().get(&key) {
-            return Ok(module.clone());
+        // The code has one context variable, so it gets one module for good.
+        let key = (generation, prefix.to_owned());
+        if let Some(module) = SYSTEM_MODULES.get(&key) {
+            return Ok(module);
         }
         let symbols = Prefixed(prefix.to_owned());
         let (context, blob) = (
             symbols.data(generation, generation.context_symbol()),
             symbols.data(generation, generation.blob_symbol()),
         );
-        let library = Library::create(generation, symbols, true);
+        let library = Library::create(generation, symbols, Copies::Allowed);
         // SAFETY: the caller vouches for what was registered under these two names.
-        let root = unsafe {
-            library::set_context(
-                context.filter(|slot| slot.cast::<usize>().read() == 0),
-                generation,
-                &library,
-            );
-            library::read_mapped_blob(blob, generation, &library)
+        let linked = unsafe {
+            let root = library::read_mapped_blob(blob, generation, &library)
+                .context(|| format!("the system library {prefix:?}"))?;
+            let unset = context.filter(|slot| slot.cast::<usize>().read() == 0);
+            Linked::new(root, library, generation, unset)
         };
-        let root = root.context(|| format!("the system library {prefix:?}"))?;
-        MODULES.lock().insert(key, root.clone());
-        Ok(root)
+        Ok(SYSTEM_MODULES.update(key, |entry| entry.or_insert_with(|| linked.adopt()).clone()))
     }
 }

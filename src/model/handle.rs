@@ -1,43 +1,22 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::graph::{Factory, Graph, GraphModel};
-use super::relax::{Executable, Vm};
-use crate::base::{Context, DataType, Device, FastMap, Result, ensure, error, fail};
+use super::graph::{Graph, GraphModel};
+use crate::base::warn_user;
+use crate::base::{Context, Device, FastMap, Result, ensure, error};
 use crate::function::{Arguments, Function};
-use crate::module::{Module, no_such_function};
+use crate::module::{Executor, Module, Signature, no_such_function};
 use crate::object::{Argument, FromValue};
 use crate::weights::Weights;
-
-/// One input or output of a model's function.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Port {
-    /// The name that the compiler recorded.
-    pub name: String,
-    /// The shape, which only graphs record.
-    pub shape: Option<Vec<usize>>,
-    /// The type, which only graphs record.
-    pub dtype: Option<DataType>,
-}
-
-/// What a model's file says about one of its functions.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Signature {
-    /// The parameters in order, apart from weights that are already bound.
-    pub inputs: Vec<Port>,
-    /// The results in order. Relax programs record none.
-    pub outputs: Vec<Port>,
-}
 
 /// A compiled model that is ready to run on a device.
 ///
 /// Calls take `&self` and have frames of their own, so threads share one copy of the weights.
 /// Clones share everything.
 ///
-/// Host tensors are copied to the model's device for the call. Results stay on that device, and
-/// on a GPU they are ordered on the calling thread's current [`Stream`](crate::Stream).
+/// Host tensors are copied to the model's device for the call, and a Relax program's changes to them
+/// are copied back. Results stay on that device, and on a GPU they are ordered on the calling
+/// thread's current [`Stream`](crate::Stream).
 ///
 /// A graph has one function, `main`. It returns a tensor, or a tuple if it has several outputs.
 /// Pass a tensor for each output after the inputs to have the results written there instead.
@@ -47,11 +26,14 @@ pub struct Model(Arc<Inner>);
 struct Inner {
     device: Device,
     functions: FastMap<String, (Function, Signature)>,
-    graph: Option<GraphModel>,
+    unused_weights: Vec<String>,
+    warnings: Vec<String>,
+    executor: Box<dyn Executor>,
 }
 
 impl Model {
-    /// Prepares the Relax program or the graph that a library embeds.
+    /// Prepares the model that a library embeds: a Relax program, a graph, or one of
+    /// [a kind that you added](crate::ModuleKind).
     ///
     /// # Errors
     /// If the module holds no model, the device is absent or short of memory, or the model calls
@@ -60,24 +42,16 @@ impl Model {
         let _span = tracing::info_span!("prepare", %device).entered();
         let prepare = || {
             device.info()?;
-            for part in module.tree() {
-                if part.downcast::<Executable>().is_some() {
-                    return Ok(Self(Arc::new(Inner {
-                        device,
-                        functions: Vm::link(&part, &[device])?.entry_points(),
-                        graph: None,
-                    })));
-                } else if let Some(factory) = part.downcast::<Factory>() {
-                    return Ok(Self::of_graph(factory.instantiate(&part, &[device])?, device));
-                }
-            }
-            fail!(
-                VALUE,
-                "expected a Relax program or a graph, got a {} module of plain functions",
-                module.kind()
-            )
+            let found = module.tree().iter().find_map(|part| part.executor(device).transpose());
+            found.unwrap_or_else(|| {
+                Err(error!(
+                    VALUE,
+                    "expected a Relax program or a graph, got a {} module of plain functions",
+                    module.kind()
+                ))
+            })
         };
-        prepare().context(|| "preparing the model")
+        prepare().map(Self::from_executor).context(|| "preparing the model")
     }
 
     /// Prepares a graph that was saved as three files: a library, this JSON, and weights, which
@@ -89,38 +63,54 @@ impl Model {
         let _span = tracing::info_span!("prepare", %device).entered();
         let model = Graph::parse(json.as_ref())
             .and_then(|graph| GraphModel::link(Arc::new(graph), library, &[device]));
-        Ok(Self::of_graph(model.context(|| "preparing the graph")?, device))
+        Ok(Self::from_executor(Box::new(model.context(|| "preparing the graph")?)))
     }
 
-    fn of_graph(graph: GraphModel, device: Device) -> Self {
-        let functions =
-            [("main".to_owned(), (graph.function(), graph.signature()))].into_iter().collect();
-        Self(Arc::new(Inner { device, functions, graph: Some(graph) }))
+    fn from_executor(executor: Box<dyn Executor>) -> Self {
+        let functions = executor.functions().into_iter();
+        let warnings = executor.warnings();
+        warnings.iter().for_each(warn_user);
+        Self(Arc::new(Inner {
+            device: executor.device(),
+            functions: functions
+                .map(|(name, function, signature)| (name, (function, signature)))
+                .collect(),
+            unused_weights: executor.unused_weights(),
+            warnings,
+            executor,
+        }))
     }
 
-    /// This graph with its inputs of the same names bound to `weights`, which it shares.
+    /// This model with parameters bound to `weights`, so that calls leave them out.
     ///
-    /// Other names are skipped, and listed by [`unused_weights`](Self::unused_weights).
+    /// A parameter takes the weight of its name; in a Relax program, `fc1_weight` and `p_fc1_weight`
+    /// also take `fc1.weight`. A program that takes its weights as one tuple gets them in the order
+    /// of its `_metadata`, or else of their numbers. If it has neither, the order is a guess, and
+    /// [`warnings`](Self::warnings) says so. Weights that are left over are listed by
+    /// [`unused_weights`](Self::unused_weights).
+    ///
+    /// Tensors are shared or copied as by [`Weights::to_device`].
     ///
     /// # Errors
-    /// If a weight has the wrong shape or type, or this is a Relax program, which takes its weights
-    /// as an argument: see [`Weights::to_tuple`].
+    /// If a graph's weight has the wrong shape or type, a tuple's weights are incomplete, or a Relax
+    /// program has no parameter for any of them.
     pub fn with_weights(&self, weights: &Weights) -> Result<Self> {
-        let graph = self.0.graph.as_ref().ok_or_else(|| {
-            error!(
-                UNSUPPORTED,
-                "binding weights: a Relax program takes them as one tuple, in each call"
-            )
-        })?;
-        Ok(Self::of_graph(graph.with_weights(weights).context(|| "with_weights")?, self.0.device))
+        self.0.executor.with_weights(weights).map(Self::from_executor).context(|| "with_weights")
     }
 
     /// The names that the last [`with_weights`](Self::with_weights) skipped.
     pub fn unused_weights(&self) -> &[String] {
-        self.0.graph.as_ref().map_or(&[], |graph| &graph.unused)
+        &self.0.unused_weights
     }
 
-    /// The device that the model runs on.
+    /// What may not be as the caller meant, such as a guessed order of weights.
+    ///
+    /// Each has also gone to `tracing`, or to standard error if the program has no subscriber.
+    pub fn warnings(&self) -> &[String] {
+        &self.0.warnings
+    }
+
+    /// The device that the model runs on. A graph for the CPU stays there, whatever was asked for.
     pub fn device(&self) -> Device {
         self.0.device
     }

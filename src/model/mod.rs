@@ -1,9 +1,12 @@
 //! Whole models: Relax programs, and graphs for the classic graph executor.
 
-mod boundary;
+mod callees;
+mod context;
 pub(crate) mod graph;
 mod handle;
 pub(crate) mod relax;
 mod scratch;
 
-pub use handle::{Model, Port, Signature};
+pub(crate) use context::Context;
+pub use context::RunningModel;
+pub use handle::Model;

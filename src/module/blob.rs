@@ -1,9 +1,12 @@
 //! The tree of modules that TVM embeds in a library.
 
+use std::io::Read;
+use std::sync::Arc;
+
 use super::{Generation, Module};
 use crate::base::{Context, Error, Reader, Result, ensure, error, fail, limits};
-use crate::builtins;
 use crate::function::registry;
+use crate::process::module::{CLASSIC_LOADERS, LOADERS};
 
 /// Stands for the shared library itself.
 const LIBRARY: &str = "_lib";
@@ -15,6 +18,8 @@ pub(crate) struct Loader {
     pub(crate) kinds: &'static [&'static str],
     pub(crate) read: fn(&str, &mut Reader<'_>) -> Result<Module>,
 }
+
+pub(crate) type ClassicLoader = Arc<dyn Fn(&mut dyn Read) -> Result<Module> + Send + Sync>;
 
 /// Kinds that are known and will not run, with what to tell their users.
 const REFUSED: [(&[&str], &str); 3] = [
@@ -42,6 +47,22 @@ impl Module {
         loader: impl Fn(&[u8]) -> Result<Module> + Send + Sync + 'static,
     ) -> Result<()> {
         registry::register(&format!("{LOADER_PREFIX}{kind}"), move |payload: &[u8]| loader(payload))
+    }
+
+    /// Like [`register_loader`](Self::register_loader), for classic libraries.
+    ///
+    /// Those do not say how long a payload is, so `loader` must read all of its own and no more.
+    ///
+    /// # Errors
+    /// If a classic loader for `kind` has been registered already.
+    pub fn register_classic_loader(
+        kind: &str,
+        loader: impl Fn(&mut dyn Read) -> Result<Module> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let loader: ClassicLoader = Arc::new(loader);
+        let is_new = Arc::ptr_eq(&CLASSIC_LOADERS.get_or_insert(kind.to_owned(), &loader), &loader);
+        ensure!(is_new, VALUE, "a loader for classic `{kind}` modules is already registered");
+        Ok(())
     }
 }
 
@@ -95,20 +116,23 @@ fn read_payload(generation: Generation, kind: &str, reader: &mut Reader<'_>) -> 
         "damaged format: the module before offset {} has an empty kind",
         reader.offset()
     );
-    let registered = registry::lookup(format!("{LOADER_PREFIX}{kind}").as_bytes());
-    let built_in = loaders(generation).find(|loader| loader.kinds.contains(&kind));
-    let module = match (registered.filter(|_| generation == Generation::Ffi), built_in) {
-        (Some(loader), _) => {
-            loader.call((reader.take::<u8>(reader.remaining() as usize)?.as_slice(),))
+    let registered = match generation {
+        Generation::Classic => CLASSIC_LOADERS.get(kind).map(|loader| loader(&mut reader.stream())),
+        Generation::Ffi => {
+            registry::lookup(format!("{LOADER_PREFIX}{kind}").as_bytes()).map(|loader| {
+                loader.call((reader.take::<u8>(reader.remaining() as usize)?.as_slice(),))
+            })
         }
-        (None, Some(loader)) => (loader.read)(kind, reader),
-        (None, None) => return Err(unknown_kind(generation, kind)),
     };
+    let built_in = || loaders(generation).find(|loader| loader.kinds.contains(&kind));
+    let module = registered
+        .or_else(|| Some((built_in()?.read)(kind, reader)))
+        .ok_or_else(|| unknown_kind(generation, kind))?;
     module.context(|| format!("the `{kind}` module"))
 }
 
 fn loaders(generation: Generation) -> impl Iterator<Item = &'static Loader> {
-    builtins::LOADERS.iter().filter(move |loader| loader.generation == generation)
+    LOADERS.iter().filter(move |loader| loader.generation == generation)
 }
 
 fn unknown_kind(generation: Generation, kind: &str) -> Error {
@@ -116,10 +140,13 @@ fn unknown_kind(generation: Generation, kind: &str) -> Error {
         return error!(UNSUPPORTED, "it embeds a `{kind}` module: {reason}");
     }
     let globals = registry::names();
-    let registered = globals
-        .iter()
-        .filter_map(|name| name.strip_prefix(LOADER_PREFIX))
-        .filter(|_| generation == Generation::Ffi);
+    let classic = CLASSIC_LOADERS.keys();
+    let registered: Vec<_> = match generation {
+        Generation::Classic => classic.iter().map(String::as_str).collect(),
+        Generation::Ffi => {
+            globals.iter().filter_map(|name| name.strip_prefix(LOADER_PREFIX)).collect()
+        }
+    };
     let kinds: Vec<_> = loaders(generation)
         .flat_map(|loader| loader.kinds.iter().copied())
         .chain(registered)

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use super::{Module, ModuleImpl, imports};
+use super::{Module, ModuleKind, Role, imports};
 use crate::base::{FastMap, Reader, Result, ensure, error, locked};
 use crate::function::Function;
 use crate::object::Value;
@@ -33,10 +33,11 @@ pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
         .into_iter()
         .zip(uses)
         .map(|(symbol, names)| Ok((symbol, Value::array(names.iter().map(constant))?)));
-    Ok(Module::new(ConstLoader { pending: Mutex::new(pending.collect::<Result<_>>()?) }))
+    let pending = Mutex::new(pending.collect::<Result<_>>()?);
+    Ok(Module::with_role(ConstLoader { pending }, Role::StandsForImports))
 }
 
-impl ModuleImpl for ConstLoader {
+impl ModuleKind for ConstLoader {
     fn kind(&self) -> &str {
         "const_loader"
     }
@@ -56,10 +57,6 @@ impl ModuleImpl for ConstLoader {
             pending.remove(name);
         }
         Ok(None)
-    }
-
-    fn stands_for_imports(&self) -> bool {
-        true
     }
 
     fn function_names(&self) -> Vec<String> {

@@ -2,48 +2,29 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use super::Imports;
-use crate::base::{Result, SlowLock, error, fail};
+use super::{Executor, Imports, ModuleKind};
+use crate::base::FastSet;
+use crate::base::{Device, Result, error, fail};
 use crate::function::Function;
+use crate::function::adapt::Copies;
 use crate::object::convert::{object_conversions, sealed};
 use crate::object::{Body, Object, Ref, ValueRef, type_index};
-
-/// What differs between kinds of module.
-pub(crate) trait ModuleImpl: Any + Send + Sync {
-    fn kind(&self) -> &str;
-
-    /// `this` is the module itself, for a function that must keep it alive.
-    fn function(&self, this: &Module, name: &str) -> Result<Option<Function>>;
-
-    fn function_names(&self) -> Vec<String>;
-
-    fn source(&self) -> Option<String> {
-        None
-    }
-
-    /// Functions that it calls by name, in its imports or else in the registry.
-    fn callees(&self) -> Vec<String> {
-        Vec::new()
-    }
-
-    fn may_stage(&self) -> bool {
-        true
-    }
-
-    /// Whether its imports' functions count as its own.
-    fn stands_for_imports(&self) -> bool {
-        false
-    }
-
-    /// Whether the functions that it lists are only callable through a `Model`.
-    fn is_model(&self) -> bool {
-        false
-    }
-}
+use crate::process::module::IMPORTING;
 
 struct ModuleBody {
-    inner: Box<dyn ModuleImpl>,
+    inner: Box<dyn ModuleKind>,
     imports: Arc<Imports>,
+    role: Role,
+}
+
+/// What the built-in kinds need beyond [`ModuleKind`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Plain,
+    /// A library that was loaded with staging forbidden.
+    ForbidsStaging,
+    /// Its imports' functions count as its own.
+    StandsForImports,
 }
 
 // SAFETY: tvm-ffi lays down no fields for modules.
@@ -58,8 +39,13 @@ unsafe impl Body for ModuleBody {
 pub struct Module(Ref<ModuleBody>);
 
 impl Module {
-    pub(crate) fn new(inner: impl ModuleImpl) -> Self {
-        Self(Ref::new(ModuleBody { inner: Box::new(inner), imports: Arc::default() }))
+    /// A module of your own kind, with no imports yet.
+    pub fn new(kind: impl ModuleKind) -> Self {
+        Self::with_role(kind, Role::Plain)
+    }
+
+    pub(crate) fn with_role(kind: impl ModuleKind, role: Role) -> Self {
+        Self(Ref::new(ModuleBody { inner: Box::new(kind), imports: Arc::default(), role }))
     }
 
     /// TVM's name for this sort of module, such as `library`, `relax.VMExecutable` or `cuda`.
@@ -73,7 +59,7 @@ impl Module {
     /// If there is none. The message lists some that exist.
     pub fn function(&self, name: &str) -> Result<Function> {
         self.find(name, true)?.ok_or_else(|| {
-            if self.0.inner.is_model() && self.function_names().iter().any(|own| own == name) {
+            if self.function_names().iter().any(|own| own == name) {
                 return error!(
                     KEY,
                     "`{name}` is a function of a model: make a `Model` of this module to call it"
@@ -86,7 +72,9 @@ impl Module {
 
     pub(crate) fn find(&self, name: &str, in_imports: bool) -> Result<Option<Function>> {
         match self.own_function(name)? {
-            None if in_imports || self.0.inner.stands_for_imports() => self.0.imports.find(name),
+            None if in_imports || self.0.role == Role::StandsForImports => {
+                self.0.imports.find(name)
+            }
             found => Ok(found),
         }
     }
@@ -108,7 +96,7 @@ impl Module {
     /// A kernel looks its callbacks up when it first calls them, so those are not listed.
     pub fn required_globals(&self) -> Vec<String> {
         let tree = self.tree();
-        let offered: foldhash::HashSet<_> =
+        let offered: FastSet<_> =
             tree.iter().flat_map(|module| module.0.inner.function_names()).collect();
         let callees = tree.iter().flat_map(|module| module.0.inner.callees());
         let mut names: Vec<_> = callees.filter(|name| !offered.contains(name)).collect();
@@ -139,8 +127,7 @@ impl Module {
     /// If that would make a cycle.
     pub fn import(&self, dependency: &Module) -> Result<()> {
         // Two threads could otherwise each add half of a cycle.
-        static LINKING: SlowLock = SlowLock::new();
-        let _linking = LINKING.take();
+        let _alone = IMPORTING.lock();
         if dependency.tree().contains(self) {
             fail!(
                 VALUE,
@@ -158,16 +145,24 @@ impl Module {
         super::imports::walk(vec![self.clone()]).collect()
     }
 
-    /// Whether no library in the tree was loaded with staging forbidden.
-    pub(crate) fn may_stage(&self) -> bool {
-        self.tree().iter().all(|module| module.0.inner.may_stage())
+    /// One library that was loaded with staging forbidden forbids it for the whole tree.
+    pub(crate) fn copies(&self) -> Copies {
+        match self.tree().iter().any(|module| module.0.role == Role::ForbidsStaging) {
+            true => Copies::Forbidden,
+            false => Copies::Allowed,
+        }
+    }
+
+    pub(crate) fn executor(&self, device: Device) -> Result<Option<Box<dyn Executor>>> {
+        self.0.inner.executor(self, device)
     }
 
     pub(crate) fn import_table(&self) -> &Arc<Imports> {
         &self.0.imports
     }
 
-    pub(crate) fn downcast<T: ModuleImpl>(&self) -> Option<&T> {
+    /// What the module was made from, if that is a `T`.
+    pub fn downcast<T: ModuleKind>(&self) -> Option<&T> {
         (&*self.0.inner as &dyn Any).downcast_ref()
     }
 

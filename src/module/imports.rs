@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Generation, Module};
+use crate::base::FastSet;
 use crate::base::{Result, between_forks};
 use crate::function::Function;
 use crate::object::{Value, release_flat};
@@ -44,7 +45,7 @@ impl Imports {
 /// Visits `roots` and all that they import, depth first and each once.
 pub(super) fn walk(mut roots: Vec<Module>) -> impl Iterator<Item = Module> {
     roots.reverse();
-    let mut seen = foldhash::HashSet::default();
+    let mut seen = FastSet::default();
     std::iter::from_fn(move || {
         let module = std::iter::from_fn(|| roots.pop())
             .find(|module| seen.insert(module.object().as_ptr()))?;

@@ -3,13 +3,17 @@
 pub(crate) mod blob;
 pub(crate) mod const_loader;
 pub(crate) mod device;
+mod executor;
 mod generation;
 mod handle;
 mod imports;
+mod kind;
 pub(crate) mod system_symbols;
 pub(crate) mod table;
 
+pub use executor::{Executor, Port, Signature};
 pub(crate) use generation::Generation;
 pub use handle::Module;
-pub(crate) use handle::{ModuleImpl, no_such_function};
+pub(crate) use handle::{Role, no_such_function};
 pub(crate) use imports::Imports;
+pub use kind::ModuleKind;

@@ -1,25 +1,17 @@
 //! The symbols that statically linked libraries register, from constructors that run before `main`.
 
-use std::collections::BTreeMap;
-
 use super::Generation;
-use crate::base::Lock;
-
-static SYMBOLS: Lock<BTreeMap<(Generation, String), usize>> = Lock::new(BTreeMap::new());
+use crate::process::module::SYSTEM_SYMBOLS;
 
 pub(crate) fn register(generation: Generation, name: &str, address: usize) {
-    SYMBOLS.lock().insert((generation, name.to_owned()), address);
+    SYSTEM_SYMBOLS.insert((generation, name.to_owned()), address);
 }
 
 pub(crate) fn address(generation: Generation, name: &str) -> Option<usize> {
-    SYMBOLS.lock().get(&(generation, name.to_owned())).copied()
+    SYSTEM_SYMBOLS.get(&(generation, name.to_owned()))
 }
 
 pub(crate) fn names(generation: Generation) -> Vec<String> {
-    SYMBOLS
-        .lock()
-        .keys()
-        .filter(|(own, _)| *own == generation)
-        .map(|(_, name)| name.clone())
-        .collect()
+    let all = SYSTEM_SYMBOLS.keys().into_iter();
+    all.filter(|(own, _)| *own == generation).map(|(_, name)| name).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Module, ModuleImpl};
+use super::{Module, ModuleKind};
 use crate::base::Result;
 use crate::function::Function;
 
@@ -28,7 +28,7 @@ impl Module {
     }
 }
 
-impl ModuleImpl for Table {
+impl ModuleKind for Table {
     fn kind(&self) -> &str {
         &self.kind
     }

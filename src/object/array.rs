@@ -124,19 +124,4 @@ impl ValueRef<'_> {
         let item = usize::try_from(index).ok().and_then(|index| items.get(index));
         item.ok_or_else(|| error!(INDEX, "expected an index below {}, got {index}", items.len()))
     }
-
-    /// Releases one item of an array and leaves none in its place.
-    ///
-    /// # Safety
-    /// Nothing else borrows the array's items, on any thread.
-    pub(crate) unsafe fn reset_item(&self, index: i64) -> Result<()> {
-        self.item(index)?;
-        // SAFETY: `item` found an array with that index, and the caller excludes other users.
-        unsafe {
-            if let Some(cell) = self.cell::<Cell>(ty::ARRAY) {
-                drop(cell.items.add(index as usize).replace(Value::NONE));
-            }
-        }
-        Ok(())
-    }
 }

@@ -12,8 +12,15 @@ const ONE_WEAK: u64 = 1 << 32;
 const UNIQUE: u64 = ONE_STRONG + ONE_WEAK;
 const DESTROY: i32 = 1;
 const FREE: i32 = 2;
+
 /// Marks the objects made here, in a field that C and C++ code sets to zero.
-const OWN_MARK: u32 = u32::from_be_bytes(*b"pkrt");
+///
+/// It is the number of a page of this copy of packrt. Another copy in the process may lay its
+/// objects out differently, and has other pools and tables, so its objects count as foreign.
+#[inline(always)]
+pub(crate) fn own_mark() -> u32 {
+    ((&raw const crate::process::object::TYPES).addr() >> 11) as u32 | 1
+}
 
 /// The start of every object, whoever made it.
 #[derive(Debug)]
@@ -35,6 +42,12 @@ const _: () = assert!(size_of::<Header>() == 24);
 /// index only if both start with the one type that is used to look at objects of that index.
 pub(crate) unsafe trait Body: Send + Sync + 'static {
     const TYPE_INDEX: i32;
+
+    /// Whether an object of this index that was made here starts with this type.
+    #[inline(always)]
+    fn has_index(index: i32) -> bool {
+        index == Self::TYPE_INDEX
+    }
 }
 
 #[repr(C)]
@@ -89,6 +102,12 @@ impl Object {
         self.header().type_index
     }
 
+    /// Whether this is the only reference of any kind.
+    #[inline]
+    pub(crate) fn is_unique(&self) -> bool {
+        self.header().counts.load(Ordering::Acquire) == UNIQUE
+    }
+
     /// The address of the fields after the header.
     #[inline]
     pub(crate) fn cell<C>(&self) -> *mut C {
@@ -100,7 +119,7 @@ impl Object {
     pub(crate) fn downcast<T: Body>(&self) -> Option<&Ref<T>> {
         let header = self.header();
         // SAFETY: `Ref` is transparent, and by `Body`'s contract the index fixes the type.
-        (header.type_index == T::TYPE_INDEX && header.mark == OWN_MARK)
+        (T::has_index(header.type_index) && header.mark == own_mark())
             .then(|| unsafe { &*(&raw const *self).cast::<Ref<T>>() })
     }
 
@@ -161,6 +180,17 @@ impl<T: Body> Ref<T> {
         Self::pinned(body, |_| ())
     }
 
+    /// An object whose index is only known at run time.
+    ///
+    /// # Safety
+    /// `T` has that index, and the type table lays down no fields for it.
+    pub(super) unsafe fn with_index(body: T, type_index: i32) -> Self {
+        let new = Self::new(body);
+        // SAFETY: nothing else has seen the object, so its header may still change.
+        unsafe { (*new.0.as_ptr()).type_index = type_index };
+        new
+    }
+
     /// Lets `link` point the body's fields at each other once it has its final address.
     #[inline(always)]
     pub(crate) fn pinned(body: T, link: impl FnOnce(&mut T)) -> Self {
@@ -183,7 +213,7 @@ impl<T: Body> Ref<T> {
         let header = Header {
             counts: AtomicU64::new(UNIQUE),
             type_index: T::TYPE_INDEX,
-            mark: OWN_MARK,
+            mark: own_mark(),
             deleter: Some(delete::<T>),
         };
         let boxed = slab::reserve::<Boxed<T>>();

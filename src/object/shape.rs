@@ -3,7 +3,9 @@ use std::{ptr, slice};
 
 use smallvec::SmallVec;
 
+use super::convert::sealed;
 use super::{Body, Ref, Value, ValueRef, type_index as ty};
+use crate::base::Result;
 
 /// A list of extents passed as a value, such as the `R.Shape` argument of a Relax function.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -79,4 +81,19 @@ impl ValueRef<'_> {
             Some(if cell.rank > 0 { slice::from_raw_parts(cell.extents, cell.rank) } else { &[] })
         }
     }
+}
+
+/// A shape object's extents as they are, which may be negative.
+#[derive(Clone, Copy)]
+pub(crate) struct Extents<'a>(pub(crate) &'a [i64]);
+
+impl<'a> sealed::FromValue<'a> for Extents<'a> {
+    #[inline]
+    fn from_value(value: &'a ValueRef<'_>) -> Result<Self> {
+        value.extents().map(Self).ok_or_else(|| value.mismatch("a shape"))
+    }
+}
+
+impl sealed::Parameter for Extents<'_> {
+    type Borrowed<'a> = Extents<'a>;
 }

@@ -1,8 +1,12 @@
 //! Per-thread free lists for object headers, so that a warm call does not reach `malloc`.
 
 use std::alloc::{self, Layout};
-use std::cell::Cell;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
+
+use crate::base::thread_slot;
+use crate::process::object::FREE_LISTS;
 
 const GRANULE: usize = 64;
 const CLASSES: usize = 4;
@@ -11,28 +15,34 @@ const ALIGNMENT: usize = 16;
 const CAPACITY: u32 = 1024;
 
 struct List {
-    head: Cell<*mut u8>,
-    len: Cell<u32>,
+    head: AtomicPtr<u8>,
+    len: AtomicU32,
 }
 
-struct Lists {
+/// Only the thread in its slot uses it, so the atomics are only ever loaded and stored.
+#[repr(align(128))]
+pub(crate) struct Lists {
     classes: [List; CLASSES],
     /// Zero until the drain is registered, and again once it has run.
-    capacity: Cell<u32>,
+    capacity: AtomicU32,
+}
+
+impl Lists {
+    pub(crate) const fn new() -> Self {
+        let classes = [const { List { head: AtomicPtr::new(ptr::null_mut()), len: AtomicU32::new(0) } };
+            CLASSES];
+        Self { classes, capacity: AtomicU32::new(0) }
+    }
+
+    #[inline(always)]
+    fn own() -> Option<&'static Self> {
+        thread_slot().map(|slot| &FREE_LISTS[slot])
+    }
 }
 
 struct DrainAtExit;
 
-thread_local! {
-    // No destructor, so that other destructors can still release objects.
-    static LISTS: Lists = const {
-        Lists {
-            classes: [const { List { head: Cell::new(ptr::null_mut()), len: Cell::new(0) } }; CLASSES],
-            capacity: Cell::new(0),
-        }
-    };
-    static DRAIN: DrainAtExit = const { DrainAtExit };
-}
+thread_local!(static DRAIN: DrainAtExit = const { DrainAtExit });
 
 const fn class_of<T>() -> usize {
     assert!(size_of::<T>() > 0 && align_of::<T>() <= ALIGNMENT);
@@ -46,10 +56,12 @@ fn layout(class: usize) -> Layout {
 impl List {
     #[inline]
     fn pop(&self) -> Option<NonNull<u8>> {
-        let block = NonNull::new(self.head.get())?;
+        let block = NonNull::new(self.head.load(Relaxed))?;
         // SAFETY: the first word of a listed block is the next block's address.
-        self.head.set(unsafe { block.cast::<*mut u8>().read() });
-        self.len.set(self.len.get() - 1);
+        self.head.store(unsafe { block.cast::<*mut u8>().read() }, Relaxed);
+        // A thread that takes this list over after a fork must not find the block both listed and in use.
+        std::sync::atomic::compiler_fence(Release);
+        self.len.store(self.len.load(Relaxed).saturating_sub(1), Relaxed);
         Some(block)
     }
 }
@@ -67,7 +79,7 @@ pub(crate) fn allocate<T>(value: T) -> NonNull<T> {
 #[inline(always)]
 pub(super) fn reserve<T>() -> NonNull<T> {
     let class = const { class_of::<T>() };
-    let listed = LISTS.with(|lists| lists.classes.get(class)?.pop());
+    let listed = Lists::own().and_then(|lists| lists.classes.get(class)?.pop());
     listed.unwrap_or_else(|| allocate_fresh(class)).cast()
 }
 
@@ -85,25 +97,29 @@ fn allocate_fresh(class: usize) -> NonNull<u8> {
 #[inline]
 pub(crate) unsafe fn free<T>(block: NonNull<T>) {
     let class = const { class_of::<T>() };
-    LISTS.with(|lists| match lists.classes.get(class) {
-        Some(list) if list.len.get() < lists.capacity.get() => {
-            // SAFETY: the block is ours now, and holds at least a pointer.
-            unsafe { block.cast::<*mut u8>().write(list.head.get()) };
-            list.head.set(block.as_ptr().cast());
-            list.len.set(list.len.get() + 1);
-        }
-        // SAFETY: the caller's contract.
-        _ => unsafe { free_unlisted(lists, block.cast(), class) },
-    });
+    if let Some(lists) = Lists::own()
+        && let Some(list) = lists.classes.get(class)
+        && let len = list.len.load(Relaxed)
+        && len < lists.capacity.load(Relaxed)
+    {
+        // SAFETY: the block is ours now, and holds at least a pointer.
+        unsafe { block.cast::<*mut u8>().write(list.head.load(Relaxed)) };
+        list.head.store(block.as_ptr().cast(), Release);
+        return list.len.store(len + 1, Relaxed);
+    }
+    // SAFETY: `allocate` took the block from this class, and its owner has given it up.
+    unsafe { free_unlisted(block.cast(), class) }
 }
 
 /// # Safety
 /// `block` is an unused block of `class`.
 #[cold]
-unsafe fn free_unlisted(lists: &Lists, block: NonNull<u8>, class: usize) {
+unsafe fn free_unlisted(block: NonNull<u8>, class: usize) {
     // Recycling would hide a use after free from the sanitizers.
-    if !cfg!(sanitized) && DRAIN.try_with(|_| ()).is_ok() {
-        lists.capacity.set(CAPACITY);
+    if let Some(lists) = Lists::own().filter(|_| !cfg!(sanitized))
+        && DRAIN.try_with(|_| ()).is_ok()
+    {
+        lists.capacity.store(CAPACITY, Relaxed);
     }
     // SAFETY: every block of the class was allocated with this layout.
     unsafe { alloc::dealloc(block.as_ptr(), layout(class)) }
@@ -111,14 +127,13 @@ unsafe fn free_unlisted(lists: &Lists, block: NonNull<u8>, class: usize) {
 
 impl Drop for DrainAtExit {
     fn drop(&mut self) {
-        LISTS.with(|lists| {
-            lists.capacity.set(0);
-            for (class, list) in lists.classes.iter().enumerate() {
-                while let Some(block) = list.pop() {
-                    // SAFETY: a listed block is unused and has its class's layout.
-                    unsafe { alloc::dealloc(block.as_ptr(), layout(class)) }
-                }
+        let Some(lists) = Lists::own() else { return };
+        lists.capacity.store(0, Relaxed);
+        for (class, list) in lists.classes.iter().enumerate() {
+            while let Some(block) = list.pop() {
+                // SAFETY: a listed block is unused and has its class's layout.
+                unsafe { alloc::dealloc(block.as_ptr(), layout(class)) }
             }
-        });
+        }
     }
 }

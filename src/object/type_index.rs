@@ -27,6 +27,7 @@ pub(crate) const MODULE: i32 = 73;
 pub(crate) const OPAQUE: i32 = 74;
 pub(crate) const LIST: i32 = 75;
 pub(crate) const DICT: i32 = 76;
+pub(crate) const BIG_INTEGER: i32 = 78;
 
 pub(crate) const STORAGE: i32 = 128;
 /// Wraps an object that has the classic header.
@@ -62,7 +63,7 @@ pub(crate) const BUILT_IN: [(i32, &str); 30] = [
     (OPAQUE, "ffi.OpaquePyObject"),
     (LIST, "ffi.List"),
     (DICT, "ffi.Dict"),
-    (78, "ffi.BigInt"),
+    (BIG_INTEGER, "ffi.BigInt"),
     (STORAGE, "packrt.Storage"),
     (CLASSIC_OBJECT, "packrt.ClassicObject"),
 ];

@@ -5,10 +5,12 @@
 use std::ptr;
 
 use super::{ByteArray, RawValue, type_index as ty};
-use crate::base::{FastMap, Lock, LockGuard, Result, ensure, error, forever};
+use crate::base::{FastMap, LockGuard, Result, ensure, error, forever};
+use crate::process::object::TYPES;
 
 /// The attribute in which a C++ enum keeps its entries.
 pub(crate) const ENUM_STATE: &[u8] = b"__ffi_enum__";
+const OWN_HASH: &[u8] = b"__any_hash__";
 
 /// `TVMFFITypeInfo`.
 #[derive(Debug)]
@@ -43,10 +45,12 @@ struct TypeRecord {
     ancestors: &'static [*const TypeInfo],
     /// Indices after this type's that are kept for subtypes, and not yet given out.
     spare: std::ops::Range<i32>,
+    /// Whether its objects hold Rust values, which no C++ class may take for its own.
+    is_native: bool,
 }
 
 #[derive(Default)]
-struct Table {
+pub(crate) struct TypeTable {
     entries: FastMap<i32, TypeRecord>,
     indices: FastMap<&'static str, i32>,
     columns: FastMap<Vec<u8>, *mut Column>,
@@ -54,24 +58,23 @@ struct Table {
 }
 
 // SAFETY: the pointers are to leaked records, which are only changed under the table's lock.
-unsafe impl Send for Table {}
+unsafe impl Send for TypeTable {}
 
-struct Locked(LockGuard<Option<Table>>);
+struct Locked(LockGuard<Option<TypeTable>>);
 
 impl Locked {
     fn new() -> Self {
-        static TABLE: Lock<Option<Table>> = Lock::new(None);
-        Self(TABLE.lock())
+        Self(TYPES.lock())
     }
 
-    fn get(&mut self) -> &mut Table {
+    fn get(&mut self) -> &mut TypeTable {
         self.0.get_or_insert_with(|| {
-            let mut table = Table { next_index: ty::FIRST_REGISTERED, ..Table::default() };
+            let mut table = TypeTable { next_index: ty::FIRST_REGISTERED, ..TypeTable::default() };
             for (index, key) in ty::BUILT_IN {
                 table.insert(index, key, (index > ty::OBJECT).then_some(ty::OBJECT), 0);
             }
             // C++ code looks for these once, and expects them to exist.
-            for name in [ENUM_STATE, b"__any_hash__", b"__any_equal__"] {
+            for name in [ENUM_STATE, OWN_HASH, b"__any_equal__"] {
                 table.column(name);
             }
             table
@@ -79,7 +82,7 @@ impl Locked {
     }
 }
 
-impl Table {
+impl TypeTable {
     fn insert(&mut self, index: i32, key: &str, parent: Option<i32>, child_slots: i32) {
         let parent = parent.and_then(|parent| self.entries.get(&parent));
         let lineage = parent.map(|parent| [parent.ancestors, &[parent.info.cast_const()]].concat());
@@ -98,7 +101,7 @@ impl Table {
             metadata: ptr::null(),
         }));
         let spare = index + 1..index + 1 + child_slots;
-        self.entries.insert(index, TypeRecord { info, key, ancestors, spare });
+        self.entries.insert(index, TypeRecord { info, key, ancestors, spare, is_native: false });
         self.indices.insert(key, index);
     }
 
@@ -144,6 +147,11 @@ pub(crate) fn register(
     let mut table = Locked::new();
     let table = table.get();
     if let Some(index) = table.indices.get(key) {
+        ensure!(
+            !table.entries[index].is_native,
+            VALUE,
+            "the type key {key} belongs to a Rust type"
+        );
         return Ok(*index);
     }
     ensure!(
@@ -172,6 +180,22 @@ pub(crate) fn register(
     Ok(index)
 }
 
+/// The index of `key` as the name of a Rust type, which is added if it is new.
+pub(super) fn register_native(key: &str) -> Result<i32> {
+    let mut table = Locked::new();
+    let table = table.get();
+    if let Some(index) = table.indices.get(key) {
+        let is_native = table.entries[index].is_native;
+        ensure!(is_native, VALUE, "the type key {key} belongs to a built-in type or a C++ class");
+        return Ok(*index);
+    }
+    let index = table.next_index;
+    table.next_index += 1;
+    table.insert(index, key, Some(ty::OBJECT), 0);
+    table.entry(index)?.is_native = true;
+    Ok(index)
+}
+
 /// Changes a type's reflection data. `change` runs under the table's lock.
 pub(crate) fn update(index: i32, change: impl FnOnce(&mut TypeInfo)) -> Result<()> {
     let mut table = Locked::new();
@@ -183,6 +207,16 @@ pub(crate) fn update(index: i32, change: impl FnOnce(&mut TypeInfo)) -> Result<(
 
 pub(crate) fn column(name: &[u8]) -> Option<*const Column> {
     Locked::new().get().columns.get(name).map(|column| column.cast_const())
+}
+
+pub(super) fn has_own_hash(index: i32) -> bool {
+    let mut table = Locked::new();
+    // SAFETY: the column and its `len` values are leaked, and changed only under the lock.
+    unsafe {
+        let column = &*table.get().columns[OWN_HASH];
+        (0..column.len).contains(&index)
+            && (*column.values.add(index as usize)).type_index != ty::NONE
+    }
 }
 
 /// Sets a type's attribute to `value`, whose reference is kept for good.

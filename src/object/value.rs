@@ -103,8 +103,8 @@ pub enum ValueKind {
     Function,
     /// [`Module`](crate::Module).
     Module,
-    /// Any other object. It can be kept and passed on; see also [`Value::snapshot`]. A later release
-    /// may give some of these a kind of their own.
+    /// Any other object, such as a [`Native`](crate::Native). It can be kept and passed on; see also
+    /// [`Value::snapshot`]. A later release may give some of these a kind of their own.
     Object,
 }
 

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::{fmt, ptr};
 
 use super::barrier::Barrier;
+use super::float_mode::FloatMode;
 use super::sync::{AtomicU32, AtomicU64, Mutex};
 use super::team::Team;
 use crate::base::{Error, Result, catch_panic, error};
@@ -39,6 +40,7 @@ pub(super) struct Job<'a> {
     plan: AtomicU64,
     body: &'a (dyn Fn(&Task<'_>) -> Result<()> + Sync),
     team: &'a Team,
+    pub(super) float_mode: FloatMode,
     failure: Mutex<Option<(usize, Error)>>,
     barrier: Barrier,
     lanes: [Lane; LANES],
@@ -51,6 +53,7 @@ impl<'a> Job<'a> {
             plan: AtomicU64::new(0),
             body,
             team,
+            float_mode: FloatMode::current(),
             failure: Mutex::new(None),
             barrier: Barrier::default(),
             lanes: Default::default(),

@@ -17,10 +17,12 @@
 //! ```
 
 mod barrier;
+mod float_mode;
 mod job;
 mod signal;
 mod team;
 mod threads;
+mod workers;
 
 /// The primitives under the launch protocol, which the model checker swaps for its own.
 mod sync {
@@ -37,7 +39,8 @@ mod sync {
 
 pub(crate) use job::Split;
 pub use job::Task;
-pub(crate) use threads::default_thread_count;
+pub(crate) use team::Team;
+pub(crate) use threads::{Threads, default_thread_count};
 pub use threads::{set_thread_count, thread_count};
 
 use crate::base::{Result, ensure, limits};

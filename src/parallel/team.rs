@@ -27,7 +27,7 @@ struct Seat(AtomicUsize);
 /// Has a thread run `Team::serve` for a seat soon, or returns `false`.
 type Summon = Box<dyn Fn(&'static Team, usize) -> bool + Send + Sync>;
 
-pub(super) struct Team {
+pub(crate) struct Team {
     seats: Box<[Seat]>,
     summon: Summon,
     fork_generation: u32,
@@ -114,7 +114,7 @@ impl Team {
             } else if seat.compare_exchange(state, state | ACCEPTED, AcqRel, Relaxed).is_ok() {
                 // SAFETY: the caller does not return while a seat holds its accepted job.
                 let job = unsafe { &*ptr::with_exposed_provenance::<Job<'_>>(state & ADDRESS) };
-                job.work((state & !ADDRESS) / LANE);
+                job.float_mode.during(|| job.work((state & !ADDRESS) / LANE));
                 seat.store(IDLE, SeqCst);
                 self.signal.notify();
             }

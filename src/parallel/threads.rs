@@ -2,27 +2,30 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering};
-
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use std::sync::atomic::Ordering;
 
 use super::team::Team;
-use crate::base::{Lock, Result, ensure, forever, limits};
+use super::workers::Workers;
+use crate::base::{Result, catch_panic, ensure, forever, limits};
+use crate::process::parallel::{TEAM, THREADS};
 
-/// Teams are leaked, since a launch may still use an earlier one.
-static TEAM: AtomicPtr<Team> = AtomicPtr::new(std::ptr::null_mut());
-static STATE: Lock<State> = Lock::new(State { chosen: None, pool: None });
-
-struct State {
+pub(crate) struct Threads {
     chosen: Option<usize>,
     /// The only lasting reference, so that replacing it ends the threads.
-    pool: Option<Arc<ThreadPool>>,
+    workers: Option<Arc<Workers>>,
+    /// One for each count that has been used. They are kept, since a launch may still use an earlier one.
+    teams: Vec<&'static Team>,
+}
+
+impl Threads {
+    pub(crate) const NONE: Self = Self { chosen: None, workers: None, teams: Vec::new() };
 }
 
 /// How many threads a launch uses at most, the caller included.
 ///
 /// That is the count from [`set_thread_count`], or else `TVM_NUM_THREADS`, `OMP_NUM_THREADS`, or
-/// the CPUs that the affinity mask and the cgroup quota allow.
+/// the CPUs that the affinity mask and the cgroup quota allow. While the system refuses to start
+/// that many, launches use fewer and keep asking, after one warning.
 pub fn thread_count() -> usize {
     current().map_or_else(configured, Team::threads)
 }
@@ -34,7 +37,7 @@ pub fn thread_count() -> usize {
 pub fn set_thread_count(count: usize) -> Result<()> {
     let limit = limits::THREADS;
     ensure!((1..=limit).contains(&count), VALUE, "expected 1 to {limit} threads, got {count}");
-    STATE.lock().chosen = Some(count);
+    THREADS.lock().chosen = Some(count);
     if current().is_some_and(|team| team.threads() != count) {
         rebuild();
     }
@@ -42,7 +45,7 @@ pub fn set_thread_count(count: usize) -> Result<()> {
 }
 
 fn configured() -> usize {
-    let chosen = STATE.lock().chosen;
+    let chosen = THREADS.lock().chosen;
     chosen.unwrap_or_else(default_thread_count)
 }
 
@@ -78,35 +81,37 @@ fn serve(team: &'static Team, seat: usize) {
     SERVING.set(false);
 }
 
+/// Has a worker serve a seat of the current team.
+fn summon(team: &'static Team, seat: usize) -> bool {
+    let workers =
+        THREADS.lock().workers.clone().filter(|workers| workers.count() + 1 == team.threads());
+    // A launch must not unwind, and this may reach the program's `tracing` subscriber.
+    let spawn = |workers: Arc<Workers>| {
+        catch_panic(|| Ok(workers.spawn(seat + 1, move || serve(team, seat))))
+    };
+    workers.is_some_and(|workers| spawn(workers).unwrap_or(false))
+}
+
 #[cold]
 fn rebuild() -> &'static Team {
     let wanted = configured();
-    let mut state = STATE.lock();
-    let workers = state.chosen.unwrap_or(wanted) - 1;
+    let mut state = THREADS.lock();
+    let count = state.chosen.unwrap_or(wanted);
     match current() {
-        Some(team) if team.threads() == workers + 1 => return team,
+        Some(team) if team.threads() == count => return team,
         Some(_) => {}
-        // A pool from before a fork has no threads to tell.
-        None => std::mem::forget(state.pool.take()),
+        None => {
+            // A pool from before a fork has no threads to tell.
+            std::mem::forget(state.workers.take());
+            state.teams.clear();
+        }
     }
-    let builder = ThreadPoolBuilder::new()
-        .num_threads(workers)
-        .stack_size(8 << 20)
-        .thread_name(|index| format!("packrt-{index}"));
-    let pool = (workers > 0).then(|| builder.build().ok()).flatten().map(Arc::new);
-    let (lender, seats) =
-        (pool.as_ref().map(Arc::downgrade), if pool.is_some() { workers } else { 0 });
-    let summon = move |team: &'static Team, seat| {
-        let pool = lender.as_ref().and_then(|pool| pool.upgrade());
-        pool.map(|pool| pool.spawn(move || serve(team, seat))).is_some()
-    };
-    let team: &'static Team = forever(Box::new(Team::new(seats, Box::new(summon))));
+    let known = state.teams.iter().copied().find(|team| team.threads() == count);
+    let team = known.unwrap_or_else(|| forever(Box::new(Team::new(count - 1, Box::new(summon)))));
+    state.teams.extend(known.is_none().then_some(team));
     TEAM.store(std::ptr::from_ref(team).cast_mut(), Ordering::Release);
-    let retired = std::mem::replace(&mut state.pool, pool);
+    let retired = std::mem::replace(&mut state.workers, Workers::new(count - 1).map(Arc::new));
     drop(state);
     drop(retired);
-    if seats < workers {
-        tracing::warn!("could not start {workers} worker threads; launches run on their callers");
-    }
     team
 }

@@ -64,10 +64,10 @@ impl Access {
     /// Starts a use, and gives what to subtract at its end.
     #[inline]
     fn enter(&self, how: Use) -> Result<u64> {
-        let mut state = self.0.load(Ordering::Acquire);
-        if how == Use::Native && state & (ALWAYS_NATIVE | how.excludes()) == ALWAYS_NATIVE {
+        if how == Use::Native && self.needs_no_native_claim() {
             return Ok(0);
         }
+        let mut state = self.0.load(Ordering::Acquire);
         loop {
             if state & how.excludes() != 0 || state & how.field() == how.field() {
                 return Err(conflict(state, how));
@@ -94,6 +94,11 @@ impl Access {
     #[inline]
     pub(crate) fn claim(&self, how: Use) -> Result<Claim<'_>> {
         Ok(Claim { access: self, amount: self.enter(how)? })
+    }
+
+    #[inline]
+    pub(crate) fn needs_no_native_claim(&self) -> bool {
+        self.0.load(Ordering::Acquire) & (ALWAYS_NATIVE | Use::Native.excludes()) == ALWAYS_NATIVE
     }
 
     #[inline]

@@ -1,10 +1,12 @@
 use std::ops::Range;
 use std::slice;
 
+use dlpack_rs::ffi::DLTensor;
+
 use super::layout::{self, Dims};
 use super::owned::Placement;
 use super::{Claim, Keeper, Storage, Tensor, Use};
-use crate::base::dlpack::DLTensor;
+use crate::base::Description;
 use crate::base::{DataType, Device, Result, ensure, limits};
 use crate::device::{Address, KERNEL_ALIGNMENT};
 use crate::object::convert::sealed;
@@ -33,11 +35,14 @@ pub struct TensorRef<'a> {
     owner: Option<&'a Tensor>,
 }
 
+/// Systems map nothing below this.
+const LOWEST_ADDRESS: usize = 1 << 16;
+
 /// Whether a kernel can use `data` as it is.
 #[inline]
 pub(super) fn starts_aligned(raw: &DLTensor) -> bool {
     raw.byte_offset == 0
-        && (raw.data.addr().is_multiple_of(KERNEL_ALIGNMENT) || raw.device.uses_descriptors())
+        && (raw.data.addr().is_multiple_of(KERNEL_ALIGNMENT) || raw.device().uses_descriptors())
 }
 
 impl<'a> TensorRef<'a> {
@@ -64,7 +69,7 @@ impl<'a> TensorRef<'a> {
             "a tensor of {rank} axes has a null shape"
         );
         let tensor = Self { raw, owner: None };
-        let (shape, dtype) = (layout::unsigned(tensor.signed_shape())?, raw.dtype.checked()?);
+        let (shape, dtype) = (layout::unsigned(tensor.signed_shape())?, raw.dtype().checked()?);
         let span = match tensor.given_strides() {
             Some(strides) => layout::span(shape, strides, dtype)?,
             None => 0..layout::byte_len(shape, dtype)? as isize,
@@ -73,6 +78,14 @@ impl<'a> TensorRef<'a> {
             span.is_empty() || !raw.data.is_null(),
             VALUE,
             "a tensor of shape {shape:?} has null data"
+        );
+        // A framework that has no memory for an array still adds a view's offset to the null pointer.
+        let is_near_null = raw.device().is_host() && raw.data.addr() < LOWEST_ADDRESS;
+        ensure!(
+            span.is_empty() || !is_near_null,
+            VALUE,
+            "a tensor of shape {shape:?} has no memory: its data is at {:?}",
+            raw.data
         );
         let offset = raw.byte_offset;
         let end = isize::try_from(offset).ok().and_then(|offset| offset.checked_add(span.end));
@@ -145,13 +158,13 @@ impl<'a> TensorRef<'a> {
     /// The type of the elements.
     #[inline]
     pub fn dtype(self) -> DataType {
-        self.raw.dtype
+        self.raw.dtype()
     }
 
     /// The device that holds the elements.
     #[inline]
     pub fn device(self) -> Device {
-        self.raw.device
+        self.raw.device()
     }
 
     /// The number of elements.
@@ -192,21 +205,6 @@ impl<'a> TensorRef<'a> {
         let strides_pass =
             || self.given_strides().is_none() || !self.is_empty() && self.is_contiguous();
         self.is_known_ready() || starts_aligned(self.raw) && strides_pass()
-    }
-
-    /// Whether both describe the same elements in the same way.
-    pub(crate) fn is_same_view(self, other: TensorRef<'_>) -> bool {
-        let start = |tensor: TensorRef<'_>| {
-            let address = tensor.address();
-            (
-                tensor.device(),
-                address.pointer(),
-                tensor.device().uses_descriptors().then_some(address.handle),
-            )
-        };
-        start(self) == start(other)
-            && (self.dtype(), self.shape(), self.strides())
-                == (other.dtype(), other.shape(), other.strides())
     }
 
     /// The tensor as a bare pointer, which a callee cannot keep.

@@ -1,7 +1,5 @@
 //! Copies between any two layouts and devices.
 
-use std::ops::Range;
-
 use super::layout::compact_strides;
 use super::{Tensor, TensorRef, Use, strided};
 use crate::base::{Device, Element, Result, ensure, error};
@@ -9,7 +7,7 @@ use crate::device::pool::Purpose;
 use crate::device::stream::Stream;
 use crate::device::{Address, DeviceState};
 
-fn zeroed<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
+pub(super) fn zeroed<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(count).map_err(|()| {
         error!(
             OUT_OF_MEMORY,
@@ -197,22 +195,6 @@ impl TensorRef<'_> {
                 bytes.len(),
             )
         }
-    }
-
-    pub(crate) fn overlaps(self, other: TensorRef<'_>) -> Result<bool> {
-        let device = self.device();
-        let same_memory = device == other.device() || device.is_host() && other.device().is_host();
-        if !same_memory
-            || device.uses_descriptors() && self.address().handle != other.address().handle
-        {
-            return Ok(false);
-        }
-        let range = |tensor: TensorRef<'_>| -> Result<Range<usize>> {
-            let (first, span) = (tensor.address().pointer().addr(), tensor.span()?);
-            Ok(first.wrapping_add_signed(span.start)..first.wrapping_add_signed(span.end))
-        };
-        let (a, b) = (range(self)?, range(other)?);
-        Ok(a.start < b.end && b.start < a.end)
     }
 
     /// Copies from a tensor of the same packed size, with no check of who else uses either.

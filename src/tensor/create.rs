@@ -1,8 +1,9 @@
 use std::ffi::c_void;
 
+use dlpack_rs::ffi::DLTensor;
+
 use super::owned::Placement;
 use super::{Keeper, Storage, Tensor, layout};
-use crate::base::dlpack::DLTensor;
 use crate::base::{Context, DataType, Device, Element, Result, ensure};
 use crate::device::pool::{Arena, Purpose};
 use crate::device::stream::Stream;
@@ -190,11 +191,12 @@ impl Tensor {
         checked.context(|| "wrapping memory")?;
         let raw = DLTensor {
             data,
-            device,
+            device: device.into(),
             ndim: shape.len() as i32,
-            dtype,
-            shape: shape.as_ptr().cast(),
-            strides: strides.map_or(std::ptr::null(), |strides| strides.as_ptr().cast()),
+            dtype: dtype.into(),
+            shape: shape.as_ptr().cast_mut().cast(),
+            strides: strides
+                .map_or(std::ptr::null_mut(), |strides| strides.as_ptr().cast_mut().cast()),
             byte_offset: byte_offset as u64,
         };
         // SAFETY: both slices have `ndim` numbers, and the caller vouches for the memory.

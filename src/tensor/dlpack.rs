@@ -4,72 +4,14 @@ use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use super::{Claim, Keeper, Tensor, TensorRef, Use};
-use crate::base::dlpack::{self, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
+use dlpack_rs::ffi::DLDeviceType::{kDLCPU, kDLTPUHost};
+use dlpack_rs::ffi::{self, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
+
+use super::{Claim, Keeper, Managed, ManagedTensor, Tensor, TensorRef, Use};
+use crate::base::Description;
 use crate::base::{Context, DataType, Result, ensure, fail};
 use crate::device::{Address, Descriptor, DeviceState};
 use crate::object::slab;
-
-/// What the legacy and the versioned structure have in common.
-pub(crate) trait Managed: Sized {
-    fn new(tensor: DLTensor, flags: u64) -> Self;
-    fn tensor(&self) -> &DLTensor;
-    fn deleter(&self) -> Option<unsafe extern "C" fn(*mut Self)>;
-    /// Fails if the rest of the structure cannot be read.
-    fn flags(&self) -> Result<u64>;
-    fn set_manager(&mut self, manager: *mut c_void);
-}
-
-impl Managed for DLManagedTensor {
-    fn new(tensor: DLTensor, _: u64) -> Self {
-        Self { tensor, manager: std::ptr::null_mut(), deleter: Some(delete_export::<Self>) }
-    }
-
-    fn tensor(&self) -> &DLTensor {
-        &self.tensor
-    }
-
-    fn deleter(&self) -> Option<unsafe extern "C" fn(*mut Self)> {
-        self.deleter
-    }
-
-    fn flags(&self) -> Result<u64> {
-        Ok(0)
-    }
-
-    fn set_manager(&mut self, manager: *mut c_void) {
-        self.manager = manager;
-    }
-}
-
-impl Managed for DLManagedTensorVersioned {
-    fn new(tensor: DLTensor, flags: u64) -> Self {
-        let (version, manager) = (dlpack::VERSION, std::ptr::null_mut());
-        Self { version, manager, deleter: Some(delete_export::<Self>), flags, tensor }
-    }
-
-    fn tensor(&self) -> &DLTensor {
-        &self.tensor
-    }
-
-    fn deleter(&self) -> Option<unsafe extern "C" fn(*mut Self)> {
-        self.deleter
-    }
-
-    fn flags(&self) -> Result<u64> {
-        let dlpack::Version { major, minor } = self.version;
-        ensure!(
-            major == dlpack::VERSION.major,
-            UNSUPPORTED,
-            "expected DLPack 1.x, got {major}.{minor}"
-        );
-        Ok(self.flags)
-    }
-
-    fn set_manager(&mut self, manager: *mut c_void) {
-        self.manager = manager;
-    }
-}
 
 #[repr(C)]
 struct Export<M> {
@@ -110,7 +52,7 @@ impl Tensor {
     /// If the version, type or layout is invalid. The caller then still owns `managed`.
     pub unsafe fn from_dlpack(managed: NonNull<c_void>) -> Result<Self> {
         // SAFETY: the caller's contract.
-        unsafe { Self::import_managed(managed.cast::<DLManagedTensorVersioned>()) }
+        unsafe { Self::from_managed(managed.cast::<DLManagedTensorVersioned>()) }
     }
 
     /// Takes over a `DLManagedTensor`, the form before DLPack 1.0.
@@ -122,7 +64,7 @@ impl Tensor {
     /// As for [`from_dlpack`](Self::from_dlpack).
     pub unsafe fn from_dlpack_legacy(managed: NonNull<c_void>) -> Result<Self> {
         // SAFETY: the caller's contract.
-        unsafe { Self::import_managed(managed.cast::<DLManagedTensor>()) }
+        unsafe { Self::from_managed(managed.cast::<DLManagedTensor>()) }
     }
 
     /// Shares the memory as a `DLManagedTensorVersioned`, whose deleter the consumer must call.
@@ -140,27 +82,51 @@ impl Tensor {
     /// # Errors
     /// As for [`to_dlpack`](Self::to_dlpack), and if the tensor is read-only, which this form cannot say.
     pub fn to_dlpack_legacy(&self) -> Result<NonNull<c_void>> {
+        self.to_managed::<DLManagedTensor>().map(NonNull::cast)
+    }
+
+    /// Like [`to_dlpack`](Self::to_dlpack) and its legacy form, with the types of [`dlpack_rs`].
+    ///
+    /// ```
+    /// # use packrt::Tensor;
+    /// use packrt::dlpack_rs::ffi::DLManagedTensorVersioned;
+    ///
+    /// let tensor = Tensor::from_slice(&[1.0f32, 2.0], [2])?;
+    /// let managed = tensor.to_managed::<DLManagedTensorVersioned>()?;
+    /// // SAFETY: the structure was just exported, and nothing else has it.
+    /// let shared = unsafe { Tensor::from_managed(managed)? };
+    /// assert_eq!(shared.as_ptr(), tensor.as_ptr());
+    /// # Ok::<(), packrt::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for those two.
+    pub fn to_managed<M: ManagedTensor>(&self) -> Result<NonNull<M>> {
         ensure!(
-            !self.is_read_only(),
+            M::HAS_FLAGS || !self.is_read_only(),
             BORROW,
-            "to_dlpack_legacy: this form cannot mark a tensor read-only"
+            "exporting a tensor: the legacy form cannot mark it read-only"
         );
-        self.export::<DLManagedTensor>().map(NonNull::cast)
+        self.export()
     }
 
     #[inline]
     pub(crate) fn export<M: Managed>(&self) -> Result<NonNull<M>> {
         let mut raw = self.0.raw;
-        if raw.device.uses_descriptors() {
+        if raw.device().uses_descriptors() {
             let Address { handle, offset } = self.as_ref().address();
-            let api = &DeviceState::of(raw.device)?.api;
+            let api = &DeviceState::of(raw.device())?.api;
             // SAFETY: the tensor keeps its handle alive.
             let data =
                 NonNull::new(handle).map(|handle| unsafe { api.export_memory(handle) }).transpose();
             raw.data = data.context(|| "exporting a tensor")?.map_or(handle, NonNull::as_ptr);
             raw.byte_offset = offset as u64;
         }
-        let managed = M::new(raw, if self.is_read_only() { dlpack::FLAG_READ_ONLY } else { 0 });
+        let managed = M::new(
+            raw,
+            if self.is_read_only() { ffi::DLPACK_FLAG_BITMASK_READ_ONLY } else { 0 },
+            delete_export::<M>,
+        );
         // SAFETY: the export drops its claim before its tensor.
         let claim = unsafe { self.storage().access.claim(Use::Native)?.unbound() };
         let mut managed =
@@ -170,10 +136,15 @@ impl Tensor {
         Ok(managed)
     }
 
+    /// Like [`from_dlpack`](Self::from_dlpack) and its legacy form, with the types of [`dlpack_rs`].
+    ///
     /// # Safety
     /// As for [`from_dlpack`](Self::from_dlpack).
+    ///
+    /// # Errors
+    /// As for [`from_dlpack`](Self::from_dlpack).
     #[inline]
-    pub(crate) unsafe fn import_managed<M: Managed>(managed: NonNull<M>) -> Result<Self> {
+    pub unsafe fn from_managed<M: ManagedTensor>(managed: NonNull<M>) -> Result<Self> {
         // SAFETY: the caller's contract.
         unsafe { Self::import_translated(managed, |dtype| dtype) }
     }
@@ -190,24 +161,24 @@ impl Tensor {
         // SAFETY: the caller's contract; the keeper is only made once nothing can fail.
         let import = || unsafe {
             let flags = managed.as_ref().flags()?;
-            let mut raw = *managed.as_ref().tensor();
-            raw.dtype = translate(raw.dtype);
-            let (own, read_only) = (M::new(raw, 0).deleter(), flags & dlpack::FLAG_READ_ONLY != 0);
+            let raw = managed.as_ref().tensor();
+            let raw = raw.with_dtype(translate(raw.dtype()));
+            let read_only = flags & ffi::DLPACK_FLAG_BITMASK_READ_ONLY != 0;
+            let own: unsafe extern "C" fn(*mut M) = delete_export::<M>;
             // One of our own exports, if nobody has edited it, is simply its tensor again.
-            if managed
-                .as_ref()
-                .deleter()
-                .zip(own)
-                .is_some_and(|(its, own)| ptr::fn_addr_eq(its, own))
+            if managed.as_ref().deleter().is_some_and(|its| ptr::fn_addr_eq(its, own))
                 && let Export { tensor, .. } = managed.cast::<Export<M>>().as_ref()
-                && (tensor.0.raw, tensor.is_read_only()) == (raw, read_only)
+                && tensor.0.raw.is_identical(&raw)
+                && tensor.is_read_only() == read_only
             {
                 let tensor = tensor.clone();
                 delete_export(managed.as_ptr());
                 return Ok(tensor);
             }
-            if flags & dlpack::FLAG_SUBBYTE_PADDED != 0 && raw.dtype.item_size().is_none() {
-                fail!(UNSUPPORTED, "expected packed {} elements, got padded ones", raw.dtype);
+            if flags & u64::from(ffi::DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED) != 0
+                && raw.dtype().item_size().is_none()
+            {
+                fail!(UNSUPPORTED, "expected packed {} elements, got padded ones", raw.dtype());
             }
             let keeper = || Keeper::deleter(managed.as_ptr().cast(), call_deleter::<M>);
             Self::import(&raw, keeper, read_only)
@@ -227,8 +198,9 @@ impl Tensor {
     ) -> Result<Self> {
         // SAFETY: the caller's contract; `data` is not followed before it is converted.
         let tensor = unsafe { TensorRef::from_raw(raw) }?;
-        let device = raw.device;
-        let known = (1..=18).contains(&device.kind().code()) && device.index() as i32 >= 0;
+        let device = raw.device();
+        let known =
+            (kDLCPU..=kDLTPUHost).contains(&raw.device.device_type) && device.index() as i32 >= 0;
         ensure!(known || device.exists(), VALUE, "expected one of DLPack's devices, got {device}");
         let Some(data) = NonNull::new(raw.data).filter(|_| device.uses_descriptors()) else {
             // SAFETY: the caller's contract.
@@ -288,11 +260,11 @@ impl Tensor {
         let (handle, keeper) = wrap(super::layout::byte_len(shape, dtype)?)?;
         let raw = DLTensor {
             data: handle.as_ptr(),
-            device,
+            device: device.into(),
             ndim: shape.len() as i32,
-            dtype,
-            shape: shape.as_ptr().cast(),
-            strides: ptr::null(),
+            dtype: dtype.into(),
+            shape: shape.as_ptr().cast_mut().cast(),
+            strides: ptr::null_mut(),
             byte_offset: 0,
         };
         // SAFETY: the shape has `ndim` extents, and the caller vouches for the handle.

@@ -40,6 +40,17 @@ impl Tensor {
         self.guard(Use::MutableSlice).map(WriteGuard)
     }
 
+    /// Rules out [`read`](Self::read) and [`write`](Self::write) on this memory for good.
+    ///
+    /// Calls then need not record their use of it, which saves two atomic operations in each, and keeps
+    /// threads that share weights from contending. Copies still work.
+    ///
+    /// # Errors
+    /// If a slice of the memory exists, or a copy into it is under way.
+    pub fn give_up_slices(&self) -> Result<()> {
+        self.storage().access.make_always_native()
+    }
+
     /// The bytes of a new host tensor of any type, for a reader to fill.
     pub(crate) fn write_bytes(&self) -> Result<WriteGuard<'_, u8>> {
         self.guard(Use::MutableSlice).map(WriteGuard)

@@ -42,7 +42,8 @@ pub(crate) fn write_compact_strides(shape: &[usize], strides: &mut [isize]) {
     let mut stride = 1;
     for (slot, extent) in strides.iter_mut().zip(shape).rev() {
         *slot = stride as isize;
-        stride *= (*extent).max(1);
+        // Kernels compare with this plain product, even where it is zero.
+        stride *= *extent;
     }
 }
 

@@ -3,12 +3,15 @@
 mod access;
 mod async_copy;
 mod borrowed;
+mod changes;
 mod copy;
 mod create;
 mod display;
 mod dlpack;
 mod guard;
 pub(crate) mod layout;
+mod managed;
+pub(crate) mod overlap;
 mod owned;
 mod scalars;
 mod storage;
@@ -20,8 +23,9 @@ use std::sync::atomic::AtomicU64;
 
 pub(crate) use access::{Claim, OwnedClaim, Use};
 pub use borrowed::TensorRef;
-pub(crate) use dlpack::Managed;
 pub use guard::{ReadGuard, WriteGuard};
+pub(crate) use managed::Managed;
+pub use managed::ManagedTensor;
 pub use owned::Tensor;
 pub(crate) use scalars::Scalar;
 pub(crate) use storage::{Keeper, Storage};

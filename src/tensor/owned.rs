@@ -1,10 +1,11 @@
 use std::ffi::c_void;
 use std::ptr;
 
+use dlpack_rs::ffi::DLTensor;
 use smallvec::SmallVec;
 
 use super::{Keeper, Storage, TensorRef, layout};
-use crate::base::dlpack::DLTensor;
+use crate::base::Description;
 use crate::base::{DataType, Device, Element, Result};
 use crate::object::convert::{object_conversions, sealed};
 use crate::object::{Body, Object, Ref, ValueRef, type_index};
@@ -64,8 +65,16 @@ impl Tensor {
     pub(super) unsafe fn assemble(storage: Ref<Storage>, placement: Placement<'_>) -> Self {
         let Placement { data, byte_offset, shape, strides, dtype } = placement;
         let (rank, device, byte_offset) = (shape.len(), storage.device, byte_offset as u64);
-        let (null, ndim) = (ptr::null(), rank as i32);
-        let raw = DLTensor { data, device, ndim, dtype, shape: null, strides: null, byte_offset };
+        let (null, ndim) = (ptr::null_mut(), rank as i32);
+        let raw = DLTensor {
+            data,
+            device: device.into(),
+            ndim,
+            dtype: dtype.into(),
+            shape: null,
+            strides: null,
+            byte_offset,
+        };
         let kernel_ready = strides.is_none() && super::borrowed::starts_aligned(&raw);
         let build = |body: *mut TensorBody| {
             // SAFETY: the room is this closure's alone, and a field is written before it is borrowed.
@@ -83,7 +92,7 @@ impl Tensor {
                 Some(strides) => steps.copy_from_slice(strides),
                 None => layout::write_compact_strides(shape, steps),
             }
-            let (shape, strides) = (extents.as_ptr().cast(), steps.as_ptr().cast());
+            let (shape, strides) = (extents.as_mut_ptr().cast(), steps.as_mut_ptr().cast());
             // SAFETY: as above.
             unsafe {
                 (&raw mut (*body).raw).write(DLTensor { shape, strides, ..raw });
@@ -116,13 +125,13 @@ impl Tensor {
     /// The type of the elements.
     #[inline]
     pub fn dtype(&self) -> DataType {
-        self.0.raw.dtype
+        self.0.raw.dtype()
     }
 
     /// The device that holds the elements.
     #[inline]
     pub fn device(&self) -> Device {
-        self.0.raw.device
+        self.0.raw.device()
     }
 
     /// The number of elements.

@@ -6,7 +6,7 @@ use super::layout::{self, Dims};
 use super::owned::Placement;
 use super::{Keeper, Storage, Tensor};
 use crate::base::{Context, DataType, Result, ensure};
-use crate::device::{Descriptor, DeviceState, KERNEL_ALIGNMENT};
+use crate::device::{Descriptor, DeviceState};
 
 impl Tensor {
     /// The same elements in another shape.
@@ -171,7 +171,7 @@ impl Tensor {
     }
 
     /// A view of a contiguous tensor with its offset folded into `data`, if that leaves it aligned.
-    pub(crate) fn folded(&self) -> Result<Option<Self>> {
+    pub(crate) fn folded(&self, alignment: usize) -> Result<Option<Self>> {
         let (address, device) = (self.as_ref().address(), self.device());
         let mut placement =
             Placement { byte_offset: 0, strides: None, ..self.as_ref().placement() };
@@ -189,7 +189,7 @@ impl Tensor {
             placement.data = (&raw const keeper.0).cast_mut().cast();
             storage =
                 Storage::foreign(device, Keeper::Boxed(Box::new(keeper)), self.is_read_only());
-        } else if address.pointer().addr().is_multiple_of(KERNEL_ALIGNMENT) {
+        } else if address.pointer().addr().is_multiple_of(alignment) {
             placement.data = address.pointer().cast();
         } else {
             return Ok(None);

@@ -1,9 +1,14 @@
 //! Named tensors, and the files that hold them.
 
+mod index;
+pub mod npy;
+#[cfg(feature = "npz")]
+mod npz;
 pub(crate) mod params;
 pub(crate) mod record;
 mod safetensors;
 mod set;
-pub(crate) mod tensor_cache;
+mod source;
+mod tensor_cache;
 
 pub use set::Weights;

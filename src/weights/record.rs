@@ -27,8 +27,27 @@ fn stored_len(shape: &[usize], dtype: DataType) -> Result<usize> {
     layout::byte_len(shape, if dtype.item_bits() < 8 { DataType::U8 } else { dtype })
 }
 
+/// Reads a record that either generation may have written.
 pub(crate) fn read(reader: &mut Reader<'_>) -> Result<Tensor> {
-    read_with(reader, |dtype| if dtype == DataType::CLASSIC_BOOL { DataType::BOOL } else { dtype })
+    let tensor = read_with(reader, |dtype| dtype)?;
+    Ok(as_classic_booleans(&tensor)?.map_or(tensor, |(booleans, _)| booleans))
+}
+
+/// A `uint1` record's bytes as booleans, if they can be that, and whether nothing speaks against it.
+///
+/// Classic TVM has a boolean in each byte. Later releases state the same size, but pack eight
+/// elements into each of the first bytes, and the rest means nothing.
+pub(super) fn as_classic_booleans(tensor: &Tensor) -> Result<Option<(Tensor, bool)>> {
+    let stored = (tensor.dtype() == DataType::CLASSIC_BOOL).then(|| tensor.unpacked_bytes());
+    let Some(stored) = stored.flatten() else { return Ok(None) };
+    let bytes = stored.read::<u8>()?;
+    if bytes.iter().any(|byte| *byte > 1) {
+        return Ok(None);
+    }
+    // Both readings agree on the first element.
+    let last_true = bytes.iter().rposition(|byte| *byte == 1).unwrap_or(0);
+    let is_certain = last_true == 0 || last_true >= tensor.byte_len();
+    Ok(Some((stored.view(tensor.shape(), DataType::BOOL, 0)?, is_certain)))
 }
 
 /// Reads a record whose type code `translate` interprets.

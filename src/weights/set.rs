@@ -1,9 +1,10 @@
 use std::cmp::Ordering;
-use std::io::{BufReader, Read, Seek};
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{params, safetensors, tensor_cache};
-use crate::base::{Context, Device, Reader, Result, fail, file};
+use super::{params, safetensors, source};
+use crate::base::warn_user;
+use crate::base::{Context, Device, Result, fail, file};
 use crate::device::pool::Purpose;
 use crate::object::Value;
 use crate::tensor::Tensor;
@@ -16,48 +17,57 @@ use crate::tensor::Tensor;
 /// # let module = unsafe { Module::load("tests/fixtures/modern/mlp_params.so")? };
 /// # let model = Model::new(&module, Device::CPU)?;
 /// # let input = Tensor::zeros::<f32>([1, 16], Device::CPU)?;
-/// let weights = Weights::load("tests/fixtures/modern/mlp_params.params")?.to_tuple();
-/// let scores: Value = model.call("main", (&input, &weights))?;
+/// let weights = Weights::load("tests/fixtures/modern/mlp_params.params")?;
+/// let scores: Value = model.with_weights(&weights)?.call("main", (&input,))?;
 /// # }
 /// # Ok::<(), packrt::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct Weights(Vec<(String, Tensor)>);
+pub struct Weights {
+    named: Vec<(String, Tensor)>,
+    metadata: BTreeMap<String, String>,
+}
 
 impl Weights {
-    /// Reads a `.params` file, a safetensors file, or TVM's tensor cache, onto the CPU.
+    /// Reads a `.params`, safetensors or `.npz` file, or a set of shards, onto the CPU.
     ///
-    /// The content decides the format. For a cache, give its folder or its `tensor-cache.json`.
+    /// The content decides the format. For TVM's tensor cache or sharded safetensors, give the JSON
+    /// index. A folder, such as a Hugging Face model's, stands for the weights in it.
     ///
     /// # Errors
-    /// If the file is missing, damaged or in another format, or memory runs out.
+    /// If a file is missing, damaged, in another format or written to meanwhile, or memory runs out.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let _span = tracing::info_span!("load_weights", path = %path.display()).entered();
-        read_any(path)
-            .and_then(Self::unique)
-            .context(|| format!("loading weights from {}", path.display()))
+        let load = || {
+            let source::Contents { named, metadata, .. } = source::read(path)?;
+
+            Self::unique(named).map(|weights| Self { metadata, ..weights })
+        };
+        load().context(|| format!("loading weights from {}", path.display()))
     }
 
     /// Writes the format that `path` ends in: `.params` or `.safetensors`.
     ///
-    /// An existing file is only replaced once the new one is complete.
+    /// An existing file is only replaced once the new one is complete. Only safetensors holds the
+    /// [`metadata`](Self::metadata).
     ///
     /// # Errors
     /// If the file cannot be written, has another ending, or its format has no such data type.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
-        let write = match ending.to_str() {
-            Some("params") => params::write,
-            Some("safetensors") => safetensors::write,
-            _ => fail!(
+        let write = |out: &mut dyn std::io::Write| match ending == "params" {
+            true => params::write(&self.named, out),
+            false => safetensors::write(&self.named, &self.metadata, out),
+        };
+        if ending != "params" && ending != "safetensors" {
+            fail!(
                 VALUE,
                 "saving weights: expected a name that ends in .params or .safetensors, got {path:?}"
-            ),
-        };
-        file::replace(path, |out| write(&self.0, out))
-            .context(|| format!("saving weights to {}", path.display()))
+            );
+        }
+        file::replace(path, write).context(|| format!("saving weights to {}", path.display()))
     }
 
     pub(crate) fn unique(mut named: Vec<(String, Tensor)>) -> Result<Self> {
@@ -65,65 +75,107 @@ impl Weights {
         if let Some(pair) = named.windows(2).find(|pair| pair[0].0 == pair[1].0) {
             fail!(VALUE, "the name `{}` appears twice", pair[0].0);
         }
-        Ok(Self(named))
+        Ok(Self { named, ..Self::default() })
     }
 
     /// The tensor called `name`.
     pub fn get(&self, name: &str) -> Option<&Tensor> {
-        self.position(name).ok().map(|position| &self.0[position].1)
+        self.position(name).ok().map(|position| &self.named[position].1)
     }
 
     /// Adds a tensor, and returns any that had the name before.
     pub fn insert(&mut self, name: impl Into<String>, tensor: Tensor) -> Option<Tensor> {
         let name = name.into();
         match self.position(&name) {
-            Ok(position) => Some(std::mem::replace(&mut self.0[position].1, tensor)),
+            Ok(position) => Some(std::mem::replace(&mut self.named[position].1, tensor)),
             Err(position) => {
-                self.0.insert(position, (name, tensor));
+                self.named.insert(position, (name, tensor));
                 None
             }
         }
     }
 
     fn position(&self, name: &str) -> Result<usize, usize> {
-        self.0.binary_search_by(|(other, _)| natural_order(other, name))
+        self.named.binary_search_by(|(other, _)| natural_order(other, name))
     }
 
     /// Names and tensors, in natural order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
-        self.0.iter().map(|(name, tensor)| (name.as_str(), tensor))
+        self.named.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }
 
     /// The number of tensors.
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.named.len()
     }
 
     /// Whether there are no tensors.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.named.is_empty()
     }
 
-    /// The same weights on `device`. Tensors that are already there are shared.
+    /// The text that a safetensors file keeps beside its tensors.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.metadata
+    }
+
+    /// Changes the [`metadata`](Self::metadata).
+    pub fn metadata_mut(&mut self) -> &mut BTreeMap<String, String> {
+        &mut self.metadata
+    }
+
+    /// The same weights on `device`, ready for kernels.
+    ///
+    /// Whole tensors that packrt allocated there are shared. Imported memory and views are always
+    /// copied, so that whether a later edit is seen never depends on an address.
     ///
     /// # Errors
     /// If the device is absent, or its memory runs out.
     pub fn to_device(&self, device: Device) -> Result<Self> {
-        let moved =
-            self.0.iter().map(|(name, tensor)| Ok((name.clone(), tensor.as_weight_on(device)?)));
-        moved.collect::<Result<_>>().map(Self)
+        let mut moved = self.clone();
+        for (_, tensor) in &mut moved.named {
+            *tensor = tensor.as_weight_on(device)?;
+        }
+        Ok(moved)
     }
 
-    /// The tensors as one array, in natural order: the tuple that Relax models take them in.
+    /// Whether the names differ only in a number, as in `p_0`, `p_1`.
+    pub(crate) fn is_numbered(&self) -> bool {
+        fn stem((name, _): &(String, Tensor)) -> &str {
+            name.trim_end_matches(|letter: char| letter.is_ascii_digit())
+        }
+        let is_numbered =
+            |entry| stem(entry).len() < entry.0.len() && stem(entry) == stem(&self.named[0]);
+        self.named.iter().all(is_numbered)
+    }
+
+    /// Why the order of the names may not be a model's, unless they are numbered.
+    pub fn order_warning(&self) -> Option<String> {
+        (self.len() > 1 && !self.is_numbered()).then(|| {
+            let first: Vec<_> = self.iter().take(3).map(|(name, _)| name).collect();
+            let more = if self.len() > first.len() { ", ..." } else { "" };
+            format!(
+                "the weights' order ({}{more}) is only a guess from their names; give it by passing a \
+                 tuple of them in the model's order, or to the command as params:NAME,NAME,...",
+                first.join(", ")
+            )
+        })
+    }
+
+    /// The tensors as one array, in natural order. That is a model's order only if they are numbered,
+    /// so this warns otherwise; prefer [`Model::with_weights`](crate::Model::with_weights).
     pub fn to_tuple(&self) -> Value {
-        Value::array(self.0.iter().map(|(_, tensor)| Ok(tensor.clone().into()))).unwrap_or_default()
+        self.order_warning().into_iter().for_each(warn_user);
+        Value::array(self.named.iter().map(|(_, tensor)| Ok(tensor.clone().into())))
+            .unwrap_or_default()
     }
 }
 
 impl Tensor {
-    /// This tensor if kernels on `device` can use it as it is, or else a copy that they can.
+    /// Shares or copies the tensor, as [`Weights::to_device`] says.
     pub(crate) fn as_weight_on(&self, device: Device) -> Result<Self> {
-        match self.device() == device && self.as_ref().is_kernel_ready() {
+        let is_imported = self.storage().data().is_null();
+        match self.device() == device && !is_imported && self.as_ref().is_kernel_ready() {
             true => Ok(self.clone()),
             false => self.as_ref().duplicate(device, Purpose::Lasting),
         }
@@ -138,22 +190,8 @@ impl<Name: Into<String>> FromIterator<(Name, Tensor)> for Weights {
         named.reverse();
         named.sort_by(|a, b| natural_order(&a.0, &b.0));
         named.dedup_by(|a, b| a.0 == b.0);
-        Self(named)
+        Self { named, ..Self::default() }
     }
-}
-
-fn read_any(path: &Path) -> Result<Vec<(String, Tensor)>> {
-    if path.is_dir() || path.extension().is_some_and(|ending| ending == "json") {
-        return tensor_cache::read(path);
-    }
-    let (mut file, len) = file::open(path)?;
-    let mut start = Vec::new();
-    file.by_ref().take(9).read_to_end(&mut start)?;
-    file.rewind()?;
-    let mut file = BufReader::new(file);
-    let reader = &mut Reader::new(&mut file, len);
-    // Safetensors has a length and then JSON; `.params` has zero in that place.
-    if start.get(8) == Some(&b'{') { safetensors::read(reader) } else { params::read(reader) }
 }
 
 /// Compares runs of digits by value. Names that differ only in leading zeros still differ.

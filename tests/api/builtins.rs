@@ -84,10 +84,14 @@ fn checks_give_the_compilers_context() {
 }
 
 #[test]
-fn tuple_items_can_be_released_early() {
-    let tuple = Value::new((floats(&[1.0]), 2)).unwrap();
-    vm::<()>("tuple_reset_item", (&tuple, 0));
-    assert_eq!(tuple.get::<((), i64)>().unwrap(), ((), 2));
+fn resetting_a_tuples_item_leaves_a_borrow_of_it_valid() {
+    let tuple = Value::new(("longer than a small string", 2)).unwrap();
+    let (borrowed, _): (&str, i64) = tuple.get().unwrap();
+    let reset = registry::get("vm.builtin.tuple_reset_item").unwrap();
+    reset.run((&tuple, 0)).unwrap();
+    assert_eq!(tuple.get::<(&str, i64)>().unwrap(), (borrowed, 2));
+    assert_eq!(borrowed, "longer than a small string");
+    assert_fails(reset.run((&tuple, 2)), "IndexError", &["tuple_reset_item", "below 2"]);
     assert_eq!(*vm::<Shape>("shape_of", (floats(&[1.0]),)), [1]);
 }
 

@@ -23,19 +23,10 @@ pub fn load(path: &str) -> Module {
     try_load(fixture(path)).unwrap()
 }
 
-/// Reads a plain little-endian `.npy` file.
 pub fn npy(path: impl AsRef<Path>) -> Tensor {
     let file =
         std::fs::read(&path).unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()));
-    let mut data = file.as_slice();
-    let header = npyz::NpyHeader::from_reader(&mut data).unwrap();
-    let npyz::DType::Plain(stored) = header.dtype() else { panic!("records") };
-    let family = [('b', "bool"), ('i', "int"), ('u', "uint"), ('f', "float"), ('c', "complex")];
-    let (_, family) =
-        family.iter().find(|(letter, _)| stored.to_string()[1..].starts_with(*letter)).unwrap();
-    let shape: Vec<_> = header.shape().iter().map(|extent| *extent as usize).collect();
-    Tensor::from_bytes(data, shape, format!("{family}{}", stored.size_field() * 8).parse().unwrap())
-        .unwrap()
+    packrt::npy::read(&mut file.as_slice(), None).unwrap()
 }
 
 pub fn floats(values: &[f32]) -> Tensor {

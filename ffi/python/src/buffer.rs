@@ -3,15 +3,11 @@
 use std::ffi::{CStr, c_int, c_long, c_void};
 
 use packrt::{DataType, Device, Tensor};
-use pyo3::exceptions::{PyBufferError, PyValueError};
+use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyMemoryView;
 
-use crate::error::OrRaise;
-use crate::owner::Owner;
-use crate::tensor::{PyTensor, extents};
-use crate::value::dtype_from_python;
+use crate::classes::PyTensor;
 
 /// Elements in host memory. Strides count elements; `None` is compact.
 pub struct HostArray<'a> {
@@ -39,36 +35,6 @@ impl HostArray<'_> {
             }
         }
     }
-}
-
-/// A compact tensor that shares the bytes of any buffer, for unpickling.
-#[pyfunction]
-pub fn _tensor_over_buffer(
-    buffer: &Bound<'_, PyAny>,
-    shape: &Bound<'_, PyAny>,
-    dtype: &Bound<'_, PyAny>,
-) -> PyResult<PyTensor> {
-    let (py, shape, dtype) = (buffer.py(), extents(shape)?, dtype_from_python(dtype)?);
-    // Nobody else has this view, so nobody can release it while the tensor lives.
-    let view = PyMemoryView::from(buffer)?;
-    let mut raw = ffi::Py_buffer::new();
-    // SAFETY: a simple request gives `len` contiguous bytes, which last as long as the view.
-    let bytes = unsafe {
-        if ffi::PyObject_GetBuffer(view.as_ptr(), &raw mut raw, ffi::PyBUF_SIMPLE) != 0 {
-            return Err(PyErr::fetch(py));
-        }
-        let (data, len, read_only) = (raw.buf, raw.len as usize, raw.readonly != 0);
-        ffi::PyBuffer_Release(&raw mut raw);
-        HostArray { data, shape: &[len], strides: None, dtype: DataType::U8, read_only }
-            .wrap(Owner::new(&view))
-            .or_raise(py)?
-    };
-    let tensor = bytes.view(shape, dtype, 0).or_raise(py)?;
-    let (needed, given) = (tensor.byte_len(), bytes.byte_len());
-    if needed != given {
-        return Err(PyValueError::new_err(format!("expected {needed} bytes of data, got {given}")));
-    }
-    Ok(PyTensor(tensor))
 }
 
 /// The `struct` module's code for a type.

@@ -4,17 +4,22 @@ use packrt::{Error, ErrorKind, Function, Tensor, TensorRef, Value, ValueKind, Va
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use crate::classes::PyTensor;
 use crate::error::{OrRaise, from_exception};
 use crate::owner::Owner;
+use crate::shutdown;
 use crate::stream::Lenders;
-use crate::tensor::PyTensor;
-use crate::value;
+use crate::to_python::to_python;
 
-pub fn wrap(callable: &Bound<'_, PyAny>) -> Function {
+/// Converts a callback's result, which may be another callback.
+type Convert = fn(&Bound<'_, PyAny>, &mut Lenders) -> PyResult<Value>;
+
+pub fn wrap(callable: &Bound<'_, PyAny>, convert: Convert) -> Function {
     let callable = Owner::new(callable);
     Function::packed(move |args| {
         Python::try_attach(|py| {
-            call(callable.bind(py), args).map_err(|exception| from_exception(py, exception))
+            call(callable.bind(py), args, convert)
+                .map_err(|exception| from_exception(py, exception))
         })
         .unwrap_or_else(|| {
             Err(Error::new(ErrorKind::RUNTIME, "cannot call Python, which is shutting down"))
@@ -22,7 +27,7 @@ pub fn wrap(callable: &Bound<'_, PyAny>) -> Function {
     })
 }
 
-fn call(callable: &Bound<'_, PyAny>, args: &[ValueRef<'_>]) -> PyResult<Value> {
+fn call(callable: &Bound<'_, PyAny>, args: &[ValueRef<'_>], convert: Convert) -> PyResult<Value> {
     let py = callable.py();
     let (mut objects, mut copies) = (Vec::with_capacity(args.len()), Vec::new());
     for arg in args {
@@ -32,12 +37,15 @@ fn call(callable: &Bound<'_, PyAny>, args: &[ValueRef<'_>]) -> PyResult<Value> {
             copies.push(lent);
             object
         } else {
-            value::to_python(py, *arg)?
+            to_python(py, *arg)?
         });
     }
-    let result = callable.call1(PyTuple::new(py, objects)?)?;
-    copies.iter().try_for_each(LentCopy::write_back).or_raise(py)?;
-    value::from_python(&result, &mut Lenders::default())
+    let outcome = shutdown::call(callable, &PyTuple::new(py, objects)?, None);
+    // What it wrote before it raised counts too.
+    let written = copies.iter().try_for_each(LentCopy::write_back);
+    let result = outcome?;
+    written.or_raise(py)?;
+    convert(&result, &mut Lenders::default())
 }
 
 /// A copy of a tensor that is only lent for the call, since Python code can keep any argument.

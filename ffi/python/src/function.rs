@@ -9,22 +9,12 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use crate::classes::{PyFunction, PyTensor, VECTORCALL};
 use crate::error::{OrRaise, class_of};
+use crate::from_python::{from_callable, from_python};
 use crate::stream::Lenders;
-use crate::tensor::PyTensor;
-use crate::{callback, value};
-
-/// A compiled kernel, a model's function, or a registered callable.
-///
-/// Arguments are positional. Arrays are passed without a copy, so a kernel's outputs land in the
-/// caller's arrays. The GIL is released during the call.
-#[pyclass(name = "Function", module = "packrt", frozen, immutable_type)]
-pub struct PyFunction {
-    /// Where CPython looks for the entry that takes arguments without a tuple.
-    entry: ffi::vectorcallfunc,
-    function: Function,
-    name: Box<str>,
-}
+use crate::to_python::to_python;
+use crate::warnings;
 
 /// Calls with no more arguments than this allocate nothing for them.
 const ON_STACK: usize = 8;
@@ -36,10 +26,6 @@ struct Lent<'a>(&'a [ValueRef<'a>]);
 unsafe impl Send for Lent<'_> {}
 
 impl PyFunction {
-    pub fn new(function: Function, name: &str) -> Self {
-        Self { entry: vectorcall, function, name: name.into() }
-    }
-
     #[inline]
     fn call<'py>(&self, py: Python<'py>, args: &[Bound<'py, PyAny>]) -> PyResult<Py<PyAny>> {
         static NONE: Value = Value::NONE;
@@ -66,7 +52,7 @@ impl PyFunction {
                 // Borrowing it saves two atomic operations.
                 (&ours.get().0).into()
             } else {
-                *place = value::from_python(arg, &mut lenders)
+                *place = from_python(arg, &mut lenders)
                     .map_err(|error| self.blame(py, position, error))?;
                 Value::as_ref(place)
             };
@@ -80,10 +66,11 @@ impl PyFunction {
                 ordered?;
             }
         }
+        warnings::issue(py)?;
         let result = result.or_raise(py)?;
         match result.kind() {
             ValueKind::None => Ok(py.None()),
-            _ => value::to_python(py, result.as_ref()).map(Bound::unbind),
+            _ => to_python(py, result.as_ref()).map(Bound::unbind),
         }
     }
 
@@ -148,6 +135,7 @@ unsafe extern "C" fn vectorcall(
 
 /// Tells CPython where the class keeps its `entry`, which PyO3 has no attribute for.
 pub fn enable_vectorcall(py: Python<'_>) -> PyResult<()> {
+    VECTORCALL.get_or_init(|| vectorcall);
     let sample = Bound::new(py, PyFunction::new(Function::new(|| ()), ""))?;
     let offset = (&raw const sample.get().entry).addr() - sample.as_ptr().addr();
     // SAFETY: the class is final and immutable, so each instance has the entry at this offset.
@@ -157,13 +145,6 @@ pub fn enable_vectorcall(py: Python<'_>) -> PyResult<()> {
         (*class).tp_flags |= ffi::Py_TPFLAGS_HAVE_VECTORCALL;
     }
     Ok(())
-}
-
-pub fn from_callable(callable: &Bound<'_, PyAny>) -> Function {
-    match callable.cast_exact::<PyFunction>() {
-        Ok(native) => native.get().function.clone(),
-        Err(_) => callback::wrap(callable),
-    }
 }
 
 #[pyfunction]

@@ -3,22 +3,48 @@
 //! Anything that can take long, or wait for another thread, runs without the GIL. That thread may
 //! need it, to call back into Python or to release an array.
 
-mod buffer;
-mod callback;
-mod device;
-mod dlpack;
-mod error;
-mod function;
-mod library_file;
-mod model;
-mod module;
-mod numpy;
+// Each module uses only those listed before it.
+mod shutdown;
+
 mod owner;
-mod scalar;
+
+mod error;
+
+mod warnings;
+
+mod device;
+
 mod stream;
+
+mod library_file;
+
+mod classes;
+
+mod dtype;
+
+mod buffer;
+
+mod numpy;
+
+mod dlpack;
+
+mod scalar;
+
+mod to_python;
+
+mod callback;
+
+mod from_python;
+
+mod function;
+
 mod tensor;
-mod value;
+
+mod module;
+
 mod weights;
+
+mod model;
 
 use pyo3::prelude::*;
 
@@ -43,24 +69,22 @@ mod _native {
 
     #[pymodule_export]
     use super::{
-        buffer::_tensor_over_buffer,
+        classes::{Library, Opaque, PyFunction, PyTensor},
         device::{PyDevice, devices, make_device},
         dlpack::import::from_dlpack,
-        function::{
-            _register, PyFunction, get_global_func, list_global_func_names, remove_global_func,
-        },
+        function::{_register, get_global_func, list_global_func_names, remove_global_func},
         model::PyModel,
-        module::{Library, load_module},
+        module::load_module,
         set_thread_count,
         stream::{PyStream, use_raw_stream},
-        tensor::{PyTensor, copy_array, empty},
+        tensor::{_tensor_over_buffer, copy_array, empty},
         thread_count,
-        value::Opaque,
         weights::{load_weights, save_weights},
     };
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        super::warnings::collect();
         super::function::enable_vectorcall(module.py())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }

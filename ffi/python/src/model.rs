@@ -4,18 +4,18 @@ use packrt::{Model, Weights};
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
 
+use crate::classes::{Library, PyFunction};
 use crate::device::{DeviceLike, PyDevice};
 use crate::error::OrRaise;
-use crate::function::PyFunction;
-use crate::module::{Library, summary};
-use crate::weights;
+use crate::module::summary;
+use crate::{warnings, weights};
 
 /// The model in a module, ready to run on a device: `Model(module)["main"](x)`.
 ///
 /// Threads may share one. Host arrays are copied to the device for a call, and results stay there.
 ///
-/// A classic graph that was saved in three files also needs its JSON text as `graph_json`, and its
-/// `weights` by name. A Relax program takes any separate weights as an argument of the call.
+/// `weights` are bound by name, so that calls leave them out. Other libraries' arrays among them are
+/// copied. A classic graph that was saved in three files also needs its JSON text as `graph_json`.
 #[pyclass(name = "Model", module = "packrt", frozen, mapping)]
 pub struct PyModel {
     model: Model,
@@ -47,10 +47,10 @@ impl PyModel {
             };
             let Some(given) = &given else { return Ok((model, None)) };
             // Keeping the tensors that the model uses avoids holding two sets.
-            let weights = given.to_device(device.0)?;
+            let weights = given.to_device(model.device())?;
             Ok((model.with_weights(&weights)?, Some(weights)))
         };
-        let (model, weights) = py.detach(prepare).or_raise(py)?;
+        let (model, weights) = warnings::detached(py, prepare)?;
         Ok(Self { model, module, graph_json, weights })
     }
 
@@ -60,7 +60,7 @@ impl PyModel {
         PyDevice(self.model.device())
     }
 
-    /// The names in `weights` that the graph has no input for.
+    /// The names in `weights` that the model has no parameter for.
     #[getter]
     fn unused_weights(&self) -> Vec<String> {
         self.model.unused_weights().to_vec()

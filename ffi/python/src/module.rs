@@ -6,27 +6,12 @@ use packrt::{LoadOptions, Module};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
+use crate::classes::{Library, PyFunction};
 use crate::error::OrRaise;
-use crate::function::PyFunction;
 use crate::library_file::LibraryFile;
+use crate::warnings;
 
 pyo3::import_exception!(pickle, PicklingError);
-
-/// A loaded library: `module["name"]` is one of its functions. `load_module` makes one.
-///
-/// It pickles by content, so the receiver needs no copy of the file.
-#[pyclass(name = "Module", module = "packrt", frozen, mapping)]
-pub struct Library {
-    pub module: Module,
-    file: Option<LibraryFile>,
-    forbid_staging: bool,
-}
-
-impl Library {
-    pub fn without_file(module: Module) -> Self {
-        Self { module, file: None, forbid_staging: false }
-    }
-}
 
 #[pymethods]
 impl Library {
@@ -54,7 +39,7 @@ impl Library {
             PicklingError::new_err("cannot pickle a module that has no file from load_module")
         })?;
         let content = PyBytes::new_with(py, file.len(), |content| {
-            if py.detach(|| file.read(content))? {
+            if py.detach(|| file.read(content)) {
                 return Ok(());
             }
             Err(PicklingError::new_err(format!(
@@ -97,6 +82,6 @@ pub fn load_module(
     (options.in_place, options.forbid_staging) = (in_place, forbid_staging);
     // SAFETY: the docstring passes the contract on, as that of `ctypes.CDLL` would.
     let load = || unsafe { Module::load_with(&path, &options) };
-    let (module, file) = py.detach(|| LibraryFile::keep(&path, load)).or_raise(py)?;
+    let (module, file) = warnings::detached(py, || LibraryFile::keep(&path, load))?;
     Ok(Library { module, file, forbid_staging })
 }

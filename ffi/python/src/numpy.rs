@@ -15,9 +15,9 @@ use pyo3::types::PyMemoryView;
 use smallvec::SmallVec;
 
 use crate::buffer::{self, HostArray};
+use crate::classes::PyTensor;
 use crate::error::OrRaise;
 use crate::owner::Owner;
-use crate::tensor::PyTensor;
 
 /// The start of `PyArrayObject`, which NumPy 1 and 2 share.
 #[repr(C)]

@@ -5,6 +5,8 @@ use std::mem::ManuallyDrop;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
+use crate::shutdown;
+
 /// Unlike `Py`, which would put the release off until the next call, this takes the GIL at once.
 #[derive(Debug)]
 pub struct Owner(ManuallyDrop<Py<PyAny>>);
@@ -29,9 +31,7 @@ impl Drop for Owner {
         // Once shutdown has begun, the object is left to the operating system.
         unsafe {
             if ffi::Py_IsInitialized() != 0 {
-                let state = ffi::PyGILState_Ensure();
-                ffi::Py_DECREF(self.0.as_ptr());
-                ffi::PyGILState_Release(state);
+                shutdown::release(self.0.as_ptr());
             }
         }
     }

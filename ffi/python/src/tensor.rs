@@ -7,21 +7,17 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict, PyFloat, PyInt, PyTuple};
+use pyo3::types::{PyCapsule, PyDict, PyFloat, PyInt, PyMemoryView, PyTuple};
 
 use crate::buffer::HostArray;
+use crate::classes::PyTensor;
 use crate::device::{self, DeviceLike, PyDevice};
 use crate::dlpack::{exchange, export, import};
 use crate::error::OrRaise;
+use crate::from_python::extents;
+use crate::owner::Owner;
 use crate::stream::Lenders;
-use crate::{buffer, numpy, scalar, value};
-
-/// An n-dimensional array on some device.
-///
-/// `from_dlpack`, `tensor` and `empty` make one. It has no arithmetic: hand it to NumPy, PyTorch
-/// or JAX with their `from_dlpack`, which shares its memory.
-#[pyclass(name = "Tensor", module = "packrt", frozen)]
-pub struct PyTensor(pub Tensor);
+use crate::{buffer, dtype, numpy, scalar};
 
 #[pymethods]
 impl PyTensor {
@@ -46,7 +42,7 @@ impl PyTensor {
     /// The type of the elements, which compares equal to its name.
     #[getter]
     fn dtype<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        value::dtype_to_python(py, self.0.dtype())
+        dtype::to_python(py, self.0.dtype())
     }
 
     /// The device that holds the elements.
@@ -211,28 +207,9 @@ impl PyTensor {
     }
 }
 
-/// Presents a new, compact CPU tensor as imported memory.
-///
-/// The runtime counts the kernels that use its own memory, to keep Rust slices away from them.
-/// Python takes no slices, and the counting would be a fifth of a small kernel's call.
+/// Python takes no slices, and keeping track of them would be a fifth of a small kernel's call.
 fn untracked(tensor: Tensor) -> packrt::Result<PyTensor> {
-    if tensor.device() != Device::CPU {
-        return Ok(PyTensor(tensor));
-    }
-    let (data, shape, dtype) = (tensor.as_ptr(), tensor.shape(), tensor.dtype());
-    let array = HostArray { data, shape, strides: None, dtype, read_only: false };
-    // SAFETY: the clone keeps the memory, and is the only other handle that remains.
-    unsafe { array.wrap(tensor.clone()) }.map(PyTensor)
-}
-
-/// Reads a sequence of extents, or a single one.
-pub fn extents(shape: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
-    let signed: Vec<i64> =
-        shape.extract().map(|extent| vec![extent]).or_else(|_| shape.extract())?;
-    let unsigned = signed.iter().map(|extent| usize::try_from(*extent));
-    unsigned.collect::<Result<_, _>>().map_err(|_| {
-        PyValueError::new_err(format!("expected extents of 0 or more, got {signed:?}"))
-    })
+    tensor.give_up_slices().map(|()| PyTensor(tensor))
 }
 
 /// A tensor whose content is left over from earlier use, for a kernel or a copy to fill.
@@ -247,7 +224,7 @@ pub fn empty(
     device: DeviceLike,
 ) -> PyResult<PyTensor> {
     let (py, shape) = (shape.py(), extents(shape)?);
-    let dtype = dtype.map_or(Ok(DataType::F32), value::dtype_from_python)?;
+    let dtype = dtype.map_or(Ok(DataType::F32), dtype::from_python)?;
     py.detach(|| Tensor::empty(shape, dtype, device.0).and_then(untracked)).or_raise(py)
 }
 
@@ -260,4 +237,34 @@ pub fn copy_array(array: &Bound<'_, PyAny>, device: Option<DeviceLike>) -> PyRes
     let device = device.map_or(source.device(), |device| device.0);
     let copy = py.detach(|| source.copy_to(device).and_then(untracked)).or_raise(py)?;
     lenders.hand_back(py).map(|()| copy)
+}
+
+/// A compact tensor that shares the bytes of any buffer, for unpickling.
+#[pyfunction]
+pub fn _tensor_over_buffer(
+    buffer: &Bound<'_, PyAny>,
+    shape: &Bound<'_, PyAny>,
+    dtype: &Bound<'_, PyAny>,
+) -> PyResult<PyTensor> {
+    let (py, shape, dtype) = (buffer.py(), extents(shape)?, dtype::from_python(dtype)?);
+    // Nobody else has this view, so nobody can release it while the tensor lives.
+    let view = PyMemoryView::from(buffer)?;
+    let mut raw = ffi::Py_buffer::new();
+    // SAFETY: a simple request gives `len` contiguous bytes, which last as long as the view.
+    let bytes = unsafe {
+        if ffi::PyObject_GetBuffer(view.as_ptr(), &raw mut raw, ffi::PyBUF_SIMPLE) != 0 {
+            return Err(PyErr::fetch(py));
+        }
+        let (data, len, read_only) = (raw.buf, raw.len as usize, raw.readonly != 0);
+        ffi::PyBuffer_Release(&raw mut raw);
+        HostArray { data, shape: &[len], strides: None, dtype: DataType::U8, read_only }
+            .wrap(Owner::new(&view))
+            .or_raise(py)?
+    };
+    let tensor = bytes.view(shape, dtype, 0).or_raise(py)?;
+    let (needed, given) = (tensor.byte_len(), bytes.byte_len());
+    if needed != given {
+        return Err(PyValueError::new_err(format!("expected {needed} bytes of data, got {given}")));
+    }
+    Ok(PyTensor(tensor))
 }

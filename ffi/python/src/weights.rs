@@ -6,11 +6,12 @@ use packrt::Weights;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyMapping};
 
+use crate::classes::{PyTensor, class};
 use crate::device::DeviceLike;
 use crate::dlpack::import;
 use crate::error::OrRaise;
 use crate::stream::Lenders;
-use crate::tensor::PyTensor;
+use crate::warnings;
 
 pub fn from_python(operation: &str, weights: &Bound<'_, PyMapping>) -> PyResult<Weights> {
     let entries = weights.items()?.into_iter().map(|entry| {
@@ -18,28 +19,35 @@ pub fn from_python(operation: &str, weights: &Bound<'_, PyMapping>) -> PyResult<
         let subject = format!("{operation}: the weight `{name}`");
         Ok((name, import::share(&subject, &array, &mut Lenders::default())?))
     });
-    entries.collect()
+    let mut converted: Weights = entries.collect::<PyResult<_>>()?;
+    if weights.is_instance(class!(weights.py(), "packrt._values", "Weights")?)? {
+        *converted.metadata_mut() = weights.getattr("metadata")?.extract()?;
+    }
+    Ok(converted)
 }
 
 pub fn to_python<'py>(py: Python<'py>, weights: &Weights) -> PyResult<Bound<'py, PyDict>> {
     weights.iter().map(|(name, tensor)| (name, PyTensor(tensor.clone()))).into_py_dict(py)
 }
 
-/// Read a `.params` file, a safetensors file or TVM's tensor cache onto `device`.
+/// Read a `.params`, safetensors or `.npz` file, an index of shards, or a folder onto `device`.
 ///
-/// Names are in natural order, `p_2` before `p_10`, so `tuple(weights.values())` is the argument
-/// that a Relax program takes.
+/// Names are in natural order, `p_2` before `p_10`. `Model(module, weights=...)` binds them.
 #[pyfunction]
 #[pyo3(signature = (path, device = DeviceLike::CPU), text_signature = "(path, device='cpu')")]
 pub fn load_weights(
     py: Python<'_>,
     path: PathBuf,
     device: DeviceLike,
-) -> PyResult<Bound<'_, PyDict>> {
-    to_python(py, &py.detach(|| Weights::load(path)?.to_device(device.0)).or_raise(py)?)
+) -> PyResult<Bound<'_, PyAny>> {
+    let weights = warnings::detached(py, || Weights::load(path)?.to_device(device.0))?;
+    let parts = (to_python(py, &weights)?, weights.metadata(), weights.order_warning());
+    class!(py, "packrt._values", "Weights")?.call1(parts)
 }
 
 /// Write named arrays in the format that `path` ends in: `.params` or `.safetensors`.
+///
+/// The second keeps the `metadata` of what `load_weights` returned.
 #[pyfunction]
 pub fn save_weights(path: PathBuf, weights: &Bound<'_, PyMapping>) -> PyResult<()> {
     let (py, weights) = (weights.py(), from_python("save_weights", weights)?);

@@ -4,11 +4,13 @@ use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
+use dlpack_rs::ffi::{DLManagedTensor, DLTensor};
+
 use super::boxed::{self, ClassicHeader, ClassicObject};
 use crate::abi::ffi::{Offered, extents};
 use crate::abi::pointers::{Out, entry, need, produce};
 use crate::abi::streams;
-use crate::base::dlpack::{DLManagedTensor, DLTensor};
+use crate::base::Description;
 use crate::base::{DataType, Device, Result, ensure, error};
 use crate::tensor::{Tensor, TensorRef};
 
@@ -50,10 +52,9 @@ impl Described {
         // SAFETY: the type's meaning.
         unsafe {
             let raw = *need(self.0.as_ref(), what)?;
-            body(TensorRef::from_raw(&DLTensor {
-                dtype: unpacked(raw.dtype.out_of_classic().checked()?),
-                ..raw
-            })?)
+            body(TensorRef::from_raw(
+                &raw.with_dtype(unpacked(raw.dtype().out_of_classic().checked()?)),
+            )?)
         }
     }
 }

@@ -5,9 +5,11 @@ use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicI32, Ordering};
 
+use dlpack_rs::ffi::DLTensor;
+
 use crate::abi::pointers::need;
+use crate::base::Description;
 use crate::base::Result;
-use crate::base::dlpack::DLTensor;
 use crate::function::Function;
 use crate::object::{Body, ByteArray, FromValue, Ref, Value, ValueKind, slab, type_index as ty};
 use crate::tensor::{Claim, Keeper, Tensor, TensorRef, Use};
@@ -98,8 +100,8 @@ unsafe impl Body for ClassicObject {
 #[inline]
 pub(super) fn describe(tensor: TensorRef<'_>) -> DLTensor {
     let raw = *tensor.raw();
-    let strides = if tensor.is_contiguous() { ptr::null() } else { raw.strides };
-    DLTensor { dtype: raw.dtype.into_classic(), strides, ..raw }
+    let strides = if tensor.is_contiguous() { ptr::null_mut() } else { raw.strides };
+    DLTensor { strides, ..raw.with_dtype(raw.dtype().into_classic()) }
 }
 
 impl ClassicObject {
@@ -190,7 +192,7 @@ impl ClassicObject {
                 }
                 (_, ND_ARRAY) => {
                     let raw = visible.cast::<DLTensor>().read();
-                    let raw = DLTensor { dtype: raw.dtype.out_of_classic(), ..raw };
+                    let raw = raw.with_dtype(raw.dtype().out_of_classic());
                     TensorRef::from_raw(&raw)?
                         .wrap(Keeper::Boxed(Box::new(self.clone())), false)
                         .into()
@@ -214,7 +216,7 @@ impl ClassicObject {
     pub(super) fn tensor(&self) -> Option<&Tensor> {
         let tensor = Tensor::downcast(self.native()?.view().object()?)?;
         // SAFETY: a box with a tensor is an array, whose description follows its header.
-        (describe(tensor.as_ref()) == unsafe { self.array_handle().read() }).then_some(tensor)
+        describe(tensor.as_ref()).is_identical(unsafe { &*self.array_handle() }).then_some(tensor)
     }
 
     /// # Safety

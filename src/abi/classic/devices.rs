@@ -1,15 +1,16 @@
 //! Streams and raw device memory.
 
-use std::collections::BTreeMap;
 use std::ffi::c_void;
 
 use super::arrays::{self, Described};
 use crate::abi::ffi::extents;
 use crate::abi::pointers::{Out, Text, entry, produce};
 use crate::abi::streams;
-use crate::base::{DataType, Device, Lock, Result, ensure, error};
-use crate::device::pool::{Arena, Block, Purpose};
+use crate::base::{DataType, Device, Result, ensure, error};
+use crate::device::memory::expect_global_scope;
+use crate::device::pool::{Arena, Purpose};
 use crate::device::{ALLOCATION_ALIGNMENT, DeviceState};
+use crate::process::abi::DATA_SPACES;
 use crate::tensor::layout;
 
 pub extern "C" fn TVMStreamCreate(
@@ -74,9 +75,6 @@ pub unsafe extern "C" fn TVMStreamStreamSynchronize(
     })
 }
 
-/// Memory that C code holds by address alone.
-static SPACES: Lock<BTreeMap<(Device, usize), Block>> = Lock::new(BTreeMap::new());
-
 fn allocate_space(device: Device, bytes: usize, alignment: usize) -> Result<*mut c_void> {
     ensure!(
         alignment == 0 || alignment.is_power_of_two(),
@@ -88,7 +86,7 @@ fn allocate_space(device: Device, bytes: usize, alignment: usize) -> Result<*mut
     let block = Arena::of(DeviceState::of(device)?)
         .allocate(bytes.saturating_add(slack), Purpose::General)?;
     let data = block.data().map_addr(|start| start.next_multiple_of(slack.max(1)));
-    SPACES.lock().insert((block.device(), data.addr()), block);
+    DATA_SPACES.lock().insert((block.device(), data.addr()), block);
     Ok(data)
 }
 
@@ -100,17 +98,6 @@ pub extern "C" fn TVMDeviceAllocDataSpace(
     out: Out<'_, *mut c_void>,
 ) -> i32 {
     produce("TVMDeviceAllocDataSpace", out, || allocate_space(device, bytes, alignment))
-}
-
-/// Textures and other special scopes are not supported.
-pub(crate) fn expect_global_scope(scope: Option<&str>) -> Result<()> {
-    let scope = scope.unwrap_or_default();
-    ensure!(
-        matches!(scope, "" | "global"),
-        UNSUPPORTED,
-        "expected the memory scope `global`, got `{scope}`"
-    );
-    Ok(())
 }
 
 /// # Safety
@@ -136,7 +123,7 @@ pub unsafe extern "C" fn TVMDeviceAllocDataSpaceWithScope(
 pub unsafe extern "C" fn TVMDeviceFreeDataSpace(device: Device, data: *mut c_void) -> i32 {
     entry("TVMDeviceFreeDataSpace", || {
         let key = (DeviceState::of(device)?.device, data.addr());
-        let block = SPACES.lock().remove(&key);
+        let block = DATA_SPACES.lock().remove(&key);
         (block.is_some() || data.is_null())
             .then_some(())
             .ok_or_else(|| error!(VALUE, "{data:?} was not allocated on {device}"))

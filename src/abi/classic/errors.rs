@@ -31,8 +31,8 @@ fn source<T: StdError + 'static>(error: &Error) -> Option<&T> {
 
 /// The error behind a nonzero status from classic code, as it passes through the runtime.
 #[cold]
-pub(super) fn take_error(status: i32) -> Error {
-    let error = raised::take(status);
+pub(super) fn take_error(since: raised::Mark, status: i32) -> Error {
+    let error = since.take(status);
     if source::<Verbatim>(&error).is_some() {
         Error::new(error.kind().clone(), error.message())
     } else {

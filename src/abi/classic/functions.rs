@@ -12,7 +12,7 @@ use crate::abi::ffi::{Finalizer, Resource};
 use crate::abi::pointers::{Out, Text, entry, need, produce};
 use crate::base::{Result, ensure};
 use crate::device::workspace;
-use crate::function::adapt::{self, Policy};
+use crate::function::adapt::{self, Recipient};
 use crate::function::{Callable, Function, raised, registry};
 use crate::object::{ByteArray, Value, ValueRef};
 
@@ -29,6 +29,7 @@ pub(crate) unsafe fn call_kernel(kernel: ClassicKernel, args: &[ValueRef<'_>]) -
     // SAFETY: the caller's contract; a successful call hands over its result.
     values::with_classic(args, true, |values, codes| unsafe {
         let (count, mut value, mut code) = (values.len() as i32, 0, values::NULL);
+        let since = raised::Mark::now();
         match workspace::reclaiming(|| {
             kernel(
                 values.as_mut_ptr(),
@@ -40,7 +41,7 @@ pub(crate) unsafe fn call_kernel(kernel: ClassicKernel, args: &[ValueRef<'_>]) -
             )
         }) {
             0 => Returned::adopt((value, code))?.into_native(),
-            status => Err(take_error(status)),
+            status => Err(take_error(since, status)),
         }
     })
 }
@@ -61,18 +62,18 @@ impl Callback {
         count: i32,
         convert: impl FnOnce(&mut Returned) -> Result<T>,
     ) -> Result<T> {
-        let mut returned = Returned::NONE;
+        let (mut returned, since) = (Returned::NONE, raised::Mark::now());
         // SAFETY: the caller's contract, and that of the C code that made the function.
         match unsafe { (self.entry)(values, codes, count, &mut returned, self.resource.pointer) } {
             0 => convert(&mut returned),
-            status => Err(take_error(status)),
+            status => Err(take_error(since, status)),
         }
     }
 }
 
 impl Callable for Callback {
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
-        adapt::call(args, Policy::UNCHANGED, |args| {
+        adapt::call(args, Recipient::Callback, |args| {
             // SAFETY: the arrays were just built from valid values.
             values::with_classic(args, false, |values, codes| unsafe {
                 self.invoke(

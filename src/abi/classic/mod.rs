@@ -7,7 +7,7 @@ mod errors;
 mod functions;
 mod modules;
 mod objects;
-pub(super) mod python;
+pub(crate) mod python;
 mod soft_float;
 mod values;
 

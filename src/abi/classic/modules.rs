@@ -6,18 +6,15 @@ use std::ptr::NonNull;
 use super::boxed::{ClassicHandle, ClassicObject};
 use super::python;
 use crate::abi::pointers::{Out, Text, entry, need, produce};
-use crate::base::error;
-use crate::function::registry;
 use crate::module::Generation;
 use crate::module::{Module, system_symbols};
+use crate::process::abi::LOAD_FILE;
 
-/// Goes through the registry, as the loader is a layer above this one.
 pub extern "C" fn TVMModLoadFromFile(path: Text, format: Text, out: Out<'_, ClassicObject>) -> i32 {
-    const LOADER: &str = "runtime.ModuleLoadFromFile";
     produce("TVMModLoadFromFile", out, || {
-        let load = registry::lookup(LOADER.as_bytes())
-            .ok_or_else(|| error!(KEY, "`{LOADER}` has been removed"))?;
-        ClassicObject::from_value(load.call((need(path.bytes(), "a path")?, &*format.lossy()))?)
+        // SAFETY: only C code can make a `Text`, and it vouches for the libraries that it names.
+        let module = unsafe { LOAD_FILE(need(path.bytes(), "a path")?, &format.lossy()) }?;
+        ClassicObject::from_value(module.into())
     })
 }
 

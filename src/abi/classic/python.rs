@@ -3,10 +3,11 @@
 use std::ffi::c_void;
 use std::{fmt, mem};
 
-use crate::base::{Lock, Result, fail};
+use crate::base::{Result, fail};
+use crate::process::abi::PYTHON;
 
 #[derive(Clone, Copy)]
-struct Api {
+pub(crate) struct Interpreter {
     check_signals: Option<extern "C" fn() -> i32>,
     retain: Option<extern "C" fn(*mut c_void)>,
     release: Option<extern "C" fn(*mut c_void)>,
@@ -14,14 +15,16 @@ struct Api {
     unlock: Option<extern "C" fn(i32)>,
 }
 
-static API: Lock<Api> =
-    Lock::new(Api { check_signals: None, retain: None, release: None, lock: None, unlock: None });
+impl Interpreter {
+    pub(crate) const ABSENT: Self =
+        Self { check_signals: None, retain: None, release: None, lock: None, unlock: None };
+}
 
 /// # Safety
 /// `symbol` is null, or the function of that name in Python's C API.
 #[expect(clippy::missing_transmute_annotations, reason = "each field's type is the annotation")]
 pub(in crate::abi) unsafe fn register(name: &str, symbol: *mut c_void) -> Result<()> {
-    let mut api = API.lock();
+    let mut api = PYTHON.lock();
     // SAFETY: the caller's contract.
     unsafe {
         match name {
@@ -36,8 +39,8 @@ pub(in crate::abi) unsafe fn register(name: &str, symbol: *mut c_void) -> Result
     Ok(())
 }
 
-fn with_interpreter<T>(body: impl FnOnce(Api) -> T) -> T {
-    let api = *API.lock();
+fn with_interpreter<T>(body: impl FnOnce(Interpreter) -> T) -> T {
+    let api = *PYTHON.lock();
     let state = api.lock.zip(api.unlock).map(|(lock, unlock)| (lock(), unlock));
     let result = body(api);
     if let Some((state, unlock)) = state {

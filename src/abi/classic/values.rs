@@ -4,11 +4,12 @@ use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
+use dlpack_rs::ffi::DLTensor;
 use smallvec::SmallVec;
 
 use super::boxed::{self, ClassicHeader, ClassicObject};
 use crate::abi::pointers::need;
-use crate::base::dlpack::DLTensor;
+use crate::base::Description;
 use crate::base::{Context, Result, error, fail};
 use crate::object::{ByteArray, RawValue, Value, ValueKind, ValueRef, type_index as ty};
 
@@ -135,9 +136,9 @@ pub(super) unsafe fn with_native<T>(
             let mut raw = decode_plain(coded)?;
             if raw.type_index == ty::TENSOR_POINTER {
                 let seen = raw.pointer::<DLTensor>().read();
-                if seen.dtype.out_of_classic() != seen.dtype {
+                if seen.dtype().out_of_classic() != seen.dtype() {
                     descriptions.reserve(values.len() - descriptions.len());
-                    descriptions.push(DLTensor { dtype: seen.dtype.out_of_classic(), ..seen });
+                    descriptions.push(seen.with_dtype(seen.dtype().out_of_classic()));
                     raw.payload = address(&descriptions[descriptions.len() - 1]);
                 }
             }

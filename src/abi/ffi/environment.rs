@@ -5,18 +5,21 @@ use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+use dlpack_rs::ffi::{DLManagedTensorVersioned, DLTensor};
+
 use super::TVMFFIErrorSetRaisedFromCStr;
 use crate::abi::classic::python;
 use crate::abi::pointers::{Out, Text, entry, need, produce};
 use crate::abi::{streams, symbols};
-use crate::base::dlpack::{DLManagedTensorVersioned, DLTensor};
-use crate::base::{Device, Lock, Result, ensure, limits};
+use crate::base::Description;
+use crate::base::{Device, Result, ensure, limits};
 use crate::device::pool::Purpose;
 use crate::device::stream::Stream;
 use crate::function::raised;
 use crate::module::Generation;
 use crate::module::system_symbols;
 use crate::object::Object;
+use crate::process::abi::{HANDLES_BEING_SET, TENSOR_ALLOCATOR};
 use crate::tensor::{Tensor, layout};
 
 /// `DLPackManagedTensorAllocator`.
@@ -34,8 +37,6 @@ thread_local! {
     static OPAQUE_STREAMS: RefCell<Vec<(Device, *mut c_void)>> = const { RefCell::new(Vec::new()) };
     static THREAD_ALLOCATOR: Cell<TensorAllocator> = const { Cell::new(None) };
 }
-
-static PROCESS_ALLOCATOR: Lock<TensorAllocator> = Lock::new(None);
 
 fn is_driven(device: Device) -> bool {
     !device.is_host() && device.exists()
@@ -93,13 +94,13 @@ pub unsafe extern "C" fn TVMFFIEnvSetDLPackManagedTensorAllocator(
     previous.map(|previous| previous.write(TVMFFIEnvGetDLPackManagedTensorAllocator()));
     THREAD_ALLOCATOR.set(allocator);
     if for_process != 0 {
-        *PROCESS_ALLOCATOR.lock() = allocator;
+        *TENSOR_ALLOCATOR.lock() = allocator;
     }
     0
 }
 
 pub extern "C" fn TVMFFIEnvGetDLPackManagedTensorAllocator() -> TensorAllocator {
-    THREAD_ALLOCATOR.get().or_else(|| *PROCESS_ALLOCATOR.lock())
+    THREAD_ALLOCATOR.get().or_else(|| *TENSOR_ALLOCATOR.lock())
 }
 
 /// Uses the host's allocator if one is set, and otherwise this runtime's.
@@ -120,20 +121,20 @@ pub unsafe extern "C" fn TVMFFIEnvTensorAlloc(
         let Some(allocate) = TVMFFIEnvGetDLPackManagedTensorAllocator() else {
             return Tensor::allocate(
                 shape,
-                prototype.dtype,
-                prototype.device,
+                prototype.dtype(),
+                prototype.device(),
                 Purpose::InStreamOrder,
             )
             .map(Tensor::into_object);
         };
-        let mut managed = None;
+        let (mut managed, since) = (None, raised::Mark::now());
         match allocate(prototype, &mut managed, ptr::null_mut(), set_error) {
             // SAFETY: the host's allocator hands over a valid tensor.
             0 => unsafe {
-                Tensor::import_managed(need(managed, "a tensor from the host's allocator")?)
+                Tensor::from_managed(need(managed, "a tensor from the host's allocator")?)
             }
             .map(Tensor::into_object),
-            status => Err(raised::take(status)),
+            status => Err(since.take(status)),
         }
     })
 }
@@ -204,12 +205,11 @@ pub extern "C" fn TVMFFIHandleInitOnce(
 
 #[cold]
 fn initialise(handle: &AtomicPtr<c_void>, init: HandleInit) -> Result<()> {
-    /// Handles being set, by fork generation. One lock for all would deadlock a nested `init`.
-    static BUSY: Lock<Vec<(u32, usize)>> = Lock::new(Vec::new());
+    // One lock for all handles would deadlock a nested `init`.
     let init = need(init, "a function for TVMFFIHandleInitOnce")?;
     let key = (crate::base::fork::generation(), ptr::from_ref(handle).addr());
     loop {
-        let mut busy = BUSY.lock();
+        let mut busy = HANDLES_BEING_SET.lock();
         if !busy.contains(&key) {
             busy.push(key);
             break;
@@ -217,15 +217,15 @@ fn initialise(handle: &AtomicPtr<c_void>, init: HandleInit) -> Result<()> {
         drop(busy);
         std::thread::sleep(std::time::Duration::from_micros(50));
     }
-    let mut value = handle.load(Ordering::Acquire);
+    let (mut value, since) = (handle.load(Ordering::Acquire), raised::Mark::now());
     let status = if value.is_null() { init(&mut value) } else { 0 };
     if status == 0 {
         handle.store(value, Ordering::Release);
     }
-    BUSY.lock().retain(|other| *other != key);
+    HANDLES_BEING_SET.lock().retain(|other| *other != key);
     match status {
         0 => need(NonNull::new(value), "a handle from TVMFFIHandleInitOnce's function").map(drop),
-        status => Err(raised::take(status)),
+        status => Err(since.take(status)),
     }
 }
 

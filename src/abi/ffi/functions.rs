@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use super::{Finalizer, MethodInfo, Resource};
 use crate::abi::pointers::{Bytes, Handle, Out, entry, need, produce};
 use crate::base::Result;
-use crate::function::adapt::{self, Policy};
+use crate::function::adapt::{self, Recipient};
 use crate::function::{Callable, Function, SafeCall, call_safe, registry};
 use crate::object::{Object, RawValue, Value, ValueRef, type_index as ty};
 
@@ -34,7 +34,7 @@ impl Callable for Callback {
 
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
         // SAFETY: the C code that made the function vouched for it.
-        adapt::call(args, Policy::UNCHANGED, |args| unsafe {
+        adapt::call(args, Recipient::Callback, |args| unsafe {
             call_safe(self.entry, self.resource.pointer, args)
         })
     }

@@ -2,8 +2,10 @@
 
 use std::ptr::NonNull;
 
+use dlpack_rs::ffi::{DLManagedTensor, DLManagedTensorVersioned, DLTensor};
+
 use crate::abi::pointers::{Handle, Out, need, produce};
-use crate::base::dlpack::{DLManagedTensor, DLManagedTensorVersioned, DLTensor};
+use crate::base::Description;
 use crate::base::{Result, ensure};
 use crate::object::Object;
 use crate::tensor::{Keeper, Managed, Tensor, TensorRef};
@@ -25,14 +27,14 @@ fn import<M: Managed>(managed: Offered<M>, alignment: i32, contiguous: i32) -> R
             VALUE,
             "expected a contiguous tensor, got a strided one"
         );
-        let start = if raw.device.uses_descriptors() { 0 } else { raw.data.addr() }
+        let start = if raw.device().uses_descriptors() { 0 } else { raw.data.addr() }
             .wrapping_add(raw.byte_offset as usize);
         ensure!(
             alignment <= 0 || start.is_multiple_of(alignment as usize),
             VALUE,
             "expected data aligned to {alignment} bytes, got {start:#x}"
         );
-        Tensor::import_managed(managed).map(Tensor::into_object)
+        Tensor::from_managed(managed).map(Tensor::into_object)
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::ffi::{CStr, c_int};
 use std::path::PathBuf;
-use std::sync::OnceLock;
 
 use super::{error, sys};
 use crate::backend::cuda_family::{self as family, Compilation, Interface, Library, options_for};
+use crate::base::Once;
 use crate::base::{Result, error};
 use crate::device::Program;
 
@@ -101,7 +101,7 @@ pub(super) fn compile(
     capability: usize,
     driver_major: c_int,
 ) -> Result<Vec<u8>> {
-    static NVRTC: OnceLock<Result<Nvrtc>> = OnceLock::new();
+    static NVRTC: Once<Result<Nvrtc>> = Once::new();
     let nvrtc = NVRTC.get_or_init(|| Nvrtc::load(driver_major)).as_ref().map_err(Clone::clone)?;
 
     let mut options = options_for(program, &DEFAULT_OPTIONS, &nvrtc.target(capability)?);

@@ -1,12 +1,12 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::OnceLock;
 
 use super::launch::KernelState;
 use super::{compiler, error, sys};
 use crate::backend::cuda_family::{
     self as family, Attributes, Gpu, Handle, Interface, Library, Vendor, text_in,
 };
+use crate::base::Once;
 use crate::base::{Error, Result};
 use crate::device::{DeviceApi, DeviceInfo, Launch, Program};
 
@@ -55,7 +55,7 @@ pub(super) struct Cuda {
     pub(super) capability: usize,
     pub(super) has_clusters: bool,
     device: c_int,
-    context: OnceLock<Handle>,
+    context: Once<Handle>,
 }
 
 pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
@@ -85,7 +85,7 @@ impl Cuda {
         info.platform_version = format!("{}.{}", driver.version.0, driver.version.1);
         info.driver_version = info.platform_version.clone();
         info.architecture = format!("{major}.{minor}");
-        let (capability, context) = (major * 10 + minor, OnceLock::new());
+        let (capability, context) = (major * 10 + minor, Once::new());
         Ok(Self { driver, info, capability, has_clusters, device, context })
     }
 

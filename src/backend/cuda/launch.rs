@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::device::Cuda;
 use super::sys::{self, LaunchAttribute, LaunchConfig};
 use crate::backend::cuda_family::{Handle, Parameters, extents, narrow};
+use crate::base::SlowLock;
 use crate::base::{Context, Result, ensure, locked};
 use crate::device::Launch;
 
@@ -141,8 +142,8 @@ unsafe fn opt_in(
         let mut limit = locked(&state.shared_memory_limit);
         if bytes > *limit {
             // Two handles may name one function, and the smaller request must not land last.
-            static RAISING: Mutex<()> = Mutex::new(());
-            let _alone = locked(&RAISING);
+            static RAISING: SlowLock = SlowLock::new();
+            let _alone = RAISING.lock();
             // The default depends on the kernel's static shared memory, so the driver is asked.
             // SAFETY: the caller's contract, and one integer is written.
             unsafe { device.driver.common.function_attribute(&mut *limit, id, function.0) }?;

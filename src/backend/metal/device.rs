@@ -1,11 +1,11 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
-use std::sync::OnceLock;
 
 use super::driver::{Driver, Storage};
 use super::memory;
 use super::program::Library;
 use super::stream::Stream;
+use crate::base::Once;
 use crate::base::{Result, ensure, error};
 use crate::device::{DeviceApi, DeviceInfo, MemoryKind, Program, ProgramApi, StreamApi};
 
@@ -14,14 +14,14 @@ pub(super) struct Shared<D: Driver> {
     pub(super) driver: D,
     pub(super) info: DeviceInfo,
     /// The kernel for copies that a blit cannot do, built when the first one comes.
-    pub(super) byte_copier: OnceLock<Result<(D::Pipeline, usize)>>,
+    pub(super) byte_copier: Once<Result<(D::Pipeline, usize)>>,
 }
 
 pub(super) struct Gpu<D: Driver>(pub(super) &'static Shared<D>);
 
 impl<D: Driver> Gpu<D> {
     pub(super) fn new(driver: D, info: DeviceInfo) -> Self {
-        Self(Box::leak(Box::new(Shared { driver, info, byte_copier: OnceLock::new() })))
+        Self(Box::leak(Box::new(Shared { driver, info, byte_copier: Once::new() })))
     }
 }
 

@@ -2,12 +2,13 @@
 
 use std::ffi::c_void;
 use std::ptr::{NonNull, null, null_mut};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::driver::{self as cl, Handle, Owned, Usm, query};
 use super::memory::{Memory, PinnedBlock};
 use super::program::BuiltProgram;
 use super::stream::CommandQueue;
+use crate::base::Once;
 use crate::base::{Context as _, Error, FastMap, Result, ensure, error, locked};
 use crate::device::{
     DeviceApi, DeviceClass, DeviceInfo, KERNEL_ALIGNMENT, MemoryKind, Program, ProgramApi,
@@ -39,18 +40,19 @@ impl DeviceId {
     }
 
     fn platform(self) -> Result<Handle> {
-        self.number(cl::DEVICE_PLATFORM).map(std::ptr::with_exposed_provenance_mut)
+        self.number(cl::CL_DEVICE_PLATFORM).map(std::ptr::with_exposed_provenance_mut)
     }
 
     pub(super) fn has_extension(self, name: &str) -> bool {
-        self.text(cl::DEVICE_EXTENSIONS).is_ok_and(|all| all.split(' ').any(|one| one == name))
+        self.text(cl::CL_DEVICE_EXTENSIONS).is_ok_and(|all| all.split(' ').any(|one| one == name))
     }
 
     fn class(self) -> Result<DeviceClass> {
-        let sort: u64 = self.number(cl::DEVICE_TYPE)?;
-        let unified = self.number(cl::DEVICE_HOST_UNIFIED_MEMORY).is_ok_and(|flag: u32| flag != 0);
+        let sort: u64 = self.number(cl::CL_DEVICE_TYPE)?;
+        let unified =
+            self.number(cl::CL_DEVICE_HOST_UNIFIED_MEMORY).is_ok_and(|flag: u32| flag != 0);
         // Simulators claim every type at once.
-        Ok(match (sort & cl::DEVICE_TYPE_CPU != 0, sort & cl::DEVICE_TYPE_GPU != 0) {
+        Ok(match (sort & cl::CL_DEVICE_TYPE_CPU != 0, sort & cl::CL_DEVICE_TYPE_GPU != 0) {
             (true, _) => DeviceClass::Cpu,
             (_, true) if unified => DeviceClass::IntegratedGpu,
             (_, true) => DeviceClass::DiscreteGpu,
@@ -59,34 +61,36 @@ impl DeviceId {
     }
 
     fn describe(self) -> Result<DeviceInfo> {
-        let (mut info, platform) = (DeviceInfo::new(self.text(cl::DEVICE_NAME)?), self.platform()?);
+        let (mut info, platform) =
+            (DeviceInfo::new(self.text(cl::CL_DEVICE_NAME)?), self.platform()?);
         // SAFETY: the device is live, and so is its platform.
         let block = unsafe {
-            info.platform = query!(text, clGetPlatformInfo(platform, cl::PLATFORM_NAME))?;
+            info.platform = query!(text, clGetPlatformInfo(platform, cl::CL_PLATFORM_NAME))?;
             info.platform_version =
-                query!(text, clGetPlatformInfo(platform, cl::PLATFORM_VERSION))?;
-            query!(list::<usize>, clGetDeviceInfo(self.0, cl::DEVICE_MAX_WORK_ITEM_SIZES))?
+                query!(text, clGetPlatformInfo(platform, cl::CL_PLATFORM_VERSION))?;
+            query!(list::<usize>, clGetDeviceInfo(self.0, cl::CL_DEVICE_MAX_WORK_ITEM_SIZES))?
         };
-        info.driver_version = self.text(cl::DRIVER_VERSION)?;
+        info.driver_version = self.text(cl::CL_DRIVER_VERSION)?;
         // The text is "OpenCL 3.0 ...".
-        info.architecture = self.text(cl::DEVICE_VERSION)?.split(' ').nth(1).unwrap_or("").into();
+        info.architecture =
+            self.text(cl::CL_DEVICE_VERSION)?.split(' ').nth(1).unwrap_or("").into();
         info.class = self.class()?;
         info.memory_kinds.push(MemoryKind::Pinned);
         let has_svm = info.architecture.as_str() >= "2"
-            && self.number(cl::DEVICE_SVM_CAPABILITIES).is_ok_and(|bits: u64| bits != 0);
+            && self.number(cl::CL_DEVICE_SVM_CAPABILITIES).is_ok_and(|bits: u64| bits != 0);
         info.memory_kinds.extend(has_svm.then_some(MemoryKind::Svm));
         let has_usm = self.has_extension("cl_intel_unified_shared_memory");
         info.memory_kinds.extend(has_usm.then_some(MemoryKind::Usm));
-        info.total_memory = Some(self.number(cl::DEVICE_GLOBAL_MEM_SIZE)?);
-        let alignment_bits: u32 = self.number(cl::DEVICE_MEM_BASE_ADDR_ALIGN)?;
+        info.total_memory = Some(self.number(cl::CL_DEVICE_GLOBAL_MEM_SIZE)?);
+        let alignment_bits: u32 = self.number(cl::CL_DEVICE_MEM_BASE_ADDR_ALIGN)?;
         info.offset_alignment = KERNEL_ALIGNMENT.max(alignment_bits as usize / 8);
-        info.max_threads_per_block = self.number(cl::DEVICE_MAX_WORK_GROUP_SIZE)?;
+        info.max_threads_per_block = self.number(cl::CL_DEVICE_MAX_WORK_GROUP_SIZE)?;
         info.max_block = [0, 1, 2].map(|axis| block.get(axis).copied().unwrap_or(1));
-        info.max_shared_memory = self.number(cl::DEVICE_LOCAL_MEM_SIZE)?;
-        info.multiprocessors = Some(self.number::<u32>(cl::DEVICE_MAX_COMPUTE_UNITS)? as usize);
-        let megahertz: u32 = self.number(cl::DEVICE_MAX_CLOCK_FREQUENCY)?;
+        info.max_shared_memory = self.number(cl::CL_DEVICE_LOCAL_MEM_SIZE)?;
+        info.multiprocessors = Some(self.number::<u32>(cl::CL_DEVICE_MAX_COMPUTE_UNITS)? as usize);
+        let megahertz: u32 = self.number(cl::CL_DEVICE_MAX_CLOCK_FREQUENCY)?;
         info.clock_rate_khz = Some(u64::from(megahertz) * 1000);
-        info.l2_cache = self.number(cl::DEVICE_GLOBAL_MEM_CACHE_SIZE).ok();
+        info.l2_cache = self.number(cl::CL_DEVICE_GLOBAL_MEM_CACHE_SIZE).ok();
         Ok(info)
     }
 }
@@ -110,7 +114,7 @@ pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
     for platform in platforms {
         // SAFETY: as above, for a platform that the loader listed.
         let ids = handles(|room, out, count| unsafe {
-            cl::clGetDeviceIDs(platform, cl::DEVICE_TYPE_ALL, room, out, count)
+            cl::clGetDeviceIDs(platform, cl::CL_DEVICE_TYPE_ALL, room, out, count)
         });
         // One empty or broken platform must not hide the others.
         for id in ids.inspect_err(|error| refusal = Some(error.clone())).unwrap_or_default() {
@@ -134,17 +138,12 @@ pub(super) struct Context {
     pub(super) device: DeviceId,
     /// By the driver's handle, so that two imports of one buffer are seen to overlap.
     pub(super) memories: Mutex<FastMap<usize, Weak<Memory>>>,
-    mapping_queue: OnceLock<Result<Arc<CommandQueue>>>,
+    mapping_queue: Once<Result<Arc<CommandQueue>>>,
 }
 
 impl Context {
     fn new(object: Owned, device: DeviceId) -> Arc<Self> {
-        Arc::new(Self {
-            object,
-            device,
-            memories: Mutex::default(),
-            mapping_queue: OnceLock::new(),
-        })
+        Arc::new(Self { object, device, memories: Mutex::default(), mapping_queue: Once::new() })
     }
 
     pub(super) fn raw(&self) -> Handle {
@@ -167,7 +166,7 @@ pub(super) struct OpenClDevice {
     info: DeviceInfo,
     largest_buffer: u64,
     /// Made at first use, since listing devices should not claim their memory.
-    context: OnceLock<Result<Arc<Context>>>,
+    context: Once<Result<Arc<Context>>>,
     /// By host address.
     pinned: Mutex<FastMap<usize, PinnedBlock>>,
 }
@@ -177,8 +176,8 @@ impl OpenClDevice {
         Ok(Self {
             id,
             info: id.describe()?,
-            largest_buffer: id.number(cl::DEVICE_MAX_MEM_ALLOC_SIZE)?,
-            context: OnceLock::new(),
+            largest_buffer: id.number(cl::CL_DEVICE_MAX_MEM_ALLOC_SIZE)?,
+            context: Once::new(),
             pinned: Mutex::default(),
         })
     }
@@ -188,7 +187,7 @@ impl OpenClDevice {
     pub(super) unsafe fn adopt(context: Handle, id: Handle) -> Result<Self> {
         // SAFETY: the caller's contract.
         let members =
-            unsafe { query!(list::<usize>, clGetContextInfo(context, cl::CONTEXT_DEVICES)) }?;
+            unsafe { query!(list::<usize>, clGetContextInfo(context, cl::CL_CONTEXT_DEVICES)) }?;
         ensure!(
             members.contains(&id.addr()),
             VALUE,
@@ -200,7 +199,7 @@ impl OpenClDevice {
             cl::clRetainContext(context)?;
             Owned::new(context, cl::clReleaseContext)
         };
-        let context = OnceLock::from(Ok(Context::new(object, DeviceId(id))));
+        let context = Once::from(Ok(Context::new(object, DeviceId(id))));
         Ok(Self { context, ..Self::new(DeviceId(id))? })
     }
 
@@ -211,7 +210,8 @@ impl OpenClDevice {
 
     pub(super) fn context(&self) -> Result<&Arc<Context>> {
         let made = self.context.get_or_init(|| {
-            let properties = [cl::CONTEXT_PLATFORM, self.id.platform()?.expose_provenance(), 0];
+            let properties =
+                [cl::CL_CONTEXT_PLATFORM as usize, self.id.platform()?.expose_provenance(), 0];
             // SAFETY: the properties end in zero, and the list holds one live device.
             let object = unsafe {
                 let raw = cl::clCreateContext(properties.as_ptr(), 1, &self.id.0, null(), null())?;

@@ -5,67 +5,34 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
 
 use bytemuck::Pod;
 use libloading::Library;
 
 use super::error::check;
 use crate::backend::driver_file;
+use crate::base::Once;
 use crate::base::{Error, Result, error};
 
 /// Any of OpenCL's objects.
 pub(super) type Handle = *mut c_void;
 
-pub(super) const PLATFORM_VERSION: u32 = 0x0901;
-pub(super) const PLATFORM_NAME: u32 = 0x0902;
-pub(super) const DEVICE_TYPE: u32 = 0x1000;
-pub(super) const DEVICE_MAX_COMPUTE_UNITS: u32 = 0x1002;
-pub(super) const DEVICE_MAX_WORK_GROUP_SIZE: u32 = 0x1004;
-pub(super) const DEVICE_MAX_WORK_ITEM_SIZES: u32 = 0x1005;
-pub(super) const DEVICE_MAX_CLOCK_FREQUENCY: u32 = 0x100C;
-pub(super) const DEVICE_MAX_MEM_ALLOC_SIZE: u32 = 0x1010;
-pub(super) const DEVICE_MEM_BASE_ADDR_ALIGN: u32 = 0x1019;
-pub(super) const DEVICE_GLOBAL_MEM_CACHE_SIZE: u32 = 0x101E;
-pub(super) const DEVICE_GLOBAL_MEM_SIZE: u32 = 0x101F;
-pub(super) const DEVICE_LOCAL_MEM_SIZE: u32 = 0x1023;
-pub(super) const DEVICE_NAME: u32 = 0x102B;
-pub(super) const DRIVER_VERSION: u32 = 0x102D;
-pub(super) const DEVICE_VERSION: u32 = 0x102F;
-pub(super) const DEVICE_EXTENSIONS: u32 = 0x1030;
-pub(super) const DEVICE_PLATFORM: u32 = 0x1031;
-pub(super) const DEVICE_HOST_UNIFIED_MEMORY: u32 = 0x1035;
-pub(super) const DEVICE_SVM_CAPABILITIES: u32 = 0x1053;
-pub(super) const CONTEXT_DEVICES: u32 = 0x1081;
-pub(super) const CONTEXT_PLATFORM: usize = 0x1084;
-pub(super) const QUEUE_CONTEXT: u32 = 0x1090;
-pub(super) const QUEUE_DEVICE: u32 = 0x1091;
-pub(super) const QUEUE_PROPERTIES: u32 = 0x1093;
-pub(super) const MEM_SIZE: u32 = 0x1102;
-pub(super) const MEM_CONTEXT: u32 = 0x1106;
-pub(super) const MEM_ASSOCIATED_MEMOBJECT: u32 = 0x1107;
-pub(super) const MEM_OFFSET: u32 = 0x1108;
-pub(super) const PROGRAM_DEVICES: u32 = 0x1163;
-pub(super) const PROGRAM_BINARY_SIZES: u32 = 0x1165;
-pub(super) const PROGRAM_BINARIES: u32 = 0x1166;
-pub(super) const PROGRAM_BUILD_LOG: u32 = 0x1183;
-pub(super) const KERNEL_NUM_ARGS: u32 = 0x1191;
-pub(super) const KERNEL_LOCAL_MEM_SIZE: u32 = 0x11B2;
-pub(super) const EVENT_COMMAND_EXECUTION_STATUS: u32 = 0x11D3;
-pub(super) const BUFFER_CREATE_TYPE_REGION: u32 = 0x1220;
-pub(super) const PROFILING_COMMAND_END: u32 = 0x1283;
-
-pub(super) const DEVICE_TYPE_CPU: u64 = 2;
-pub(super) const DEVICE_TYPE_GPU: u64 = 4;
-pub(super) const DEVICE_TYPE_ALL: u64 = 0xFFFF_FFFF;
-pub(super) const QUEUE_OUT_OF_ORDER: u64 = 1;
-pub(super) const QUEUE_PROFILING: u64 = 2;
-pub(super) const MEM_READ_WRITE: u64 = 1;
-pub(super) const MEM_ALLOC_HOST_PTR: u64 = 16;
-pub(super) const MAP_READ_WRITE: u64 = 3;
-pub(super) const COMPLETE: i32 = 0;
-pub(super) const BLOCKING: u32 = 1;
-pub(super) const ASYNCHRONOUS: u32 = 0;
+pub(super) use opencl_sys::{
+    CL_BLOCKING, CL_BUFFER_CREATE_TYPE_REGION, CL_COMPLETE, CL_CONTEXT_DEVICES,
+    CL_CONTEXT_PLATFORM, CL_DEVICE_EXTENSIONS, CL_DEVICE_GLOBAL_MEM_CACHE_SIZE,
+    CL_DEVICE_GLOBAL_MEM_SIZE, CL_DEVICE_HOST_UNIFIED_MEMORY, CL_DEVICE_LOCAL_MEM_SIZE,
+    CL_DEVICE_MAX_CLOCK_FREQUENCY, CL_DEVICE_MAX_COMPUTE_UNITS, CL_DEVICE_MAX_MEM_ALLOC_SIZE,
+    CL_DEVICE_MAX_WORK_GROUP_SIZE, CL_DEVICE_MAX_WORK_ITEM_SIZES, CL_DEVICE_MEM_BASE_ADDR_ALIGN,
+    CL_DEVICE_NAME, CL_DEVICE_PLATFORM, CL_DEVICE_SVM_CAPABILITIES, CL_DEVICE_TYPE,
+    CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, CL_DEVICE_TYPE_GPU, CL_DEVICE_VERSION,
+    CL_DRIVER_VERSION, CL_EVENT_COMMAND_EXECUTION_STATUS, CL_KERNEL_LOCAL_MEM_SIZE,
+    CL_KERNEL_NUM_ARGS, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR,
+    CL_MEM_ASSOCIATED_MEMOBJECT, CL_MEM_CONTEXT, CL_MEM_OFFSET, CL_MEM_READ_WRITE, CL_MEM_SIZE,
+    CL_NON_BLOCKING, CL_PLATFORM_NAME, CL_PLATFORM_VERSION, CL_PROFILING_COMMAND_END,
+    CL_PROGRAM_BINARIES, CL_PROGRAM_BINARY_SIZES, CL_PROGRAM_BUILD_LOG, CL_PROGRAM_DEVICES,
+    CL_QUEUE_CONTEXT, CL_QUEUE_DEVICE, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE,
+    CL_QUEUE_PROFILING_ENABLE, CL_QUEUE_PROPERTIES,
+};
 
 const OVERRIDE: &str = "PACKRT_OPENCL_LIBRARY";
 const LIBRARY: &str = if cfg!(windows) {
@@ -77,7 +44,7 @@ const LIBRARY: &str = if cfg!(windows) {
 };
 
 fn library() -> Result<&'static Library> {
-    static LOADED: OnceLock<Result<Library>> = OnceLock::new();
+    static LOADED: Once<Result<Library>> = Once::new();
     let loaded = LOADED.get_or_init(|| {
         driver_file::open("the OpenCL loader", OVERRIDE, vec![LIBRARY.into()]).map(|(file, _)| file)
     });
@@ -87,7 +54,7 @@ fn library() -> Result<&'static Library> {
 /// Finds a function at its first use, so that an old loader only lacks what it lacks.
 macro_rules! resolve {
     ($name:ident: $signature:ty) => {{
-        static FOUND: OnceLock<Result<$signature>> = OnceLock::new();
+        static FOUND: Once<Result<$signature>> = Once::new();
         let found = FOUND.get_or_init(|| {
             // SAFETY: the signature is the specification's, and the library is never unloaded.
             let symbol = unsafe { library()?.get::<$signature>(stringify!($name)) };
@@ -223,7 +190,7 @@ impl Usm {
     pub(super) unsafe fn copy(self, queue: Handle, to: Out, from: In, bytes: usize) -> Result<()> {
         // SAFETY: the caller's contract.
         let status =
-            unsafe { (self.copy)(queue, ASYNCHRONOUS, to, from, bytes, 0, null(), null_mut()) };
+            unsafe { (self.copy)(queue, CL_NON_BLOCKING, to, from, bytes, 0, null(), null_mut()) };
         check("clEnqueueMemcpyINTEL", status)
     }
 

@@ -14,11 +14,11 @@
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
-use std::sync::Mutex;
 
 use super::device::OpenClDevice;
 use super::memory::Memory;
-use crate::base::{Context, DataType, Device, DeviceKind, Result, ensure, error, locked};
+use crate::base::SlowLock;
+use crate::base::{Context, DataType, Device, DeviceKind, Result, ensure, error};
 use crate::device::{self, Address, DeviceApi, DeviceState, MemoryKind};
 use crate::tensor::Tensor;
 
@@ -48,9 +48,9 @@ fn backend(device: Device) -> Result<&'static OpenClDevice> {
 /// # Errors
 /// If the context is null, `device_id` is not one of its devices, or the driver fails.
 pub unsafe fn adopt_device(context: *mut c_void, device_id: *mut c_void) -> Result<Device> {
-    static ADOPTING: Mutex<()> = Mutex::new(());
+    static ADOPTING: SlowLock = SlowLock::new();
     ensure!(!context.is_null(), VALUE, "adopt_device: expected a cl_context, got null");
-    let _turn = locked(&ADOPTING);
+    let _alone = ADOPTING.lock();
     let mut known = device::list(DeviceKind::OPENCL).unwrap_or_default().into_iter();
     if let Some(same) =
         known.find(|known| backend(*known).is_ok_and(|own| own.is(context, device_id)))

@@ -52,7 +52,7 @@ pub(super) struct Memory {
 
 impl Memory {
     pub(super) fn allocate(context: &Arc<Context>, bytes: usize) -> Result<Arc<Self>> {
-        Ok(Self::enrol(context, Backing::Buffer(buffer(context, cl::MEM_READ_WRITE, bytes)?)))
+        Ok(Self::enrol(context, Backing::Buffer(buffer(context, cl::CL_MEM_READ_WRITE, bytes)?)))
     }
 
     /// Wraps the application's memory, of which a tensor uses the bytes before `end`.
@@ -139,7 +139,8 @@ unsafe fn property(buffer: Handle, name: u32) -> Result<usize> {
 /// `raw` is a live `cl_mem`.
 unsafe fn retain_buffer(context: &Context, raw: Handle, end: usize) -> Result<Owned> {
     // SAFETY: the caller's contract.
-    let (owner, size) = unsafe { (property(raw, cl::MEM_CONTEXT)?, property(raw, cl::MEM_SIZE)?) };
+    let (owner, size) =
+        unsafe { (property(raw, cl::CL_MEM_CONTEXT)?, property(raw, cl::CL_MEM_SIZE)?) };
     let own = context.raw();
     ensure!(owner == own.addr(), VALUE, "expected a buffer of the context {own:?}, got {owner:#x}");
     ensure!(end <= size, VALUE, "expected a buffer of at least {end} bytes, got {size}");
@@ -155,14 +156,14 @@ pub(super) unsafe fn tail(buffer: Handle, offset: usize) -> Result<Owned> {
     // SAFETY: the caller's contract.
     let ask = |name| unsafe { property(buffer, name) };
     // Sub-buffers do not nest.
-    let parent = match ask(cl::MEM_ASSOCIATED_MEMOBJECT)? {
+    let parent = match ask(cl::CL_MEM_ASSOCIATED_MEMOBJECT)? {
         0 => buffer,
         parent => std::ptr::with_exposed_provenance_mut(parent),
     };
-    let region = [ask(cl::MEM_OFFSET)? + offset, ask(cl::MEM_SIZE)?.saturating_sub(offset)];
+    let region = [ask(cl::CL_MEM_OFFSET)? + offset, ask(cl::CL_MEM_SIZE)?.saturating_sub(offset)];
     // SAFETY: the parent is live, and a region is an origin and a size.
     unsafe {
-        let form = cl::BUFFER_CREATE_TYPE_REGION;
+        let form = cl::CL_BUFFER_CREATE_TYPE_REGION;
         let raw = cl::clCreateSubBuffer(parent, 0, form, region.as_ptr().cast())?;
         Ok(Owned::new(raw, cl::clReleaseMemObject))
     }
@@ -182,12 +183,13 @@ impl PinnedBlock {
     pub(super) fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
         // No alignment is promised for a mapping.
         let size = bytes + ALLOCATION_ALIGNMENT;
-        let buffer = buffer(context, cl::MEM_READ_WRITE | cl::MEM_ALLOC_HOST_PTR, size)?;
+        let buffer = buffer(context, cl::CL_MEM_READ_WRITE | cl::CL_MEM_ALLOC_HOST_PTR, size)?;
         let queue = context.mapping_queue()?;
-        let (on, raw, access) = (queue.native_handle(), buffer.raw(), cl::MAP_READ_WRITE);
+        let (on, raw, access) =
+            (queue.native_handle(), buffer.raw(), cl::CL_MAP_READ | cl::CL_MAP_WRITE);
         // SAFETY: the queue and the buffer are live, and the range is the whole buffer.
         let mapping = unsafe {
-            cl::clEnqueueMapBuffer(on, raw, cl::BLOCKING, access, 0, size, 0, null(), null_mut())
+            cl::clEnqueueMapBuffer(on, raw, cl::CL_BLOCKING, access, 0, size, 0, null(), null_mut())
         };
         let mapping = NonNull::new(mapping?)
             .ok_or_else(|| error!(OUT_OF_MEMORY, "clEnqueueMapBuffer gave no memory"))?;

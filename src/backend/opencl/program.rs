@@ -67,8 +67,9 @@ impl BuiltProgram {
     fn explain(&self, error: &Error, source: &[u8]) -> Error {
         let (program, device) = (self.object.raw(), self.device.raw());
         // SAFETY: the program and the device are live.
-        let log =
-            unsafe { query!(text, clGetProgramBuildInfo(program, device, cl::PROGRAM_BUILD_LOG)) };
+        let log = unsafe {
+            query!(text, clGetProgramBuildInfo(program, device, cl::CL_PROGRAM_BUILD_LOG))
+        };
         let (message, log) = (error.message(), log.unwrap_or_default());
         let source = String::from_utf8_lossy(source);
         let wanted = source.split("OPENCL EXTENSION").skip(1).filter_map(|rest| {
@@ -95,14 +96,14 @@ impl ProgramApi for BuiltProgram {
         let ask =
             |name| unsafe { query!(scalar::<usize>, clGetKernelWorkGroupInfo(raw, device, name)) };
         // SAFETY: the kernel is live.
-        let taken = unsafe { query!(scalar::<u32>, clGetKernelInfo(raw, cl::KERNEL_NUM_ARGS)) }?;
+        let taken = unsafe { query!(scalar::<u32>, clGetKernelInfo(raw, cl::CL_KERNEL_NUM_ARGS)) }?;
         let listed = signature.parameters.len();
         ensure!(
             taken as usize == listed,
             TYPE,
             "it has {taken} parameters, but its signature lists {listed}"
         );
-        let (wanted, limit) = (ask(cl::KERNEL_LOCAL_MEM_SIZE)?, self.local_memory);
+        let (wanted, limit) = (ask(cl::CL_KERNEL_LOCAL_MEM_SIZE)?, self.local_memory);
         ensure!(
             wanted <= limit,
             VALUE,
@@ -119,12 +120,12 @@ impl ProgramApi for BuiltProgram {
         // SAFETY: the program is live.
         let ask = |name| unsafe { query!(list::<usize>, clGetProgramInfo(raw, name)) };
         // An adopted context may have other devices, for which nothing was built.
-        let (devices, sizes) = (ask(cl::PROGRAM_DEVICES)?, ask(cl::PROGRAM_BINARY_SIZES)?);
+        let (devices, sizes) = (ask(cl::CL_PROGRAM_DEVICES)?, ask(cl::CL_PROGRAM_BINARY_SIZES)?);
         let mut binaries: Vec<_> = sizes.into_iter().map(|size| vec![0u8; size]).collect();
         let mut targets: Vec<_> = binaries.iter_mut().map(|binary| binary.as_mut_ptr()).collect();
         let (room, targets) = (size_of_val(&targets[..]), targets.as_mut_ptr().cast());
         // SAFETY: each target has the size that the driver asked for.
-        unsafe { cl::clGetProgramInfo(raw, cl::PROGRAM_BINARIES, room, targets, null_mut()) }?;
+        unsafe { cl::clGetProgramInfo(raw, cl::CL_PROGRAM_BINARIES, room, targets, null_mut()) }?;
         let own = devices.into_iter().zip(binaries).find(|(id, _)| *id == self.device.raw().addr());
         Ok(own.map(|(_, binary)| binary).filter(|binary| !binary.is_empty()))
     }

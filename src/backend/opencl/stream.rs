@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::device::Context;
-use super::driver::{self as cl, ASYNCHRONOUS, Handle, Owned, query};
+use super::driver::{self as cl, CL_NON_BLOCKING, Handle, Owned, query};
 use super::error::check;
 use super::memory::{Place, Sharing};
 use super::program::Kernel;
@@ -25,7 +25,7 @@ impl CommandQueue {
         // SAFETY: the context and its device are live.
         let object = unsafe {
             let (context, device) = (context.raw(), context.device.raw());
-            let raw = cl::clCreateCommandQueue(context, device, cl::QUEUE_PROFILING)?;
+            let raw = cl::clCreateCommandQueue(context, device, cl::CL_QUEUE_PROFILING_ENABLE)?;
             Owned::new(raw, cl::clReleaseCommandQueue)
         };
         Ok(Self { object, relays: Mutex::default() })
@@ -39,7 +39,7 @@ impl CommandQueue {
         let ask = |name| unsafe { query!(scalar::<usize>, clGetCommandQueueInfo(raw, name)) };
         let (own, given) = (
             (context.raw().addr(), context.device.raw().addr()),
-            (ask(cl::QUEUE_CONTEXT)?, ask(cl::QUEUE_DEVICE)?),
+            (ask(cl::CL_QUEUE_CONTEXT)?, ask(cl::CL_QUEUE_DEVICE)?),
         );
         ensure!(
             given == own,
@@ -47,7 +47,7 @@ impl CommandQueue {
             "expected a queue of the context and device {own:x?}, got one of {given:x?}"
         );
         ensure!(
-            ask(cl::QUEUE_PROPERTIES)? as u64 & cl::QUEUE_OUT_OF_ORDER == 0,
+            ask(cl::CL_QUEUE_PROPERTIES)? as u64 & cl::CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE == 0,
             VALUE,
             "expected an in-order queue, got an out-of-order one"
         );
@@ -86,7 +86,7 @@ impl CommandQueue {
             match sharing {
                 Sharing::Svm => cl::clEnqueueSVMMemcpy(
                     queue,
-                    ASYNCHRONOUS,
+                    CL_NON_BLOCKING,
                     to,
                     from,
                     bytes,
@@ -138,7 +138,7 @@ impl StreamApi for CommandQueue {
                 Place::Buffer(to, at) => cl::clEnqueueWriteBuffer(
                     queue,
                     to,
-                    ASYNCHRONOUS,
+                    CL_NON_BLOCKING,
                     at,
                     bytes,
                     from,
@@ -159,7 +159,7 @@ impl StreamApi for CommandQueue {
                 Place::Buffer(from, at) => cl::clEnqueueReadBuffer(
                     queue,
                     from,
-                    ASYNCHRONOUS,
+                    CL_NON_BLOCKING,
                     at,
                     bytes,
                     to,
@@ -248,14 +248,16 @@ struct Marker(Owned);
 
 impl Marker {
     fn status(&self) -> Result<i32> {
-        let name = cl::EVENT_COMMAND_EXECUTION_STATUS;
+        let name = cl::CL_EVENT_COMMAND_EXECUTION_STATUS;
         // SAFETY: the event is live.
         let status: i32 = unsafe { query!(scalar, clGetEventInfo(self.0.raw(), name)) }?;
         check("an earlier command", status.min(0)).map(|()| status)
     }
     fn nanoseconds(&self) -> Result<u64> {
         // SAFETY: the event is live.
-        unsafe { query!(scalar, clGetEventProfilingInfo(self.0.raw(), cl::PROFILING_COMMAND_END)) }
+        unsafe {
+            query!(scalar, clGetEventProfilingInfo(self.0.raw(), cl::CL_PROFILING_COMMAND_END))
+        }
     }
 }
 
@@ -263,7 +265,7 @@ impl EventApi for Marker {
     fn is_complete(&self) -> Result<bool> {
         // Only a wait makes the commands' writes visible; a status does not.
         match self.status()? {
-            cl::COMPLETE => self.synchronize().map(|()| true),
+            cl::CL_COMPLETE => self.synchronize().map(|()| true),
             _ => Ok(false),
         }
     }

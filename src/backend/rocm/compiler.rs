@@ -1,10 +1,9 @@
 //! Compiles HIP source with hiprtc, which is only loaded once a module needs it.
 
-use std::sync::OnceLock;
-
 use super::device::Version;
 use super::error;
 use crate::backend::cuda_family::{Compilation, Interface, Library, options_for, sys};
+use crate::base::Once;
 use crate::base::Result;
 use crate::device::Program;
 
@@ -28,7 +27,7 @@ fn load(Version { major, minor }: Version) -> Result<sys::Compiler> {
 }
 
 pub(super) fn compile(program: &Program, target: &str, version: Version) -> Result<Vec<u8>> {
-    static HIPRTC: OnceLock<Result<sys::Compiler>> = OnceLock::new();
+    static HIPRTC: Once<Result<sys::Compiler>> = Once::new();
     let calls = HIPRTC.get_or_init(|| load(version)).as_ref().map_err(Clone::clone)?;
     Compilation::new(calls, &program.code, &[], &options_for(program, &["-O3"], target))?.code()
 }

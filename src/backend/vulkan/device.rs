@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
 
 use ash::vk;
 
@@ -12,6 +12,7 @@ use super::features::Features;
 use super::memory::{Buffer, Heap, Residence};
 use super::program::Pipelines;
 use super::stream::Timeline;
+use crate::base::Once;
 use crate::base::{Error, Result, ensure, error, fail};
 use crate::device::{
     DeviceApi, DeviceClass, DeviceInfo, KERNEL_ALIGNMENT, MemoryKind, Program, ProgramApi,
@@ -209,12 +210,12 @@ impl Context {
 pub(super) struct VulkanDevice {
     adapter: Adapter,
     /// Made at first use, since listing devices should not claim their memory.
-    pub(super) context: OnceLock<Result<&'static Context>>,
+    pub(super) context: Once<Result<&'static Context>>,
 }
 
 impl VulkanDevice {
     fn new(adapter: Adapter) -> Self {
-        Self { adapter, context: OnceLock::new() }
+        Self { adapter, context: Once::new() }
     }
 
     pub(super) fn opened(context: &'static Context) -> Self {

@@ -1,12 +1,11 @@
 //! The loader, and our instance.
 
-use std::sync::OnceLock;
-
 use ash::vk;
 use libloading::Library;
 
 use super::error::Check;
 use crate::backend::driver_file;
+use crate::base::Once;
 use crate::base::{Error, Result, error};
 
 const OVERRIDE: &str = "PACKRT_VULKAN_LIBRARY";
@@ -19,7 +18,7 @@ const LIBRARY: &str = if cfg!(windows) {
 };
 
 pub(super) fn entry() -> Result<&'static ash::Entry> {
-    static LOADED: OnceLock<Result<(ash::Entry, Library)>> = OnceLock::new();
+    static LOADED: Once<Result<(ash::Entry, Library)>> = Once::new();
     let loaded = LOADED.get_or_init(|| {
         let (library, path) =
             driver_file::open("the Vulkan loader", OVERRIDE, vec![LIBRARY.into()])?;

@@ -1,6 +1,7 @@
 //! The optional features that compute shaders use. A device gets all of those that it offers.
 
 use ash::vk;
+use spirv::Capability;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Features {
@@ -11,7 +12,7 @@ pub(super) struct Features {
 
 /// Lists each feature as `the SPIR-V capability that needs it => set.field "Vulkan's name"`.
 macro_rules! optional {
-    ($($capability:literal => $set:ident.$field:ident $name:literal,)*) => {
+    ($($capability:ident => $set:ident.$field:ident $name:literal,)*) => {
         impl Features {
             fn optional_part(&self) -> Self {
                 let mut part = Self::default();
@@ -21,10 +22,12 @@ macro_rules! optional {
 
             /// The feature that `capability` needs, if that is absent.
             pub(super) fn lack_for(&self, capability: u32) -> Option<String> {
-                match capability {
-                    $($capability => (self.$set.$field == vk::FALSE).then(|| $name.into()),)*
-                    // Matrix, Shader and the subgroup operations have no switch.
-                    0 | 1 | 61..=68 => None,
+                let subgroups = Capability::GroupNonUniform as u32..=Capability::GroupNonUniformQuad as u32;
+                match Capability::from_u32(capability) {
+                    $(Some(Capability::$capability) => (self.$set.$field == vk::FALSE).then(|| $name.into()),)*
+                    // These have no switch.
+                    Some(Capability::Matrix | Capability::Shader) => None,
+                    _ if subgroups.contains(&capability) => None,
                     _ => Some(format!("behind SPIR-V capability {capability}")),
                 }
             }
@@ -33,22 +36,22 @@ macro_rules! optional {
 }
 
 optional! {
-    9 => v1_2.shader_float16 "shaderFloat16",
-    10 => core.shader_float64 "shaderFloat64",
-    11 => core.shader_int64 "shaderInt64",
-    12 => v1_2.shader_buffer_int64_atomics "shaderBufferInt64Atomics",
-    22 => core.shader_int16 "shaderInt16",
-    39 => v1_2.shader_int8 "shaderInt8",
-    4433 => v1_1.storage_buffer16_bit_access "storageBuffer16BitAccess",
-    4434 => v1_1.uniform_and_storage_buffer16_bit_access "uniformAndStorageBuffer16BitAccess",
-    4435 => v1_1.storage_push_constant16 "storagePushConstant16",
-    4441 => v1_1.variable_pointers_storage_buffer "variablePointersStorageBuffer",
-    4442 => v1_1.variable_pointers "variablePointers",
-    4448 => v1_2.storage_buffer8_bit_access "storageBuffer8BitAccess",
-    4449 => v1_2.uniform_and_storage_buffer8_bit_access "uniformAndStorageBuffer8BitAccess",
-    4450 => v1_2.storage_push_constant8 "storagePushConstant8",
-    5345 => v1_2.vulkan_memory_model "vulkanMemoryModel",
-    5346 => v1_2.vulkan_memory_model_device_scope "vulkanMemoryModelDeviceScope",
+    Float16 => v1_2.shader_float16 "shaderFloat16",
+    Float64 => core.shader_float64 "shaderFloat64",
+    Int64 => core.shader_int64 "shaderInt64",
+    Int64Atomics => v1_2.shader_buffer_int64_atomics "shaderBufferInt64Atomics",
+    Int16 => core.shader_int16 "shaderInt16",
+    Int8 => v1_2.shader_int8 "shaderInt8",
+    StorageBuffer16BitAccess => v1_1.storage_buffer16_bit_access "storageBuffer16BitAccess",
+    UniformAndStorageBuffer16BitAccess => v1_1.uniform_and_storage_buffer16_bit_access "uniformAndStorageBuffer16BitAccess",
+    StoragePushConstant16 => v1_1.storage_push_constant16 "storagePushConstant16",
+    VariablePointersStorageBuffer => v1_1.variable_pointers_storage_buffer "variablePointersStorageBuffer",
+    VariablePointers => v1_1.variable_pointers "variablePointers",
+    StorageBuffer8BitAccess => v1_2.storage_buffer8_bit_access "storageBuffer8BitAccess",
+    UniformAndStorageBuffer8BitAccess => v1_2.uniform_and_storage_buffer8_bit_access "uniformAndStorageBuffer8BitAccess",
+    StoragePushConstant8 => v1_2.storage_push_constant8 "storagePushConstant8",
+    VulkanMemoryModel => v1_2.vulkan_memory_model "vulkanMemoryModel",
+    VulkanMemoryModelDeviceScope => v1_2.vulkan_memory_model_device_scope "vulkanMemoryModelDeviceScope",
 }
 
 impl Features {

@@ -10,7 +10,7 @@
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use ash::vk::{self, Handle};
 
@@ -18,6 +18,7 @@ use super::device::{Adapter, Context, VulkanDevice};
 use super::driver;
 use super::memory::Buffer;
 use super::stream::{Timeline, own};
+use crate::base::SlowLock;
 use crate::base::{Context as _, DataType, Device, DeviceKind, Result, ensure, locked};
 use crate::device::stream::Stream;
 use crate::device::{self, DeviceState};
@@ -96,14 +97,14 @@ fn backend(device: Device) -> Result<&'static VulkanDevice> {
 /// # Errors
 /// If a handle is null, the device is older than Vulkan 1.2, or the queue cannot compute.
 pub unsafe fn adopt_device(handles: Handles) -> Result<Device> {
-    static ADOPTING: Mutex<()> = Mutex::new(());
+    static ADOPTING: SlowLock = SlowLock::new();
     let Handles { instance, physical_device, device, queue, queue_family } = handles;
     ensure!(
         [instance, physical_device, device, queue].iter().all(|handle| !handle.is_null()),
         VALUE,
         "adopt_device: expected no null handle, got {handles:?}"
     );
-    let _turn = locked(&ADOPTING);
+    let _alone = ADOPTING.lock();
     let is_same = |known: &Device| {
         let context = backend(*known).ok().and_then(|known| known.context.get());
         matches!(context, Some(Ok(context)) if Handles::of(context) == handles)

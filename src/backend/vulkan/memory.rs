@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr::NonNull;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
 
 use ash::vk;
 use gpu_allocator::vulkan::{
@@ -13,6 +13,7 @@ use gpu_allocator::{AllocationSizes, MemoryLocation};
 
 use super::device::{Adapter, Context};
 use super::error::Check;
+use crate::base::Once;
 use crate::base::{Result, ensure, error, locked};
 use crate::device::{ALLOCATION_ALIGNMENT, Address};
 
@@ -26,7 +27,7 @@ pub(super) struct Heap {
     allocator: Mutex<Allocator>,
     /// By host address.
     pinned: Mutex<BTreeMap<usize, Buffer>>,
-    placeholder: OnceLock<Buffer>,
+    placeholder: Once<Buffer>,
     force_staging: bool,
 }
 
@@ -45,7 +46,7 @@ impl Heap {
         Ok(Self {
             allocator: allocator.check("creating an allocator")?.into(),
             pinned: Mutex::default(),
-            placeholder: OnceLock::new(),
+            placeholder: Once::new(),
             force_staging: std::env::var_os(FORCE_STAGING).is_some_and(|value| value == "1"),
         })
     }

@@ -1,27 +1,28 @@
 //! Reads what a shader demands, since a driver may crash on one that asks for too much.
 
+use spirv::{ExecutionMode, ExecutionModel, MAGIC_NUMBER, Op, StorageClass};
+
 use super::features::Features;
 use crate::base::{FastMap, Result, ensure, error, fail};
 use crate::device::DeviceInfo;
 
-const MAGIC: u32 = 0x0723_0203;
 const HEADER_WORDS: usize = 5;
 /// The newest version that Vulkan 1.2 takes.
 const VERSION_1_5: u32 = 0x0001_0500;
 
-const OP_ENTRY_POINT: u32 = 15;
-const OP_EXECUTION_MODE: u32 = 16;
-const OP_CAPABILITY: u32 = 17;
-const OP_TYPE_INT: u32 = 21;
-const OP_TYPE_FLOAT: u32 = 22;
-const OP_TYPE_VECTOR: u32 = 23;
-const OP_TYPE_ARRAY: u32 = 28;
-const OP_TYPE_POINTER: u32 = 32;
-const OP_CONSTANT: u32 = 43;
-const OP_VARIABLE: u32 = 59;
-const MODEL_COMPUTE: u32 = 5;
-const MODE_LOCAL_SIZE: u32 = 17;
-const STORAGE_WORKGROUP: u32 = 4;
+const OP_ENTRY_POINT: u32 = Op::EntryPoint as u32;
+const OP_EXECUTION_MODE: u32 = Op::ExecutionMode as u32;
+const OP_CAPABILITY: u32 = Op::Capability as u32;
+const OP_TYPE_INT: u32 = Op::TypeInt as u32;
+const OP_TYPE_FLOAT: u32 = Op::TypeFloat as u32;
+const OP_TYPE_VECTOR: u32 = Op::TypeVector as u32;
+const OP_TYPE_ARRAY: u32 = Op::TypeArray as u32;
+const OP_TYPE_POINTER: u32 = Op::TypePointer as u32;
+const OP_CONSTANT: u32 = Op::Constant as u32;
+const OP_VARIABLE: u32 = Op::Variable as u32;
+const MODEL_COMPUTE: u32 = ExecutionModel::GLCompute as u32;
+const MODE_LOCAL_SIZE: u32 = ExecutionMode::LocalSize as u32;
+const STORAGE_WORKGROUP: u32 = StorageClass::Workgroup as u32;
 
 #[derive(Default)]
 pub(super) struct Shader {
@@ -37,7 +38,7 @@ impl Shader {
     pub(super) fn parse(code: &[u8]) -> Result<Self> {
         let words: Vec<u32> = bytemuck::pod_collect_to_vec(code);
         ensure!(
-            code.len().is_multiple_of(4) && words.len() > HEADER_WORDS && words[0] == MAGIC,
+            code.len().is_multiple_of(4) && words.len() > HEADER_WORDS && words[0] == MAGIC_NUMBER,
             VALUE,
             "expected SPIR-V, got {} bytes of something else",
             code.len()
@@ -133,7 +134,7 @@ mod tests {
             (OP_TYPE_POINTER, &[5, STORAGE_WORKGROUP, 4]),
             (OP_VARIABLE, &[5, 6, STORAGE_WORKGROUP]),
         ];
-        let mut words = vec![MAGIC, VERSION_1_5, 0, 10, 0];
+        let mut words = vec![MAGIC_NUMBER, VERSION_1_5, 0, 10, 0];
         for (opcode, operands) in instructions {
             words.push((operands.len() as u32 + 1) << 16 | opcode);
             words.extend(operands);

@@ -1,37 +1,30 @@
 //! The store on a Redis or Valkey server.
-//!
-//! It needs six commands and one deadline over all of an exchange, where client libraries time each
-//! read, so it speaks the protocol itself.
 
 use std::fmt;
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
 use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
+use redis::{
+    Client, Commands, Connection, ConnectionInfo, IntoConnectionInfo, RedisConnectionInfo,
+    RedisResult,
+};
+
 use super::{Key, Store};
-use crate::base::{Context, Result, ensure, error, fail, locked};
+use crate::base::{Result, ensure, error, locked};
 
 const PREFIX: &str = "packrt:program:";
-const DEFAULT_PORT: u16 = 6379;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a server that failed is left alone, so that a model's many programs share one wait.
 const PAUSE: Duration = Duration::from_secs(30);
 /// Entries of old models and drivers go by themselves after 30 days without use.
-const LIFETIME_SECONDS: &[u8] = b"2592000";
+const LIFETIME_SECONDS: u32 = 30 * 24 * 3600;
 const SCAN_LIMIT: Duration = Duration::from_secs(60);
-const LINE_BYTES: u64 = 4096;
-/// The deepest reply, which is `SCAN`'s.
-const NESTING: usize = 2;
 
 /// A store on a Redis 6.2 or later, or Valkey, server that several machines share.
 ///
 /// The connection is not encrypted, and entries are code: use a network and a server that you trust.
 pub struct Redis {
-    /// Host and port.
-    address: String,
-    /// The commands that open each connection.
-    greeting: Vec<Vec<u8>>,
+    server: ConnectionInfo,
     timeout: Duration,
     failed_at: Mutex<Option<Instant>>,
 }
@@ -44,30 +37,18 @@ impl Redis {
     pub fn new(url: &str) -> Result<Self> {
         // The URL is not quoted, since it may hold a password.
         let invalid = || error!(VALUE, "expected redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE]");
-        let rest =
-            url.strip_prefix("redis://").or(url.strip_prefix("valkey://")).ok_or_else(invalid)?;
-        let (login, rest) =
-            rest.rsplit_once('@').map_or((None, rest), |(login, rest)| (Some(login), rest));
-        let (place, database) = rest.split_once('/').unwrap_or((rest, ""));
-        let (host, port) = match place.rsplit_once(':').filter(|_| !place.ends_with(']')) {
-            Some((host, port)) => (host, port.parse().map_err(|_| invalid())?),
-            None => (place, DEFAULT_PORT),
-        };
-        if host.is_empty() || !database.bytes().all(|digit| digit.is_ascii_digit()) {
+        let (scheme, rest) = url.split_once("://").ok_or_else(invalid)?;
+        let (login, place) = rest.split_at(rest.rfind('@').unwrap_or(0));
+        let is_escape =
+            |part: &str| part.get(..2).is_some_and(|code| u8::from_str_radix(code, 16).is_ok());
+        if !matches!(scheme, "redis" | "valkey") || !login.split('%').skip(1).all(is_escape) {
             return Err(invalid());
         }
-        let mut greeting = Vec::new();
-        if let Some(login) = login {
-            let (user, password) = login.split_once(':').ok_or_else(invalid)?;
-            let user =
-                unescape(if user.is_empty() { "default" } else { user }).ok_or_else(invalid)?;
-            greeting.push(encode(&[b"AUTH", &user, &unescape(password).ok_or_else(invalid)?]));
-        }
-        if !database.is_empty() {
-            greeting.push(encode(&[b"SELECT", database.as_bytes()]));
-        }
-        let address = format!("{host}:{port}");
-        Ok(Self { address, greeting, timeout: DEFAULT_TIMEOUT, failed_at: Mutex::default() })
+        // Generated passwords hold these, and people paste them as they are.
+        let login = login.replace('/', "%2F").replace('?', "%3F").replace('#', "%23");
+        let server =
+            format!("redis://{login}{place}").into_connection_info().map_err(|_| invalid())?;
+        Ok(Self { server, timeout: DEFAULT_TIMEOUT, failed_at: Mutex::default() })
     }
 
     /// Sets how long one operation may take, from finding the host to the last byte; by default 1 s.
@@ -78,190 +59,96 @@ impl Redis {
         Self { timeout, ..self }
     }
 
-    #[cfg(fuzzing)]
-    pub(crate) fn read_only(mut reply: &[u8]) -> Result<()> {
-        read_reply(&mut reply, NESTING).map(drop)
-    }
-
-    fn command(&self, words: &[&[u8]]) -> Result<Reply> {
+    /// Runs `commands` on a new connection.
+    fn exchange<T: Send + 'static>(
+        &self,
+        commands: impl FnOnce(&mut Connection) -> RedisResult<T> + Send + 'static,
+    ) -> Result<T> {
         let paused = locked(&self.failed_at).is_some_and(|failure| failure.elapsed() < PAUSE);
         ensure!(!paused, IO, "{self}: left alone for {PAUSE:?} after a failure");
-        let commands = [&self.greeting[..], &[encode(words)]].concat();
-        let (address, timeout, (sender, receiver)) =
-            (self.address.clone(), self.timeout, mpsc::channel());
-        // Looking up a host has no time limit, so the caller waits for a thread instead.
-        std::thread::Builder::new()
-            .name("packrt-redis".into())
-            .spawn(move || sender.send(exchange(&address, &commands, timeout)).is_ok())?;
-        let outcome = receiver.recv_timeout(timeout);
-        let outcome = outcome.unwrap_or_else(|_| Err(error!(IO, "no answer within {timeout:?}")));
-        match outcome
-            .inspect_err(|_| *locked(&self.failed_at) = Some(Instant::now()))
-            .context(|| self)?
-        {
-            Reply::Refusal(reason) => fail!(IO, "{self}: {reason}"),
-            reply => Ok(reply),
-        }
-    }
-}
-
-/// Undoes a URL's `%XX` escapes.
-fn unescape(text: &str) -> Option<Vec<u8>> {
-    let mut parts = text.split('%');
-    let mut bytes = parts.next()?.as_bytes().to_vec();
-    for part in parts {
-        let (code, rest) = part.split_at_checked(2)?;
-        bytes.push(u8::from_str_radix(code, 16).ok()?);
-        bytes.extend_from_slice(rest.as_bytes());
-    }
-    Some(bytes)
-}
-
-fn encode(words: &[&[u8]]) -> Vec<u8> {
-    let mut bytes = format!("*{}\r\n", words.len()).into_bytes();
-    for word in words {
-        for part in [format!("${}\r\n", word.len()).as_bytes(), word, b"\r\n"] {
-            bytes.extend_from_slice(part);
-        }
-    }
-    bytes
-}
-
-enum Reply {
-    /// A status, a number or null.
-    Other,
-    Refusal(String),
-    Bytes(Vec<u8>),
-    List(Vec<Reply>),
-}
-
-/// Gives the last command's reply, or the first refusal.
-fn exchange(address: &str, commands: &[Vec<u8>], timeout: Duration) -> Result<Reply> {
-    let mut connection = BufReader::new(Connection::open(address, timeout)?);
-    let mut reply = Reply::Other;
-    for command in commands {
-        connection.get_mut().write_all(command)?;
-        reply = read_reply(&mut connection, NESTING)?;
-        if matches!(reply, Reply::Refusal(_)) {
-            break;
-        }
-    }
-    Ok(reply)
-}
-
-/// Allocates only for bytes that have arrived, whatever lengths are claimed.
-fn read_reply(source: &mut impl BufRead, depth: usize) -> Result<Reply> {
-    let mut line = String::new();
-    source.take(LINE_BYTES).read_line(&mut line)?;
-    let invalid = || error!(IO, "expected a Redis reply, got {line:.40?}");
-    let parts = line.strip_suffix("\r\n").and_then(|line| line.split_at_checked(1));
-    let (sort, rest) = parts.ok_or_else(invalid)?;
-    Ok(match (sort, rest.parse::<u32>()) {
-        ("+" | ":", _) => Reply::Other,
-        ("$" | "*", _) if rest == "-1" => Reply::Other,
-        ("-", _) => Reply::Refusal(rest.into()),
-        ("$", Ok(len)) => {
-            let mut bytes = Vec::new();
-            source.take(len.into()).read_to_end(&mut bytes)?;
-            source.read_exact(&mut [0; 2])?;
-            Reply::Bytes(bytes)
-        }
-        ("*", Ok(len)) if depth > 0 => {
-            Reply::List((0..len).map(|_| read_reply(source, depth - 1)).collect::<Result<_>>()?)
-        }
-        _ => return Err(invalid()),
-    })
-}
-
-/// A socket whose reads and writes share one time limit.
-struct Connection {
-    socket: TcpStream,
-    start: Instant,
-    timeout: Duration,
-}
-
-fn time_left(start: Instant, timeout: Duration) -> io::Result<Duration> {
-    let left = timeout.checked_sub(start.elapsed()).filter(|left| !left.is_zero());
-    left.ok_or_else(|| io::ErrorKind::TimedOut.into())
-}
-
-impl Connection {
-    fn open(address: &str, timeout: Duration) -> io::Result<Self> {
-        let (start, mut outcome) = (Instant::now(), Err(io::ErrorKind::NotFound.into()));
-        for address in address.to_socket_addrs()? {
-            outcome = TcpStream::connect_timeout(&address, time_left(start, timeout)?);
-            if outcome.is_ok() {
-                break;
+        let (server, timeout, (sender, receiver)) =
+            (self.server.clone(), self.timeout, mpsc::channel());
+        // The client only times each read, and not the look-up of a host, so the caller waits for a thread.
+        std::thread::Builder::new().name("packrt-redis".into()).spawn(move || {
+            sender.send(connect(server, timeout).and_then(|mut open| commands(&mut open))).is_ok()
+        })?;
+        let cause = match receiver.recv_timeout(timeout) {
+            Ok(Ok(reply)) => return Ok(reply),
+            // The server works, and has said no.
+            Ok(Err(refusal)) if refusal.code().is_some() => {
+                return Err(error!(IO, "{self}: {refusal}"));
             }
-        }
-        let socket = outcome?;
-        socket.set_nodelay(true)?;
-        Ok(Self { socket, start, timeout })
+            Ok(Err(failure)) => failure.to_string(),
+            Err(_) => format!("no answer within {timeout:?}"),
+        };
+        *locked(&self.failed_at) = Some(Instant::now());
+        Err(error!(IO, "{self}: {cause:.200}"))
     }
 }
 
-impl Read for Connection {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.socket.set_read_timeout(Some(time_left(self.start, self.timeout)?))?;
-        self.socket.read(buffer)
+/// Logs in only once reads are timed, and so that a refusal comes in the server's words.
+fn connect(server: ConnectionInfo, timeout: Duration) -> RedisResult<Connection> {
+    let login = server.redis_settings().clone();
+    let anonymous =
+        server.set_redis_settings(RedisConnectionInfo::default().set_skip_set_lib_name());
+    let mut connection = Client::open(anonymous)?.get_connection_with_timeout(timeout)?;
+    connection.set_read_timeout(Some(timeout))?;
+    connection.set_write_timeout(Some(timeout))?;
+    if login.username().or(login.password()).is_some() {
+        let words = (login.username().unwrap_or("default"), login.password().unwrap_or_default());
+        redis::cmd("AUTH").arg(words).exec(&mut connection)?;
     }
+    if login.db() != 0 {
+        redis::cmd("SELECT").arg(login.db()).exec(&mut connection)?;
+    }
+    Ok(connection)
 }
 
-impl Write for Connection {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.socket.set_write_timeout(Some(time_left(self.start, self.timeout)?))?;
-        self.socket.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-fn name(key: Key) -> Vec<u8> {
-    format!("{PREFIX}{key}").into_bytes()
+fn name(key: Key) -> String {
+    format!("{PREFIX}{key}")
 }
 
 impl Store for Redis {
     fn get(&self, key: Key) -> Result<Option<Vec<u8>>> {
-        Ok(match self.command(&[b"GETEX", &name(key), b"EX", LIFETIME_SECONDS])? {
-            Reply::Bytes(bytes) => Some(bytes),
-            _ => None,
+        self.exchange(move |server| {
+            let bytes: Option<Vec<u8>> = server.get(name(key))?;
+            if bytes.is_some() {
+                // A user who may only read is refused this, and still gets the entry.
+                let _ = server.expire::<_, ()>(name(key), LIFETIME_SECONDS.into());
+            }
+            Ok(bytes)
         })
     }
 
     fn put(&self, key: Key, bytes: &[u8]) -> Result<()> {
-        self.command(&[b"SET", &name(key), bytes, b"EX", LIFETIME_SECONDS]).map(drop)
+        let mut set = redis::cmd("SET");
+        set.arg(name(key)).arg(bytes).arg("EX").arg(LIFETIME_SECONDS);
+        self.exchange(move |server| set.exec(server))
     }
 
     fn remove(&self, key: Key) -> Result<()> {
-        self.command(&[b"DEL", &name(key)]).map(drop)
+        self.exchange(move |server| server.del(name(key)))
     }
 
     fn keys(&self) -> Result<Vec<Key>> {
-        let (mut keys, mut cursor, pattern) = (Vec::new(), b"0".to_vec(), format!("{PREFIX}*"));
-        let start = Instant::now();
+        let (mut keys, mut cursor, start) = (Vec::new(), 0u64, Instant::now());
         loop {
             ensure!(start.elapsed() < SCAN_LIMIT, IO, "{self}: no end of keys in {SCAN_LIMIT:?}");
-            let page =
-                self.command(&[b"SCAN", &cursor, b"MATCH", pattern.as_bytes(), b"COUNT", b"1000"])?;
-            let page = if let Reply::List(page) = page { page } else { Vec::new() };
-            let [Reply::Bytes(next), Reply::List(names)] = &page[..] else {
-                fail!(IO, "{self}: expected a cursor and a list of keys");
+            let mut scan = redis::cmd("SCAN");
+            scan.arg(cursor).arg("MATCH").arg(format!("{PREFIX}*")).arg("COUNT").arg(1000);
+            let (next, names): (u64, Vec<Vec<u8>>) =
+                self.exchange(move |server| scan.query(server))?;
+            let key = |name: &Vec<u8>| {
+                str::from_utf8(name).ok()?.strip_prefix(PREFIX)?.parse::<Key>().ok()
             };
-            keys.extend(names.iter().filter_map(|name| match name {
-                Reply::Bytes(name) => {
-                    str::from_utf8(name).ok()?.strip_prefix(PREFIX)?.parse::<Key>().ok()
-                }
-                _ => None,
-            }));
-            if next == b"0" {
+            keys.extend(names.iter().filter_map(key));
+            if next == 0 {
                 // A scan may return a key twice.
                 keys.sort();
                 keys.dedup();
                 return Ok(keys);
             }
-            cursor.clone_from(next);
+            cursor = next;
         }
     }
 }
@@ -269,12 +156,12 @@ impl Store for Redis {
 /// Shows no password.
 impl fmt::Display for Redis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "redis://{}", self.address)
+        write!(f, "redis://{}", self.server.addr())
     }
 }
 
 impl fmt::Debug for Redis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Redis({})", self.address)
+        write!(f, "Redis({})", self.server.addr())
     }
 }

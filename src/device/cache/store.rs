@@ -4,8 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Entry, Folder, Key};
-use crate::base::{Lock, Result, catch_panic, ensure};
+use crate::base::{Result, catch_panic, ensure, warn_user};
 use crate::device::{DeviceState, Program, ProgramApi};
+use crate::process::device::PROGRAM_STORES;
 
 /// Keeps bytes by key. The runtime checks what comes back, so a store may lose or damage entries.
 ///
@@ -25,15 +26,13 @@ pub trait Store: fmt::Display + Send + Sync {
     fn keys(&self) -> Result<Vec<Key>>;
 }
 
-static STORES: Lock<Option<Vec<Arc<dyn Store>>>> = Lock::new(None);
-
 /// The stores in the order in which they are searched: by default, those of the environment.
 pub fn stores() -> Vec<Arc<dyn Store>> {
-    if let Some(stores) = STORES.lock().clone() {
+    if let Some(stores) = PROGRAM_STORES.lock().clone() {
         return stores;
     }
     let defaults = from_environment();
-    STORES.lock().get_or_insert(defaults).clone()
+    PROGRAM_STORES.lock().get_or_insert(defaults).clone()
 }
 
 /// Replaces the stores. With none, every process compiles for itself.
@@ -41,14 +40,17 @@ pub fn stores() -> Vec<Arc<dyn Store>> {
 /// # Safety
 /// Entries are code that drivers run, so whoever can write to the stores is trusted.
 pub unsafe fn set_stores(stores: Vec<Arc<dyn Store>>) {
-    let previous = STORES.lock().replace(stores);
+    let previous = PROGRAM_STORES.lock().replace(stores);
     drop(previous);
 }
 
 fn from_environment() -> Vec<Arc<dyn Store>> {
     let mut stores = Vec::from_iter(Folder::from_environment().map(|folder| Arc::new(folder) as _));
     if let Some(url) = std::env::var("PACKRT_CACHE_REDIS").ok().filter(|url| !url.is_empty()) {
-        stores.extend(tolerate(&"PACKRT_CACHE_REDIS", || server(&url)));
+        let ignored = |error: &crate::Error| {
+            warn_user(format_args!("PACKRT_CACHE_REDIS is ignored: {}", error.message()))
+        };
+        stores.extend(server(&url).inspect_err(ignored));
     }
     stores
 }
@@ -60,7 +62,10 @@ fn server(url: &str) -> Result<Arc<dyn Store>> {
 
 #[cfg(not(feature = "redis"))]
 fn server(_: &str) -> Result<Arc<dyn Store>> {
-    crate::base::fail!(UNSUPPORTED, "this build lacks the feature `redis`")
+    crate::base::fail!(
+        UNSUPPORTED,
+        "this build has no Redis client; build packrt with its cargo feature `redis`"
+    )
 }
 
 fn tolerate<T>(source: &dyn fmt::Display, step: impl FnOnce() -> Result<T>) -> Option<T> {

@@ -3,9 +3,13 @@
 //! Idle blocks sit in shards, and each thread has a shard of its own to try first. A shard holds
 //! credit from the pool's limit in advance, so the common path writes to nothing shared.
 
+mod lending;
 mod shard;
 mod size_class;
 mod stack;
+
+// `stack` takes its atomics from here, so that the model checker can supply others.
+use std::sync::atomic as sync;
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
@@ -13,7 +17,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use shard::{Idle, SHARDS, Shard, own_shard};
 use size_class::STEPS_PER_DOUBLING;
-pub(super) use stack::Stack;
+pub(crate) use stack::Stack;
 
 use super::memory::MemoryStats;
 use super::stream::Stream;
@@ -258,12 +262,6 @@ impl Arena {
         shard.put(idle, self.pool.allocations.load(Relaxed));
     }
 
-    /// Only the host's pool has any.
-    fn stacks(self) -> &'static [Stack] {
-        let is_host = self.device_state.device.is_host() && self.pool.kind == MemoryKind::Device;
-        if is_host { Stack::all() } else { &[] }
-    }
-
     pub(super) fn stats(self) -> MemoryStats {
         let Self { device_state, pool } = self;
         // Blocks move between shards during the count, but the credit bounds their sum throughout.
@@ -271,7 +269,7 @@ impl Arena {
             .shards
             .iter()
             .map(|shard| shard.lock().idle_bytes)
-            .chain(self.stacks().iter().map(Stack::idle_bytes))
+            .chain([self.idle_bytes_on_stacks()])
             .sum::<usize>()
             .min(pool.credit.load(Relaxed));
         MemoryStats {
@@ -292,7 +290,7 @@ impl Arena {
     /// Takes back unused credit, then releases the longest-idle blocks until `target` bytes remain.
     pub(super) fn shrink_to(self, target: usize) {
         let pool = self.pool;
-        self.stacks().iter().for_each(|stack| stack.recall(self));
+        self.recall_stacks();
         let settle = |shard: &mut Shard| {
             pool.credit.fetch_sub(shard.credit - shard.idle_bytes, Relaxed);
             shard.credit = shard.idle_bytes;

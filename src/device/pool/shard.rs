@@ -1,10 +1,9 @@
 //! Idle blocks by size class. Each thread has a shard that it tries first.
 
-use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::RawBlock;
+use crate::base::thread_slot;
 use crate::device::queue::{Clock, Fence};
 
 pub(super) const SHARDS: usize = 16;
@@ -98,12 +97,5 @@ impl Shard {
 
 #[inline(always)]
 pub(super) fn own_shard() -> usize {
-    thread_local!(static SHARD: Cell<usize> = const { Cell::new(usize::MAX) });
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    SHARD.with(|shard| {
-        if shard.get() == usize::MAX {
-            shard.set(THREADS.fetch_add(1, Relaxed) % SHARDS);
-        }
-        shard.get() % SHARDS
-    })
+    thread_slot().unwrap_or(0) % SHARDS
 }

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use super::{Graph, GraphModel, executor};
+use super::{Graph, GraphModel, session};
 use crate::base::{DataType, Device, Reader, Result, ensure, error};
 use crate::function::{CallArgs, Function};
-use crate::module::{Module, ModuleImpl};
+use crate::module::{Executor, Module, ModuleKind};
 use crate::object::Value;
 use crate::weights::{Weights, record};
 
 #[derive(Clone)]
-pub(crate) struct Factory {
+struct Factory {
     json: Value,
     graph: Arc<Graph>,
     weights: Weights,
@@ -27,7 +27,7 @@ pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
     );
     let weight = |name| {
         let tensor = record::read_with(reader, DataType::out_of_classic)?;
-        tensor.storage().access.make_always_native()?;
+        tensor.give_up_slices()?;
         Ok((name, tensor))
     };
     let weights = Weights::unique(names.into_iter().map(weight).collect::<Result<_>>()?)?;
@@ -42,17 +42,17 @@ pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
 
 impl Factory {
     /// `this` is the factory's own module, whose first import has the kernels.
-    pub(crate) fn instantiate(&self, this: &Module, devices: &[Device]) -> Result<GraphModel> {
+    fn instantiate(&self, this: &Module, devices: &[Device]) -> Result<GraphModel> {
         let library = this
             .imports()
             .into_iter()
             .next()
             .ok_or_else(|| error!(VALUE, "the graph's factory imports no library"))?;
-        GraphModel::link(self.graph.clone(), &library, devices)?.with_weights(&self.weights)
+        GraphModel::link(self.graph.clone(), &library, devices)?.bind(&self.weights)
     }
 }
 
-impl ModuleImpl for Factory {
+impl ModuleKind for Factory {
     fn kind(&self) -> &str {
         "GraphExecutorFactory"
     }
@@ -66,7 +66,7 @@ impl ModuleImpl for Factory {
                     let args = CallArgs { name: &factory.name, values };
                     let devices =
                         (0..args.len()).map(|at| args.get(at)).collect::<Result<Vec<_>>>()?;
-                    executor::create(factory.instantiate(&this, &devices)?).map(Value::from)
+                    session::create(factory.instantiate(&this, &devices)?).map(Value::from)
                 })
             }
             "get_graph_json" => {
@@ -96,6 +96,10 @@ impl ModuleImpl for Factory {
         [&self.name, "get_graph_json", "get_graph_params", "remove_params"]
             .map(str::to_owned)
             .into()
+    }
+
+    fn executor(&self, this: &Module, device: Device) -> Result<Option<Box<dyn Executor>>> {
+        Ok(Some(Box::new(self.instantiate(this, &[device])?)))
     }
 
     fn callees(&self) -> Vec<String> {

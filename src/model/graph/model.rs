@@ -9,9 +9,8 @@ use super::plan::Plan;
 use crate::base::{Context, Device, Result, error};
 use crate::device::pool::Purpose;
 use crate::function::Function;
-use crate::function::adapt;
-use crate::model::{Port, Signature};
-use crate::module::Module;
+use crate::function::adapt::{self, Recipient};
+use crate::module::{Executor, Module, Port, Signature};
 use crate::object::{Value, ValueRef};
 use crate::tensor::{Tensor, TensorRef};
 use crate::weights::Weights;
@@ -22,7 +21,7 @@ pub(crate) struct GraphModel {
     pub(super) plan: Arc<Plan>,
     /// For each of the graph's inputs.
     pub(super) weights: Vec<Option<Tensor>>,
-    pub(crate) unused: Vec<String>,
+    unused: Vec<String>,
 }
 
 impl GraphModel {
@@ -82,7 +81,7 @@ impl GraphModel {
         Ok(Self { plan, weights, unused: Vec::new() })
     }
 
-    pub(crate) fn with_weights(&self, weights: &Weights) -> Result<Self> {
+    pub(super) fn bind(&self, weights: &Weights) -> Result<Self> {
         let (inputs, positions) = (&self.plan.graph.inputs, self.plan.graph.positions());
         let mut bound = Self { unused: Vec::new(), ..self.clone() };
         for (name, tensor) in weights.iter() {
@@ -108,10 +107,16 @@ impl GraphModel {
             .map(|(input, _)| input)
     }
 
-    pub(crate) fn signature(&self) -> Signature {
+    fn signature(&self) -> Signature {
+        let own = self.device();
         let port = |(name, entry): &(String, usize)| {
-            let entry = &self.plan.graph.entries[*entry];
-            Port { name: name.clone(), shape: Some(entry.shape.clone()), dtype: Some(entry.dtype) }
+            let (device, entry) = (self.plan.devices[*entry], &self.plan.graph.entries[*entry]);
+            Port {
+                name: name.clone(),
+                shape: Some(entry.shape.clone()),
+                dtype: Some(entry.dtype),
+                device: Some(device).filter(|device| *device != own),
+            }
         };
         Signature {
             inputs: self.free_inputs().map(port).collect(),
@@ -119,7 +124,7 @@ impl GraphModel {
         }
     }
 
-    pub(crate) fn function(&self) -> Function {
+    fn function(&self) -> Function {
         let (model, arity) = (self.clone(), self.free_inputs().count());
         Function::packed(move |args| {
             let (given, outputs) = (args.len(), model.plan.graph.outputs.len());
@@ -131,7 +136,9 @@ impl GraphModel {
                 ));
             }
             let (inputs, targets) = args.split_at(arity);
-            adapt::call(inputs, model.plan.policy, |inputs| model.call(inputs, targets))
+            adapt::call(inputs, Recipient::Graph(model.plan.copies), |inputs| {
+                model.call(inputs, targets)
+            })
         })
     }
 
@@ -184,5 +191,31 @@ impl GraphModel {
             [only] => Ok(only.clone().into()),
             _ => Value::array(outputs.into_iter().map(|tensor| Ok(tensor.into()))),
         }
+    }
+}
+
+impl Executor for GraphModel {
+    fn device(&self) -> Device {
+        let (devices, requested) = (&self.plan.devices, self.plan.requested);
+        devices.first().copied().filter(|_| !devices.contains(&requested)).unwrap_or(requested)
+    }
+
+    fn functions(&self) -> Vec<(String, Function, Signature)> {
+        vec![("main".into(), self.function(), self.signature())]
+    }
+
+    fn with_weights(&self, weights: &Weights) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(self.bind(weights)?))
+    }
+
+    fn unused_weights(&self) -> Vec<String> {
+        self.unused.clone()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let (device, requested) = (self.device(), self.plan.requested);
+        Vec::from_iter((device != requested).then(|| {
+            format!("the graph was compiled for {device}, so it runs there and not on {requested}")
+        }))
     }
 }

@@ -1,9 +1,10 @@
 //! A graph's JSON, checked once so that running it needs no checks.
 
-use serde_json::Value as Json;
+use super::schema::{self, Columns, Node};
 
-use crate::base::file::{self, JsonExt};
-use crate::base::{Context, DataType, DeviceKind, FastMap, Result, ensure, error, fail};
+use crate::base::FastSet;
+
+use crate::base::{Context, DataType, DeviceKind, FastMap, Result, ensure, error, fail, json};
 use crate::tensor::layout;
 
 /// One tensor that flows through the graph.
@@ -38,9 +39,9 @@ pub(crate) struct Graph {
 struct Rows(Vec<usize>);
 
 impl Rows {
-    fn entry(&self, reference: &Json, nodes: usize) -> Result<(usize, usize)> {
-        let [node, output, ..] = reference.sizes("a reference to a node")?[..] else {
-            fail!(VALUE, "expected [node, output], got {reference}");
+    fn entry(&self, reference: &[usize], nodes: usize) -> Result<(usize, usize)> {
+        let [node, output, ..] = *reference else {
+            fail!(VALUE, "expected [node, output], got {reference:?}");
         };
         ensure!(node < nodes, VALUE, "expected one of the first {nodes} nodes, got {node}");
         let count = self.0[node + 1] - self.0[node];
@@ -57,9 +58,8 @@ impl Graph {
     pub(crate) fn parse(json: &[u8]) -> Result<Self> {
         // Each output has a copy of its node's name, so a small file could otherwise fill memory.
         let mut name_budget = json.len() * 16;
-        let json = file::parse_json(json)?;
-        let (nodes, entries) = (json.list_at("nodes")?, entries(json.field("attrs")?)?);
-        let rows = Rows(json.field("node_row_ptr")?.sizes("node_row_ptr")?);
+        let schema::File { nodes, arg_nodes, heads, node_row_ptr, attrs } = json::parse(json)?;
+        let (entries, rows) = (entries(attrs)?, Rows(node_row_ptr));
         let (count, total) = (nodes.len(), entries.len());
         let consistent = rows.0.len() == count + 1
             && rows.0.is_sorted()
@@ -73,9 +73,9 @@ impl Graph {
 
         let mut graph =
             Self { entries, operators: Vec::new(), inputs: Vec::new(), outputs: Vec::new() };
-        let mut unlisted = foldhash::HashSet::default();
+        let mut unlisted = FastSet::default();
         for (index, node) in nodes.iter().enumerate() {
-            match node.text_at("op")? {
+            match &*node.op {
                 "null" => _ = unlisted.insert(index),
                 "tvm_op" => {
                     graph.add_operator(node, index, &rows).context(|| format!("node {index}"))?
@@ -86,18 +86,18 @@ impl Graph {
                 ),
             }
         }
-        for node in json.field("arg_nodes")?.sizes("arg_nodes")? {
+        for node in arg_nodes {
             ensure!(
                 unlisted.remove(&node) && rows.0[node + 1] == rows.0[node] + 1,
                 VALUE,
                 "`arg_nodes` names node {node}, which is not a new input"
             );
-            graph.inputs.push((nodes[node].text_at("name")?.to_owned(), rows.0[node]));
+            graph.inputs.push((nodes[node].name.0.clone(), rows.0[node]));
         }
         ensure!(unlisted.is_empty(), VALUE, "`arg_nodes` leaves out {} inputs", unlisted.len());
-        for (position, head) in json.list_at("heads")?.iter().enumerate() {
+        for (position, head) in heads.iter().enumerate() {
             let (node, entry) = rows.entry(head, count).context(|| "`heads`")?;
-            let name = nodes[node].text_at("name")?;
+            let name = &*nodes[node].name;
             name_budget = name_budget.checked_sub(name.len()).ok_or_else(|| {
                 error!(VALUE, "the names of the outputs add up to over 16 times the graph's size")
             })?;
@@ -111,12 +111,14 @@ impl Graph {
         self.inputs.iter().enumerate().rev().map(|(at, (name, _))| (name.as_str(), at)).collect()
     }
 
-    fn add_operator(&mut self, node: &Json, index: usize, rows: &Rows) -> Result<()> {
-        let attributes =
-            node.field("attrs").or_else(|missing| node.field("attr").map_err(|_| missing))?;
-        let inputs = node.list_at("inputs")?.iter().map(|input| Ok(rows.entry(input, index)?.1));
+    fn add_operator(&mut self, node: &Node, index: usize, rows: &Rows) -> Result<()> {
+        let missing = |field| error!(VALUE, "the field `{field}` is missing");
+        let attributes = node.attrs.as_ref().ok_or_else(|| missing("attrs"))?;
+        let name = attributes.func_name.as_deref().ok_or_else(|| missing("func_name"))?;
+        let inputs = node.inputs.as_ref().ok_or_else(|| missing("inputs"))?;
+        let inputs = inputs.iter().map(|input| Ok(rows.entry(input, index)?.1));
         let mut arguments = inputs.collect::<Result<Vec<_>>>()?;
-        let (input_count, name) = (arguments.len(), attributes.text_at("func_name")?);
+        let input_count = arguments.len();
         arguments.extend(rows.0[index]..rows.0[index + 1]);
         if matches!(name, "__nop" | "__copy") {
             let sizes: Vec<_> = arguments.iter().map(|entry| self.entries[*entry].bytes).collect();
@@ -134,7 +136,7 @@ impl Graph {
             self.entries[arguments[1]].root = self.entries[arguments[0]].root;
         } else {
             let flatten =
-                attributes.get("flatten_data").is_some_and(|flag| flag != "0" && *flag != 0);
+                attributes.flatten_data.as_ref().is_some_and(|flag| flag != "0" && *flag != 0);
             self.operators.push(Operator {
                 function: (name != "__copy").then(|| name.to_owned()),
                 arguments,
@@ -145,34 +147,32 @@ impl Graph {
     }
 }
 
-fn entries(attributes: &Json) -> Result<Vec<GraphTensor>> {
-    let column = |name: &str| match attributes.list_at(name)? {
-        [_tag, items] => items.list(name),
-        _ => Err(error!(VALUE, "expected a tag and a list for `{name}`")),
-    };
-    let optional = |name| attributes.get(name).map(|_| column(name)).transpose();
-    let (dtypes, shapes, storage_ids) =
-        (column("dltype")?, column("shape")?, column("storage_id")?);
-    let devices = optional("device_index")?;
-    let lengths =
-        [dtypes.len(), shapes.len(), storage_ids.len(), devices.map_or(dtypes.len(), <[_]>::len)];
+fn entries(columns: Columns) -> Result<Vec<GraphTensor>> {
+    let (dtypes, mut shapes, storage_ids) =
+        (columns.dltype.1, columns.shape.1, columns.storage_id.1);
+    let devices = columns.device_index.map(|column| column.1);
+    let lengths = [
+        dtypes.len(),
+        shapes.len(),
+        storage_ids.len(),
+        devices.as_ref().map_or(dtypes.len(), Vec::len),
+    ];
     ensure!(
         lengths.iter().all(|len| *len == lengths[0]),
         VALUE,
         "the lists in `attrs` have the different lengths {lengths:?}"
     );
-    for scope in optional("storage_scope")?.unwrap_or_default() {
-        crate::abi::classic::expect_global_scope(Some(scope.text("storage_scope")?))?;
+    for scope in columns.storage_scope.iter().flat_map(|column| &column.1) {
+        crate::device::memory::expect_global_scope(Some(scope))?;
     }
-    let entry = |index: usize| {
-        let (shape, dtype) =
-            (shapes[index].sizes("shape")?, parse_dtype(dtypes[index].text("dltype")?)?);
-        let code = devices.map(|devices| devices[index].size("device_index")).transpose()?;
+    let mut entry = |index: usize| {
+        let (shape, dtype) = (std::mem::take(&mut shapes[index]), parse_dtype(&dtypes[index])?);
+        let code = devices.as_ref().map(|devices| devices[index]);
         ensure!(code <= Some(i32::MAX as usize), VALUE, "expected a device type, got {code:?}");
         Ok::<_, crate::Error>(GraphTensor {
             bytes: layout::byte_len(&shape, dtype)?,
             device: code.filter(|code| *code != 0).map(|code| DeviceKind::from_code(code as i32)),
-            storage_id: storage_ids[index].size("storage_id")?,
+            storage_id: storage_ids[index],
             root: index,
             shape,
             dtype,

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::parse::{Graph, GraphTensor};
+use crate::base::FastSet;
 use crate::base::{Device, DeviceKind, FastMap, Result, ensure, error};
 use crate::device::pool::Purpose;
 use crate::function::Function;
-use crate::function::adapt::Policy;
-use crate::model::{boundary, scratch};
+use crate::function::adapt::Copies;
+use crate::model::{callees, scratch};
 use crate::module::Module;
 use crate::object::Value;
 use crate::tensor::{Storage, Tensor, TensorRef};
@@ -24,7 +25,9 @@ pub(super) struct Plan {
     buffers: Vec<(usize, Device)>,
     /// Each entry's buffer. Inputs, outputs and views have none.
     buffer_of: Vec<Option<usize>>,
-    pub(super) policy: Policy,
+    pub(super) copies: Copies,
+    /// The first of the devices that the caller gave.
+    pub(super) requested: Device,
 }
 
 impl Plan {
@@ -48,9 +51,9 @@ impl Plan {
         let devices = graph.entries.iter().map(place).collect::<Result<Vec<_>>>()?;
         offered.iter().try_for_each(|device| device.info().map(drop))?;
         let names = graph.operators.iter().filter_map(|operator| operator.function.as_deref());
-        let kernels = boundary::resolve_all(names, |name| library.find(name, true))?;
+        let kernels = callees::resolve_all(names, |name| library.find(name, true))?;
 
-        let external: foldhash::HashSet<_> = graph
+        let external: FastSet<_> = graph
             .inputs
             .iter()
             .chain(&graph.outputs)
@@ -67,10 +70,15 @@ impl Plan {
             })
         };
         let buffer_of = graph.entries.iter().enumerate().map(assign).collect();
-        // Inputs may be on different devices, so each is moved by itself.
-        let policy =
-            Policy { upload_to: None, write_back: false, ..boundary::input_policy(library, first) };
-        Ok(Self { graph, kernels, devices, buffers, buffer_of, policy })
+        Ok(Self {
+            graph,
+            kernels,
+            devices,
+            buffers,
+            buffer_of,
+            copies: library.copies(),
+            requested: first,
+        })
     }
 
     pub(super) fn allocate(&self, entry: usize) -> Result<Tensor> {

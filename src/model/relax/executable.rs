@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::bytecode::{Code, Decoder};
-use super::session;
-use crate::base::{Context, DataType, Reader, Result, ensure, fail, limits};
+use super::executor::RelaxModel;
+use super::{Vm, session};
+use crate::base::{Context, DataType, Device, Reader, Result, ensure, fail, limits};
 use crate::function::Function;
-use crate::module::{Module, ModuleImpl};
+use crate::module::{Executor, Module, ModuleKind};
 use crate::object::{RawValue, Value, type_index as ty};
 use crate::weights::record;
 
@@ -39,7 +40,7 @@ pub(super) struct Program {
     pub(super) code: Code,
 }
 
-pub(crate) struct Executable {
+pub(super) struct Executable {
     pub(super) program: Arc<Program>,
     /// On the host. A VM on a device makes its own copies.
     pub(super) constants: Vec<Value>,
@@ -61,10 +62,10 @@ pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
     let declared = reader.list(52, declaration)?;
     if magic == MAGIC {
         for scope in reader.list(16, |reader| reader.i64().and_then(|_| reader.name()))? {
-            crate::abi::classic::expect_global_scope(Some(&scope))?;
+            crate::device::memory::expect_global_scope(Some(&scope))?;
         }
     }
-    let constants = reader.list(8, constant)?;
+    let constants = reader.list(8, |reader| constant(reader, magic))?;
     let (offsets, words) = (reader.words()?, reader.words()?);
 
     let null_value = declared.iter().position(|(function, _)| {
@@ -124,11 +125,16 @@ fn declaration(reader: &mut Reader<'_>) -> Result<(Declaration, Range<i64>)> {
     ))
 }
 
-fn constant(reader: &mut Reader<'_>) -> Result<Value> {
+fn constant(reader: &mut Reader<'_>, magic: u64) -> Result<Value> {
     Ok(match (reader.offset(), reader.i32()?) {
         (_, ty::TENSOR) => {
-            let tensor = record::read(reader)?;
-            tensor.storage().access.make_always_native()?;
+            // By the time of this magic number, `uint1` no longer meant bool.
+            let tensor = if magic == MAGIC {
+                record::read_with(reader, |dtype| dtype)
+            } else {
+                record::read(reader)
+            }?;
+            tensor.give_up_slices()?;
             tensor.into()
         }
         (_, ty::STRING) => Value::from_text_bytes(&reader.bytes()?),
@@ -155,7 +161,7 @@ impl Executable {
     }
 }
 
-impl ModuleImpl for Executable {
+impl ModuleKind for Executable {
     fn kind(&self) -> &str {
         "relax.VMExecutable"
     }
@@ -181,7 +187,7 @@ impl ModuleImpl for Executable {
         self.names(true)
     }
 
-    fn is_model(&self) -> bool {
-        true
+    fn executor(&self, this: &Module, device: Device) -> Result<Option<Box<dyn Executor>>> {
+        Ok(Some(Box::new(RelaxModel::new(Vm::link(this, &[device])?))))
     }
 }

@@ -3,10 +3,10 @@
 use std::sync::{Arc, Mutex};
 
 use super::Vm;
+use super::executor::RelaxModel;
 use crate::base::{Device, FastMap, Result, ensure, error, locked};
 use crate::function::{CallArgs, Function};
-use crate::model::Signature;
-use crate::module::{Module, ModuleImpl, no_such_function};
+use crate::module::{Executor, Module, ModuleKind, Signature, no_such_function};
 use crate::object::{Value, ValueKind, ValueRef};
 use crate::tensor::TensorRef;
 
@@ -55,9 +55,13 @@ impl Session {
         );
         let devices =
             (0..count).step_by(3).map(|at| Ok(Device::from_c(args.get(at)?, args.get(at + 1)?)));
-        let functions =
-            Vm::link(&self.executable, &devices.collect::<Result<Vec<_>>>()?)?.entry_points();
-        locked(&self.state).functions = functions;
+        let model =
+            RelaxModel::new(Vm::link(&self.executable, &devices.collect::<Result<Vec<_>>>()?)?);
+        let functions = model
+            .functions()
+            .into_iter()
+            .map(|(name, function, signature)| (name, (function, signature)));
+        locked(&self.state).functions = functions.collect();
         Ok(Value::NONE)
     }
 
@@ -125,7 +129,7 @@ impl Session {
     }
 }
 
-impl ModuleImpl for SessionModule {
+impl ModuleKind for SessionModule {
     fn kind(&self) -> &str {
         "relax.VirtualMachine"
     }

@@ -2,14 +2,15 @@
 
 use std::sync::{Arc, Weak};
 
+use super::annotations::Annotations;
 use super::bytecode::{Instruction, Operand};
 use super::executable::{Body, Executable, Program};
 use super::{Closure, stack};
 use crate::base::{Device, FastMap, Result, ensure, error, fail, limits};
-use crate::function::adapt::{self, Policy};
-use crate::function::registry::{self, Callee, GIVEN_THE_MODEL};
-use crate::function::{Callable, Function};
-use crate::model::{Port, Signature, boundary, scratch};
+use crate::function::adapt::{self, Copies, Homes, Recipient};
+use crate::function::{Callable, Function, registry};
+use crate::model::context::OwnedContext;
+use crate::model::{callees, scratch};
 use crate::module::Module;
 use crate::object::{RawValue, Value, ValueKind, ValueRef, type_index as ty};
 use crate::tensor::Tensor;
@@ -17,24 +18,7 @@ use crate::tensor::Tensor;
 /// In a linked operand, marks the payload as a register's number.
 pub(super) const REGISTER: i32 = -1;
 
-/// What built-ins get as their `vm` argument.
-pub(crate) struct VmContext {
-    /// The last one is the host.
-    devices: Vec<Device>,
-}
-
-impl VmContext {
-    #[inline]
-    pub(crate) fn device(&self, index: i64) -> Result<Device> {
-        let device =
-            if index == -1 { self.devices.last() } else { self.devices.get(index as usize) };
-        device
-            .copied()
-            .ok_or_else(|| error!(INDEX, "the model asks for device {index} of {:?}", self.devices))
-    }
-}
-
-pub(crate) struct Vm {
+pub(super) struct Vm {
     pub(super) program: Arc<Program>,
     /// The program's operands as values, which borrow from `functions`, `constants` and `context`.
     pub(super) operands: Vec<RawValue>,
@@ -43,29 +27,17 @@ pub(crate) struct Vm {
     /// The same, typed.
     pub(super) callees: Vec<Function>,
     constants: Vec<Value>,
-    context: Box<VmContext>,
+    context: OwnedContext,
     /// The machine code of compiled functions, by declaration.
     compiled: FastMap<usize, Function>,
-    policy: Policy,
-}
-
-/// Functions that a program has registered get none in place of the context's address.
-fn hide_context(program: &Program, linked: &mut [RawValue]) {
-    for instruction in &program.code.instructions {
-        let Instruction::Call { callee, operands, .. } = instruction else { continue };
-        for (position, operand) in linked[operands.clone()].iter_mut().enumerate() {
-            let name = program.functions[*callee].name.as_str();
-            if operand.type_index == ty::POINTER
-                && (position > 0 || !GIVEN_THE_MODEL.contains(&name))
-            {
-                *operand = RawValue::NONE;
-            }
-        }
-    }
+    /// As the caller gave them. Constants are on the first.
+    pub(super) devices: Vec<Device>,
+    pub(super) annotations: Annotations,
+    copies: Copies,
 }
 
 impl Vm {
-    pub(crate) fn link(module: &Module, devices: &[Device]) -> Result<Arc<Self>> {
+    pub(super) fn link(module: &Module, devices: &[Device]) -> Result<Arc<Self>> {
         let Some((Executable { program, constants }, &device)) =
             module.downcast().zip(devices.first())
         else {
@@ -83,13 +55,10 @@ impl Vm {
             .chain(&compiled_names)
             .chain(&indirect);
         let find = |name: &str| {
-            let global = || registry::callee(name).map(Callee::into_function);
-            match GIVEN_THE_MODEL.contains(&name) {
-                true => Ok(global()),
-                false => Ok(module.import_table().find(name)?.or_else(global)),
-            }
+            let callee = registry::callee(name, module.import_table().find(name)?);
+            Ok(callee.map(|callee| callee.function().clone()))
         };
-        let mut resolved = boundary::resolve_all(names.map(String::as_str), find)?.into_iter();
+        let mut resolved = callees::resolve_all(names.map(String::as_str), find)?.into_iter();
         let mut external: FastMap<_, _> =
             with_body(Body::External).map(|(index, _)| index).zip(resolved.by_ref()).collect();
         let compiled: FastMap<_, _> =
@@ -100,15 +69,7 @@ impl Vm {
             _ => Ok(constant.clone()),
         };
         let constants = constants.iter().map(place).collect::<Result<Vec<Value>>>()?;
-        let host = (devices.last() != Some(&Device::CPU)).then_some(Device::CPU);
-        let context =
-            Box::new(VmContext { devices: devices.iter().copied().chain(host).collect() });
-        let policy = Policy {
-            // Compiled code calls its kernels directly.
-            claim: !compiled.is_empty(),
-            copy_tuples: indirect.iter().any(|name| name == "vm.builtin.tuple_reset_item"),
-            ..boundary::input_policy(module, device)
-        };
+        let context = OwnedContext::new(devices)?;
         Ok(Arc::new_cyclic(|vm: &Weak<Self>| {
             let function = |index| {
                 external.remove(&index).unwrap_or_else(|| Self::weak_function(vm.clone(), index))
@@ -120,20 +81,32 @@ impl Vm {
                 Operand::Immediate(number) => RawValue::new(ty::INT, number as u64),
                 Operand::Constant(index) => constants[index].view().raw,
                 Operand::Function(index) => functions[index].view().raw,
-                Operand::None => RawValue::NONE,
-                Operand::Context => RawValue::pointing(ty::POINTER, &raw const *context),
+                Operand::None | Operand::Context => RawValue::NONE,
             };
             let mut operands: Vec<_> = program.code.operands.iter().map(link).collect();
-            hide_context(program, &mut operands);
+            for instruction in &program.code.instructions {
+                if let Instruction::Call { callee, operands: range, .. } = instruction
+                    && callees[*callee].takes_model()
+                {
+                    let is_context =
+                        |at: &usize| matches!(program.code.operands[*at], Operand::Context);
+                    range
+                        .clone()
+                        .filter(is_context)
+                        .for_each(|at| operands[at] = context.as_object());
+                }
+            }
             Self {
                 program: program.clone(),
+                annotations: Annotations::among(&constants),
                 operands,
                 functions,
                 callees,
                 constants,
                 context,
                 compiled,
-                policy,
+                devices: devices.to_vec(),
+                copies: module.copies(),
             }
         }))
     }
@@ -147,44 +120,25 @@ impl Vm {
         })
     }
 
-    /// The program's own functions, as callers outside it see them.
-    pub(crate) fn entry_points(self: &Arc<Self>) -> FastMap<String, (Function, Signature)> {
-        let own = self
-            .program
-            .functions
-            .iter()
-            .enumerate()
-            .filter(|(_, function)| function.body != Body::External);
-        own.map(|(index, function)| {
-            let name = |position: usize| {
-                function
-                    .parameter_names
-                    .get(position)
-                    .cloned()
-                    .unwrap_or_else(|| position.to_string())
-            };
-            let inputs = (0..function.arity)
-                .map(|position| Port { name: name(position), shape: None, dtype: None })
-                .collect();
-            (
-                function.name.clone(),
-                (
-                    self.expose(move |vm, args| vm.invoke(index, args)),
-                    Signature { inputs, outputs: Vec::new() },
-                ),
-            )
-        })
-        .collect()
+    /// One of the program's own functions, as callers outside it see it.
+    pub(super) fn entry_point(self: &Arc<Self>, index: usize) -> Function {
+        let homes = self.annotations.homes(&self.program.functions[index].name, &self.devices);
+        self.expose(homes, move |vm, args| vm.invoke(index, args))
     }
 
     /// Wraps a call into the program, adapting what goes in and detaching what comes out.
     fn expose(
         self: &Arc<Self>,
+        homes: Homes,
         call: impl Fn(&Self, &[ValueRef<'_>]) -> Result<Value> + Send + Sync + 'static,
     ) -> Function {
         let vm = self.clone();
         Function::packed(move |args| {
-            let result = adapt::call(args, vm.policy, |args| call(&vm, args))?;
+            let recipient = match vm.compiled.is_empty() {
+                true => Recipient::Bytecode(vm.copies, &homes),
+                false => Recipient::CompiledProgram(vm.copies, &homes),
+            };
+            let result = adapt::call(args, recipient, |args| call(&vm, args))?;
             Ok(vm.detach(&result, 0)?.unwrap_or(result))
         })
     }
@@ -201,7 +155,8 @@ impl Vm {
                 .transpose();
         } else if value.kind() == ValueKind::Function {
             let closure = Closure::new([Ok(value.clone())])?;
-            return Ok(Some(self.expose(move |_, args| closure.call(args)).into()));
+            let homes = Homes::new(FastMap::default(), self.devices[0]);
+            return Ok(Some(self.expose(homes, move |_, args| closure.call(args)).into()));
         }
         let items = value.view().items().unwrap_or_default();
         let mut rebuilt = None;
@@ -239,15 +194,15 @@ impl Vm {
             if let Body::Bytecode(start) = function.body {
                 return self.interpret(start, scratch, &mut usage);
             }
+            let list = |first: *const Value| RawValue::pointing(ty::POINTER, first);
             let lists = [
-                (&raw const *self.context).cast(),
-                scratch.values.as_mut_ptr().cast_const(),
-                self.constants.as_ptr(),
-                self.functions.as_ptr(),
+                self.context.as_address(),
+                list(scratch.values.as_mut_ptr()),
+                list(self.constants.as_ptr()),
+                list(self.functions.as_ptr()),
             ];
             // SAFETY: compiled code takes these four, which outlive the call; it only writes registers.
-            let lists = lists
-                .map(|list| unsafe { ValueRef::from_raw(RawValue::pointing(ty::POINTER, list)) });
+            let lists = lists.map(|list| unsafe { ValueRef::from_raw(list) });
             self.compiled[&index].call_packed(&lists)?;
             Ok(std::mem::take(&mut scratch.values[function.arity]))
         })

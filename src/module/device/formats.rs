@@ -1,10 +1,13 @@
 //! The serialised forms of device modules.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
+use serde::Deserialize;
+
 use super::DeviceModule;
-use crate::base::file::{self, JsonExt};
-use crate::base::{DataType, DeviceKind, FastMap, Reader, Result, ensure, error, fail};
+use crate::base::json::{self, Name};
+use crate::base::{DataType, DeviceKind, FastMap, Reader, Result, ensure, error, fail, file};
 use crate::device::{KernelSignature, Program};
 use crate::module::Module;
 
@@ -62,20 +65,28 @@ pub(crate) fn read_classic(kind: &str, reader: &mut Reader<'_>) -> Result<Module
     }
 }
 
+/// A `.tvm_meta.json` file.
+#[derive(Deserialize)]
+struct Metadata {
+    func_info: BTreeMap<Name, KernelInfo>,
+}
+
+#[derive(Deserialize)]
+struct KernelInfo {
+    arg_types: Vec<Name>,
+    #[serde(alias = "thread_axis_tags")]
+    launch_param_tags: Vec<Name>,
+}
+
 /// Reads a module that classic TVM saved by itself, beside its `.tvm_meta.json`.
 pub(crate) fn read_file(path: &Path, format: &str) -> Result<Module> {
     target_of(format)?;
-    let metadata = file::read_json(&path.with_extension("tvm_meta.json"))?;
-    let table = metadata
-        .field("func_info")?
-        .as_object()
-        .ok_or_else(|| error!(VALUE, "expected a map for `func_info`"))?;
-    let signature = |(name, info): (&String, &serde_json::Value)| {
-        let tags =
-            info.list_at("launch_param_tags").or_else(|_| info.list_at("thread_axis_tags"))?;
-        let tags = tags.iter().map(|tag| tag.text("a launch tag")).collect::<Result<Vec<_>>>()?;
-        let types = info.list_at("arg_types")?.iter().map(|dtype| dtype.text("arg_types")?.parse());
-        Ok(KernelSignature::new(name, &types.collect::<Result<Vec<DataType>>>()?, &tags))
+    let Metadata { func_info: table } = json::read(&path.with_extension("tvm_meta.json"))?;
+    let signature = |(name, info): (&Name, &KernelInfo)| {
+        let tags: Vec<&str> = info.launch_param_tags.iter().map(|tag| &**tag).collect();
+        let types =
+            info.arg_types.iter().map(|dtype| dtype.parse()).collect::<Result<Vec<DataType>>>()?;
+        Ok(KernelSignature::new(&**name, &types, &tags))
     };
     let (mut code, len) = file::open(path)?;
     whole(

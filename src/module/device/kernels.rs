@@ -8,7 +8,7 @@ use crate::base::{Context, Device, DeviceKind, FastMap, Result, locked};
 use crate::device::cache::{self, Id, Key};
 use crate::device::{DeviceState, KernelApi, Program, ProgramApi};
 use crate::function::Function;
-use crate::module::{Module, ModuleImpl};
+use crate::module::{Module, ModuleKind};
 
 pub(crate) struct DeviceModule {
     kind: &'static str,
@@ -119,7 +119,7 @@ impl Module {
     }
 }
 
-impl ModuleImpl for DeviceModule {
+impl ModuleKind for DeviceModule {
     fn kind(&self) -> &str {
         self.kind
     }

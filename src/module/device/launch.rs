@@ -9,7 +9,7 @@ use super::kernels::{Code, LoadedKernel};
 use crate::base::{Context, DataType, Device, DeviceKind, Result, ensure, error, fail, locked};
 use crate::device::stream::Stream;
 use crate::device::{Address, DeviceInfo, KernelArgument, KernelSignature, Launch};
-use crate::function::adapt::{self, Policy};
+use crate::function::adapt::{self, Copies, Recipient};
 use crate::function::{CallArgs, Callable};
 use crate::object::{Value, ValueKind, ValueRef};
 use crate::tensor::TensorRef;
@@ -143,8 +143,9 @@ impl Launcher {
 
 impl Callable for Launcher {
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
-        let policy = Policy { align: true, compact: true, ..Policy::UNCHANGED };
-        adapt::call(args, policy, |args| self.launch(args).map(|()| Value::NONE))
+        adapt::call(args, Recipient::CompactKernel(Copies::Allowed), |args| {
+            self.launch(args).map(|()| Value::NONE)
+        })
     }
 }
 

@@ -12,8 +12,65 @@ const BLOCK: usize = 16;
 const EMPTY: u8 = 0xFF;
 /// Marks a slot that continues a chain.
 const CONTINUES: u8 = 0x80;
-/// Jumps up to this are stored as they are.
-const LONGEST_JUMP: usize = 15;
+/// The distance that each state's low bits stand for. Zero ends the chain.
+const JUMPS: [usize; 126] = {
+    const FAR: [usize; 43] = [
+        8515,
+        19110,
+        42778,
+        96141,
+        216153,
+        486591,
+        1092981,
+        2458653,
+        5532801,
+        12442566,
+        27993903,
+        62983476,
+        141717030,
+        318844378,
+        717352503,
+        1614057336,
+        3631522476,
+        8170957530,
+        18384510628,
+        41364789378,
+        93070452520,
+        209408356380,
+        471168559170,
+        1060128894105,
+        2385289465695,
+        5366898840628,
+        12075518705635,
+        27169915244790,
+        61132312065111,
+        137547689707000,
+        309482283181501,
+        696335127828753,
+        1566753995631385,
+        3525196511162271,
+        7931691992677701,
+        17846306936293605,
+        40154190677507445,
+        90346928918121501,
+        203280589587557251,
+        457381325854679626,
+        1029107982097042876,
+        2315492959180353330,
+        5209859154120846435,
+    ];
+    let (mut jumps, mut code) = ([0; 126], 0);
+    while code < jumps.len() {
+        jumps[code] = match code {
+            ..16 => code,
+            // The triangular numbers from 21 on.
+            16..83 => (code - 10) * (code - 9) / 2,
+            _ => FAR[code - 83],
+        };
+        code += 1;
+    }
+    jumps
+};
 const NO_SLOT: u64 = u64::MAX;
 
 #[repr(C)]
@@ -33,13 +90,41 @@ pub(super) struct Block {
 /// The list that starts at slot `first` of `blocks` links `len` occupied slots.
 pub(super) unsafe fn places(blocks: *mut Block, first: u64, len: usize) -> Vec<*mut Pair> {
     let mut next = first as usize;
-    // SAFETY: the caller's contract.
+    // SAFETY: `first`, and the `next` of each of the `len` slots but the last, is an occupied slot.
     let follow = |_| unsafe {
         let slot = (&raw mut (*blocks.add(next / BLOCK)).slots[next % BLOCK]).cast::<Slot>();
         next = (*slot).next as usize;
         &raw mut (*slot).entry
     };
     (0..len).map(follow).collect()
+}
+
+/// The entry with `key`, found along the chain of its home slot.
+///
+/// # Safety
+/// `blocks` holds `slots` slots in this layout, which stay as they are for `'a`.
+pub(super) unsafe fn find<'a>(
+    blocks: *const Block,
+    slots: usize,
+    key: &Key<'_>,
+) -> Option<&'a Pair> {
+    // SAFETY: there is a block for every sixteen slots.
+    let blocks = unsafe { std::slice::from_raw_parts(blocks, slots.div_ceil(BLOCK)) };
+    let state = |at: usize| blocks[at / BLOCK].states[at % BLOCK];
+    let mut at = Some(home(spread(key), slots)).filter(|home| state(*home) & CONTINUES == 0)?;
+    loop {
+        // SAFETY: a slot that starts or continues a chain is occupied.
+        let entry = &unsafe { blocks[at / BLOCK].slots[at % BLOCK].assume_init_ref() }.entry;
+        if Key::of(entry[0].view()) == *key {
+            return Some(entry);
+        }
+        at = (at + JUMPS.get(usize::from(state(at) & !CONTINUES)).filter(|jump| **jump > 0)?)
+            % slots;
+    }
+}
+
+fn home(hash: u64, slots: usize) -> usize {
+    (hash >> (64 - slots.ilog2())) as usize
 }
 
 /// The number that C++ code derives a key's home slot from: the top bits are used.
@@ -72,7 +157,7 @@ impl Plan {
     }
 
     fn with_size(hashes: &[u64], size: usize) -> Option<Self> {
-        let homes = hashes.iter().map(|hash| (hash >> (64 - size.ilog2())) as usize);
+        let homes = hashes.iter().map(|hash| home(*hash, size));
         let mut states = vec![EMPTY; size];
         homes.clone().for_each(|home| states[home] = 0);
         let mut chain_ends = vec![None; size];
@@ -80,11 +165,11 @@ impl Plan {
             let slot = match chain_ends[home] {
                 None => home,
                 Some(end) => {
-                    let jump =
-                        (1..=LONGEST_JUMP).find(|jump| states[(end + jump) % size] == EMPTY)?;
-                    states[end] |= jump as u8;
-                    states[(end + jump) % size] = CONTINUES;
-                    (end + jump) % size
+                    let next = |code: usize| (end + JUMPS[code]) % size;
+                    let code = (1..JUMPS.len()).find(|code| states[next(*code)] == EMPTY)?;
+                    states[end] |= code as u8;
+                    states[next(code)] = CONTINUES;
+                    next(code)
                 }
             };
             Some(*chain_ends[home].insert(slot))

@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 
 use super::array::release_flat;
-use super::{Body, Ref, Value, ValueRef, type_index as ty};
+use super::{Body, Ref, Value, ValueRef, type_index as ty, types};
 use crate::base::{FastMap, Result};
 
 /// Set in `slots` when the entries are a plain array, searched in order.
@@ -83,6 +83,12 @@ impl<'a> Key<'a> {
     }
 }
 
+/// A C++ class may have a hash function of its own, which only a linear search can do without.
+fn has_known_hash(key: &ValueRef<'_>) -> bool {
+    let index = key.raw.type_index;
+    index != ty::BIG_INTEGER && (index < ty::FIRST_REGISTERED || !types::has_own_hash(index))
+}
+
 impl Value {
     /// A map in the given order. Of entries with equal keys, the last one's value stays.
     pub(crate) fn map(pairs: impl IntoIterator<Item = Result<(Value, Value)>>) -> Result<Self> {
@@ -96,9 +102,9 @@ impl Value {
             }
         }
         let len = entries.len() as u64;
-        // A C++ class may have a hash function of its own, which a linear map does not need.
+
         let hashable = entries.len() > LARGEST_LINEAR
-            && entries.iter().all(|[key, _]| key.view().raw.type_index < ty::FIRST_REGISTERED);
+            && entries.iter().all(|[key, _]| has_known_hash(key.view()));
         let map = match hashable
             .then(|| hashed::Plan::new(entries.iter().map(|[key, _]| Key::of(key.view()))))
             .flatten()
@@ -153,9 +159,29 @@ impl ValueRef<'_> {
         })
     }
 
+    fn map_cell(&self) -> Result<*const Cell> {
+        let object = self.object().filter(|object| object.type_index() == ty::MAP);
+        Ok(object.ok_or_else(|| self.mismatch("a map"))?.cell())
+    }
+
+    pub(crate) fn map_len(&self) -> Result<usize> {
+        // SAFETY: both layouts have a length, and this borrow keeps the map alive.
+        Ok(unsafe { (*self.map_cell()?).len } as usize)
+    }
+
     pub(crate) fn lookup(&self, key: &ValueRef<'_>) -> Result<Option<&Value>> {
-        let wanted = Key::of(key);
-        let found = self.entries()?.into_iter().find(|(key, _)| Key::of(key.view()) == wanted);
-        Ok(found.map(|(_, value)| value))
+        let (cell, wanted) = (self.map_cell()?, Key::of(key));
+        let is_wanted = |entry: &&Pair| Key::of(entry[0].view()) == wanted;
+        // SAFETY: `slots` says which layout `data` has, and a map that is shared does not change.
+        let found = unsafe {
+            let (data, len, slots) = ((*cell).data, (*cell).len as usize, (*cell).slots);
+            match slots & LINEAR {
+                _ if len == 0 => None,
+                0 if has_known_hash(key) => hashed::find(data.cast(), slots as usize, &wanted),
+                0 => places(cell).into_iter().map(|entry| &*entry).find(is_wanted),
+                _ => std::slice::from_raw_parts(data.cast::<Pair>(), len).iter().find(is_wanted),
+            }
+        };
+        Ok(found.map(|[_, value]| value))
     }
 }

@@ -2,6 +2,8 @@
 
 #[path = "../../../src/parallel/barrier.rs"]
 mod barrier;
+#[path = "../../../src/parallel/float_mode.rs"]
+mod float_mode;
 #[path = "../../../src/parallel/job.rs"]
 mod job;
 #[path = "../../../src/parallel/signal.rs"]

@@ -34,7 +34,7 @@ from ._native import (
     use_raw_stream,
 )
 from ._registry import register_global_func
-from ._values import Shape, dtype
+from ._values import Shape, Weights, dtype
 
 __all__ = [
     "Device",
@@ -45,6 +45,7 @@ __all__ = [
     "Shape",
     "Stream",
     "Tensor",
+    "Weights",
     "__version__",
     "device",
     "devices",

@@ -15,6 +15,7 @@ from typing import (
 
 from typing_extensions import Buffer, CapsuleType, Self
 
+from ._values import Weights as _Weights
 from ._values import dtype as _dtype
 
 __all__ = [
@@ -164,7 +165,7 @@ class Model:
     def __contains__(self, name: str, /) -> bool: ...
 
 def load_module(path: _Path, *, in_place: bool = False, forbid_staging: bool = False) -> Module: ...
-def load_weights(path: _Path, device: _Device = "cpu") -> dict[str, Tensor]: ...
+def load_weights(path: _Path, device: _Device = "cpu") -> _Weights: ...
 def save_weights(path: _Path, weights: Mapping[str, _Array]) -> None: ...
 def from_dlpack(
     x: _Array, /, *, device: _Device | None = None, copy: bool | None = None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ._native import Model, Module, Tensor, _tensor_over_buffer, load_module, tensor
+from ._values import Weights
 
 _VERSION = 1
 
@@ -45,7 +46,7 @@ def reduce_module(content: bytes, forbid_staging: bool) -> _Reduced:
 def restore_module(version: int, *fields: Any) -> Module:
     _check("module", version)
     content, forbid_staging = fields
-    # The module keeps the deleted file open, so it can be pickled again without holding the bytes.
+    # The module keeps the deleted file, so it can be pickled again without holding the bytes.
     with tempfile.TemporaryDirectory(prefix="packrt-") as folder:
         path = Path(folder, "unpickled.so")
         path.write_bytes(content)
@@ -62,3 +63,14 @@ def restore_model(version: int, *fields: Any) -> Model:
     _check("model", version)
     module, device, graph, weights = fields
     return Model(module, device, graph_json=graph, weights=weights)
+
+
+def reduce_weights(
+    tensors: dict[str, Tensor], metadata: dict[str, str], order_warning: str | None
+) -> _Reduced:
+    return restore_weights, (_VERSION, tensors, metadata, order_warning)
+
+
+def restore_weights(version: int, *fields: Any) -> Weights:
+    _check("set of weights", version)
+    return Weights(*fields)

@@ -1,4 +1,11 @@
-"""Subclasses that mark a tuple or a string as one of the runtime's other types."""
+"""Subclasses that mark a tuple, a string or a dictionary as one of the runtime's other types."""
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._native import Tensor
 
 
 class Shape(tuple[int, ...]):
@@ -19,3 +26,33 @@ class dtype(str):
 
     def __repr__(self) -> str:
         return f"packrt.dtype({str(self)!r})"
+
+
+class Weights(dict[str, "Tensor"]):
+    """Tensors by name, as `load_weights` returns them, and their file's `metadata`."""
+
+    __module__ = "packrt"
+
+    def __init__(
+        self,
+        tensors: Any = (),
+        metadata: Mapping[str, str] | None = None,
+        _order_warning: str | None = None,
+    ) -> None:
+        super().__init__(tensors)
+        self.metadata: dict[str, str] = dict(metadata or {})
+        self._order_warning = _order_warning
+
+    def values(self) -> Any:
+        """The tensors in the order of their names, with a warning unless those are numbered."""
+        if self._order_warning:
+            warnings.warn(f"packrt: {self._order_warning}", stacklevel=2)
+        return super().values()
+
+    def copy(self) -> "Weights":
+        return Weights(self, self.metadata, self._order_warning)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from ._pickling import reduce_weights
+
+        return reduce_weights(dict(self), self.metadata, self._order_warning)

@@ -4,45 +4,31 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::slice;
 
+use packrt::dlpack_rs::ffi::{
+    DLDevice, DLDeviceType, DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader,
+    DLTensor,
+};
 use packrt::{DataType, Device, Error, ErrorKind, Stream, Tensor};
 use pyo3::exceptions::PyBufferError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use pyo3::{ffi, intern};
 
+use super::VERSION;
 use super::export::refusal;
-use super::{Managed, RawTensor, VERSION, Version};
-use crate::device;
+use crate::classes::PyTensor;
 use crate::error::OrRaise;
+use crate::shutdown;
 use crate::stream::{self, Lenders};
-use crate::tensor::PyTensor;
 
 const NAME: &CStr = c"dlpack_exchange_api";
 
-type Object = *mut ffi::PyObject;
-type SetError = unsafe extern "C" fn(*mut c_void, *const c_char, *const c_char);
-type Allocate =
-    unsafe extern "C" fn(*const RawTensor, *mut *mut Managed, *mut c_void, SetError) -> c_int;
+type Managed = DLManagedTensorVersioned;
+/// A Python object.
+type Object = *mut c_void;
+type SetError = Option<unsafe extern "C" fn(*mut c_void, *const c_char, *const c_char)>;
 
-/// `DLPackExchangeAPIHeader`, which every version shares.
-#[repr(C)]
-struct Header {
-    version: Version,
-    older: Option<&'static Header>,
-}
-
-/// `DLPackExchangeAPI`.
-#[repr(C)]
-struct Table {
-    header: Header,
-    allocate: Option<Allocate>,
-    export: Option<unsafe extern "C" fn(Object, *mut *mut Managed) -> c_int>,
-    adopt: Option<unsafe extern "C" fn(*mut Managed, *mut Object) -> c_int>,
-    describe: Option<unsafe extern "C" fn(Object, *mut RawTensor) -> c_int>,
-    current_stream: Option<unsafe extern "C" fn(i32, u32, *mut *mut c_void) -> c_int>,
-}
-
-fn table_of(array: &Bound<'_, PyAny>) -> PyResult<Option<&'static Table>> {
+fn table_of(array: &Bound<'_, PyAny>) -> PyResult<Option<&'static DLPackExchangeAPI>> {
     let attribute = intern!(array.py(), "__dlpack_c_exchange_api__");
     let capsule = array.get_type().getattr_opt(attribute)?;
     let mut next = capsule.and_then(|capsule| {
@@ -51,11 +37,11 @@ fn table_of(array: &Bound<'_, PyAny>) -> PyResult<Option<&'static Table>> {
     // SAFETY: the capsule's name promises a chain of tables that last as long as the process.
     unsafe {
         while let Some(header) = next {
-            let Header { version, older } = header.as_ref();
+            let DLPackExchangeAPIHeader { version, prev_api } = header.as_ref();
             if version.major == VERSION.major {
                 return Ok(Some(header.cast().as_ref()));
             }
-            next = older.map(NonNull::from);
+            next = NonNull::new(*prev_api);
         }
     }
     Ok(None)
@@ -63,12 +49,12 @@ fn table_of(array: &Bound<'_, PyAny>) -> PyResult<Option<&'static Table>> {
 
 /// The stream that the array's library works on, if it says.
 pub fn current_stream(array: &Bound<'_, PyAny>, device: Device) -> PyResult<Option<usize>> {
-    let Some(query) = table_of(array)?.and_then(|table| table.current_stream) else {
+    let Some(query) = table_of(array)?.and_then(|table| table.current_work_stream) else {
         return Ok(None);
     };
-    let ((kind, index), mut handle) = (device::to_pair(device), ptr::null_mut());
+    let (DLDevice { device_type, device_id }, mut handle) = (device.into(), ptr::null_mut());
     // SAFETY: the GIL is held, and the result has a place.
-    match unsafe { query(kind, index, &raw mut handle) } {
+    match unsafe { query(device_type, device_id, &raw mut handle) } {
         0 => Ok(Some(stream::number_for(device, handle.expose_provenance()))),
         _ => Err(PyErr::fetch(array.py())),
     }
@@ -77,16 +63,24 @@ pub fn current_stream(array: &Bound<'_, PyAny>, device: Device) -> PyResult<Opti
 /// Gives `None` if the array has no table, or needs the checks or the waiting of `__dlpack__`.
 pub fn import(array: &Bound<'_, PyAny>, lenders: &mut Lenders) -> PyResult<Option<Tensor>> {
     let py = array.py();
-    let Some(export) = table_of(array)?.and_then(|table| table.export) else { return Ok(None) };
+    let Some(export) =
+        table_of(array)?.and_then(|table| table.managed_tensor_from_py_object_no_sync)
+    else {
+        return Ok(None);
+    };
     let mut managed = ptr::null_mut();
     // SAFETY: the table is that of the array's class, and a successful export is ours to release.
     let tensor = unsafe {
-        let status = export(array.as_ptr(), &raw mut managed);
+        // PyTorch lets go of the GIL in there.
+        let export: unsafe extern "C-unwind" fn(Object, *mut *mut Managed) -> c_int =
+            std::mem::transmute(export);
+        let status = shutdown::or_park(|| export(array.as_ptr().cast(), &raw mut managed));
         let exported = NonNull::new(managed).filter(|_| status == 0);
-        Tensor::from_dlpack(exported.ok_or_else(|| PyErr::fetch(py))?.cast())
+        Tensor::from_managed(exported.ok_or_else(|| PyErr::fetch(py))?)
             .inspect_err(|_| super::release(managed))
             .map_err(refusal)?
     };
+    expect_memory(array, &tensor)?;
     // PyTorch's table ignores a pending conjugation, which its `__dlpack__` refuses.
     if tensor.dtype().code() == DataType::COMPLEX64.code() {
         return Ok(None);
@@ -112,18 +106,32 @@ pub fn import(array: &Bound<'_, PyAny>, lenders: &mut Lenders) -> PyResult<Optio
     Ok(Some(tensor))
 }
 
+/// Refuses a view of PyTorch's whose storage is fake or has been freed. Its address is only its offset.
+fn expect_memory(array: &Bound<'_, PyAny>, tensor: &Tensor) -> PyResult<()> {
+    const LARGEST_OFFSET: usize = 1 << 40;
+    let (address, item) = (tensor.as_ptr().addr(), tensor.dtype().item_size().unwrap_or(1));
+    if (1..LARGEST_OFFSET).contains(&address)
+        && !tensor.is_empty()
+        && let Some(offset) = array.getattr_opt(intern!(array.py(), "storage_offset"))?
+        && offset.call0()?.extract::<usize>()?.checked_mul(item) == Some(address)
+    {
+        return Err(PyBufferError::new_err("cannot share a tensor that has no memory behind it"));
+    }
+    Ok(())
+}
+
 /// The capsule that `Tensor` offers.
 pub fn capsule(py: Python<'_>) -> PyResult<Bound<'_, PyCapsule>> {
-    static TABLE: Table = Table {
-        header: Header { version: VERSION, older: None },
-        allocate: Some(allocate),
-        export: Some(export),
-        adopt: Some(adopt),
-        describe: Some(describe),
-        current_stream: Some(our_stream),
+    const TABLE: &DLPackExchangeAPI = &DLPackExchangeAPI {
+        header: DLPackExchangeAPIHeader { version: VERSION, prev_api: ptr::null_mut() },
+        managed_tensor_allocator: Some(allocate),
+        managed_tensor_from_py_object_no_sync: Some(export),
+        managed_tensor_to_py_object_no_sync: Some(adopt),
+        dltensor_from_py_object_no_sync: Some(describe),
+        current_work_stream: Some(our_stream),
     };
-    // SAFETY: the table is static, and consumers only read it.
-    unsafe { PyCapsule::new_with_pointer(py, NonNull::from(&TABLE).cast(), NAME) }
+    // SAFETY: the table is a constant, and consumers only read it.
+    unsafe { PyCapsule::new_with_pointer(py, NonNull::from(TABLE).cast(), NAME) }
 }
 
 /// Reports `body`'s outcome as the table's functions do: a status, and an exception.
@@ -152,21 +160,23 @@ unsafe extern "C" fn export(object: Object, out: *mut *mut Managed) -> c_int {
     // SAFETY: the consumer lends a live object and a place for the result.
     unsafe {
         answer(out, |py| {
-            let tensor = &Borrowed::from_ptr(py, object).cast::<PyTensor>()?.get().0;
+            let tensor = &Borrowed::from_ptr(py, object.cast()).cast::<PyTensor>()?.get().0;
             Ok(tensor.to_dlpack().map_err(refusal)?.as_ptr().cast())
         })
     }
 }
 
-unsafe extern "C" fn describe(object: Object, out: *mut RawTensor) -> c_int {
+unsafe extern "C" fn describe(object: Object, out: *mut DLTensor) -> c_int {
     // SAFETY: as for `export`. The result points only to what the object itself keeps alive.
     unsafe {
         answer(out, |py| {
-            let tensor = &Borrowed::from_ptr(py, object).cast::<PyTensor>()?.get().0;
+            let tensor = &Borrowed::from_ptr(py, object.cast()).cast::<PyTensor>()?.get().0;
             let managed: *mut Managed = tensor.to_dlpack().map_err(refusal)?.as_ptr().cast();
-            let (shape, strides) =
-                (tensor.shape().as_ptr().cast(), tensor.strides().as_ptr().cast());
-            let description = RawTensor { shape, strides, ..(*managed).tensor };
+            let (shape, strides) = (
+                tensor.shape().as_ptr().cast_mut().cast(),
+                tensor.strides().as_ptr().cast_mut().cast(),
+            );
+            let description = DLTensor { shape, strides, ..(*managed).dl_tensor };
             super::release(managed);
             Ok(description)
         })
@@ -178,16 +188,20 @@ unsafe extern "C" fn adopt(managed: *mut Managed, out: *mut Object) -> c_int {
     unsafe {
         answer(out, |py| {
             let null = || refusal(Error::new(ErrorKind::VALUE, "expected a tensor, got null"));
-            let tensor = Tensor::from_dlpack(NonNull::new(managed).ok_or_else(null)?.cast())
+            let tensor = Tensor::from_managed(NonNull::new(managed).ok_or_else(null)?)
                 .inspect_err(|_| super::release(managed))
                 .map_err(refusal)?;
-            Ok(Py::new(py, PyTensor(tensor))?.into_ptr())
+            Ok(Py::new(py, PyTensor(tensor))?.into_ptr().cast())
         })
     }
 }
 
-unsafe extern "C" fn our_stream(kind: i32, index: u32, out: *mut *mut c_void) -> c_int {
-    let device = device::from_pair((kind, index));
+unsafe extern "C" fn our_stream(
+    device_type: DLDeviceType::Type,
+    device_id: i32,
+    out: *mut *mut c_void,
+) -> c_int {
+    let device = Device::from(DLDevice { device_type, device_id });
     // SAFETY: the consumer lends a place for the result.
     unsafe {
         answer(out, |py| match device.is_host() {
@@ -199,7 +213,7 @@ unsafe extern "C" fn our_stream(kind: i32, index: u32, out: *mut *mut c_void) ->
 
 /// This one may be called without the GIL.
 unsafe extern "C" fn allocate(
-    prototype: *const RawTensor,
+    prototype: *mut DLTensor,
     out: *mut *mut Managed,
     context: *mut c_void,
     set_error: SetError,
@@ -216,8 +230,7 @@ unsafe extern "C" fn allocate(
             let message = format!("expected {} extents of 0 or more, got {shape:?}", raw.ndim);
             return Err(Error::new(ErrorKind::VALUE, message));
         }
-        let device = device::from_pair((raw.device_type, raw.device_id));
-        Tensor::empty(extents, DataType::new(raw.code, raw.bits, raw.lanes)?, device)?.to_dlpack()
+        Tensor::empty(extents, raw.dtype.try_into()?, raw.device.into())?.to_dlpack()
     };
     let made = make();
     // SAFETY: the consumer lends a place for the result, and `set_error` copies its strings.
@@ -225,7 +238,9 @@ unsafe extern "C" fn allocate(
         out.write(made.as_ref().map_or(ptr::null_mut(), |managed| managed.as_ptr().cast()));
         let Err(error) = made else { return 0 };
         let text = |text: &str| CString::new(text).unwrap_or_default();
-        set_error(context, text(error.kind().name()).as_ptr(), text(error.message()).as_ptr());
+        if let Some(set_error) = set_error {
+            set_error(context, text(error.kind().name()).as_ptr(), text(error.message()).as_ptr());
+        }
     }
     -1
 }

@@ -1,11 +1,14 @@
 //! The producer's side of `__dlpack__`.
 
+use packrt::dlpack_rs::ffi::{
+    DLManagedTensor, DLManagedTensorVersioned, DLPACK_FLAG_BITMASK_IS_COPIED,
+};
 use packrt::{Device, DeviceKind, Tensor};
 use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use super::{FLAG_COPIED, LEGACY, LegacyManaged, Managed, VERSIONED};
+use super::{LEGACY, VERSIONED};
 use crate::error::OrRaise;
 use crate::stream;
 
@@ -54,7 +57,8 @@ pub fn to_capsule<'py>(
     // SAFETY: the structure is new, and the capsule's name says which of the two it is.
     unsafe {
         if versioned && copied {
-            managed.cast::<Managed>().as_mut().flags |= FLAG_COPIED;
+            managed.cast::<DLManagedTensorVersioned>().as_mut().flags |=
+                DLPACK_FLAG_BITMASK_IS_COPIED;
         }
         let capsule = ffi::PyCapsule_New(managed.as_ptr(), name.as_ptr(), Some(discard));
         Bound::from_owned_ptr_or_err(py, capsule)
@@ -86,7 +90,7 @@ unsafe extern "C" fn discard(capsule: *mut ffi::PyObject) {
         if ffi::PyCapsule_IsValid(capsule, VERSIONED.as_ptr()) != 0 {
             super::release(ffi::PyCapsule_GetPointer(capsule, VERSIONED.as_ptr()).cast());
         } else if ffi::PyCapsule_IsValid(capsule, LEGACY.as_ptr()) != 0 {
-            let managed: *mut LegacyManaged =
+            let managed: *mut DLManagedTensor =
                 ffi::PyCapsule_GetPointer(capsule, LEGACY.as_ptr()).cast();
             if let Some(deleter) = (*managed).deleter {
                 deleter(managed);

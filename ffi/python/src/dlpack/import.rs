@@ -10,11 +10,11 @@ use pyo3::types::{PyCapsule, PyDict};
 use pyo3::{ffi, intern};
 
 use super::{LEGACY, VERSION, VERSIONED, exchange};
+use crate::classes::PyTensor;
 use crate::device::{self, DeviceLike};
 use crate::error::{OrRaise, class_of};
-use crate::numpy;
 use crate::stream::{self, Lenders};
-use crate::tensor::PyTensor;
+use crate::{numpy, shutdown};
 
 /// A tensor that shares the memory of `x`: a DLPack capsule, or any object with `__dlpack__`.
 ///
@@ -85,7 +85,9 @@ fn by_shortcut(object: &Bound<'_, PyAny>, lenders: &mut Lenders) -> PyResult<Opt
 
 fn device_of(array: &Bound<'_, PyAny>) -> PyResult<Option<Device>> {
     let method = array.getattr_opt(intern!(array.py(), "__dlpack_device__"))?;
-    method.map(|method| method.call0()?.extract().map(device::from_pair)).transpose()
+    method
+        .map(|method| shutdown::call_with(&method, None)?.extract().map(device::from_pair))
+        .transpose()
 }
 
 fn by_protocol(
@@ -110,9 +112,11 @@ fn by_protocol(
     if let Some(copy) = copy {
         options.set_item(intern!(py, "copy"), copy)?;
     }
-    let capsule = match method.call((), Some(&options)) {
+    let capsule = match shutdown::call_with(&method, Some(&options)) {
         // A producer from before DLPack 1.0 knows only `stream`.
-        Err(error) if error.is_instance_of::<PyTypeError>(py) => method.call((), Some(&legacy)),
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            shutdown::call_with(&method, Some(&legacy))
+        }
         result => result,
     };
     consume_result(object, &capsule?).map(Some)
@@ -128,7 +132,10 @@ fn download(array: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
     options.set_item("max_version", (VERSION.major, VERSION.minor))?;
     options.set_item("dl_device", device::to_pair(Device::CPU))?;
     options.set_item("copy", true)?;
-    let tensor = consume_result(array, &array.call_method("__dlpack__", (), Some(&options))?)?;
+    let tensor = consume_result(
+        array,
+        &shutdown::call_with(&array.getattr("__dlpack__")?, Some(&options))?,
+    )?;
     Ok(Some(tensor).filter(|tensor| tensor.device() == Device::CPU))
 }
 

@@ -1,23 +1,7 @@
-//! What every kind of model does where its caller's values come in.
+//! Linking a model to the functions that it calls by name.
 
-use crate::base::{Device, Result, fail};
+use crate::base::{Result, fail};
 use crate::function::Function;
-use crate::function::adapt::Policy;
-use crate::module::Module;
-
-/// How a model's arguments are adapted. Each kernel call claims the tensors that it uses.
-pub(super) fn input_policy(module: &Module, device: Device) -> Policy {
-    Policy {
-        claim: false,
-        align: true,
-        compact: true,
-        is_model: true,
-        copy_tuples: false,
-        may_stage: module.may_stage(),
-        write_back: true,
-        upload_to: Some(device).filter(|device| !device.is_host()),
-    }
-}
 
 /// Finds every name, or else reports all those that are missing.
 pub(super) fn resolve_all<'a>(

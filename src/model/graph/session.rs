@@ -4,27 +4,28 @@ use std::sync::{Arc, Mutex};
 
 use super::GraphModel;
 use super::plan::Plan;
+use crate::base::warn_user;
 use crate::base::{Context, Reader, Result, ensure, error, locked};
 use crate::function::{CallArgs, Callable, Function};
-use crate::module::{Module, ModuleImpl};
+use crate::module::{Executor, Module, ModuleKind};
 use crate::object::{Shape, Value, ValueKind, ValueRef};
 use crate::tensor::{Keeper, Tensor, TensorRef};
 use crate::weights::params;
 
-type Method = fn(&Executor, CallArgs<'_>) -> Result<Value>;
+type Method = fn(&Session, CallArgs<'_>) -> Result<Value>;
 
 const METHODS: [(&str, Method); 15] = [
-    ("set_input", Executor::set_input),
+    ("set_input", Session::set_input),
     ("get_input", |this, args| {
         Value::new(this.input_position(args)?.map(|position| this.own_input(position)).transpose()?)
     }),
-    ("get_output", Executor::get_output),
-    ("set_input_zero_copy", Executor::lend_input),
-    ("set_output_zero_copy", Executor::lend_output),
+    ("get_output", Session::get_output),
+    ("set_input_zero_copy", Session::lend_input),
+    ("set_output_zero_copy", Session::lend_output),
     ("run", |this, _| this.run().map(|()| Value::NONE)),
-    ("run_from_inputs", Executor::run_from_inputs),
-    ("load_params", Executor::load_params),
-    ("share_params", Executor::share_params),
+    ("run_from_inputs", Session::run_from_inputs),
+    ("load_params", Session::load_params),
+    ("share_params", Session::share_params),
     ("get_num_inputs", |this, _| Value::new(this.plan.graph.inputs.len())),
     ("get_num_outputs", |this, _| Value::new(this.plan.graph.outputs.len())),
     ("get_input_index", |this, args| {
@@ -33,7 +34,7 @@ const METHODS: [(&str, Method); 15] = [
     ("get_output_index", |this, args| {
         Value::new(this.output_position(args).map_or(-1, |position| position as i64))
     }),
-    ("get_input_info", Executor::input_info),
+    ("get_input_info", Session::input_info),
     ("get_output_info", |this, _| this.output_info()),
 ];
 
@@ -53,15 +54,16 @@ impl Slot {
     }
 }
 
-struct Executor {
+struct Session {
     plan: Arc<Plan>,
     inputs: Mutex<Vec<Slot>>,
     outputs: Mutex<Vec<Slot>>,
 }
 
-struct ExecutorModule(Arc<Executor>);
+struct SessionModule(Arc<Session>);
 
 pub(crate) fn create(model: GraphModel) -> Result<Module> {
+    model.warnings().iter().for_each(warn_user);
     let plan = model.plan;
     let slot = |(_, index): &(String, usize), weight: Option<Tensor>| {
         let (entry, is_weight) = (&plan.graph.entries[*index], weight.is_some());
@@ -80,7 +82,7 @@ pub(crate) fn create(model: GraphModel) -> Result<Module> {
         .collect::<Result<Vec<_>>>()?;
     let outputs =
         plan.graph.outputs.iter().map(|output| slot(output, None)).collect::<Result<Vec<_>>>()?;
-    Ok(Module::new(ExecutorModule(Arc::new(Executor {
+    Ok(Module::new(SessionModule(Arc::new(Session {
         plan,
         inputs: inputs.into(),
         outputs: outputs.into(),
@@ -107,25 +109,35 @@ fn position(
     Ok(Some(index as usize))
 }
 
-/// As in TVM, only the sizes need to match.
-fn copy(from: TensorRef<'_>, to: TensorRef<'_>, name: &str) -> Result<()> {
-    let (given, room) = (from.byte_len(), to.byte_len());
+/// TVM only compares the sizes. Here the types must match, and the shapes may only differ where the
+/// order of the elements is beyond doubt: by axes of extent 1, or by the client's tensor being flat.
+fn expect_fit(own: TensorRef<'_>, given: TensorRef<'_>, name: &str) -> Result<()> {
+    let long_axes = |tensor: TensorRef<'_>| {
+        tensor.shape().iter().copied().filter(|extent| *extent != 1).collect::<Vec<_>>()
+    };
+    let is_same_order = long_axes(given) == long_axes(own) || given.shape() == [own.len()];
     ensure!(
-        given == room,
+        given.dtype() == own.dtype() && is_same_order,
         VALUE,
-        "{name}: expected {room} bytes ({}{:?}), got {given} ({}{:?})",
-        to.dtype(),
-        to.shape(),
-        from.dtype(),
-        from.shape()
+        "{name}: expected {}{:?} ({} bytes), got {}{:?} ({} bytes)",
+        own.dtype(),
+        own.shape(),
+        own.byte_len(),
+        given.dtype(),
+        given.shape(),
+        given.byte_len()
     );
-    match (from.dtype(), from.shape()) == (to.dtype(), to.shape()) {
+    Ok(())
+}
+
+fn copy(from: TensorRef<'_>, to: TensorRef<'_>) -> Result<()> {
+    match from.shape() == to.shape() {
         true => to.copy_from(from),
         false => to.copy_from_bytes(&from.to_bytes()?),
     }
 }
 
-impl Executor {
+impl Session {
     fn input_position(&self, args: CallArgs<'_>) -> Result<Option<usize>> {
         position(&self.plan.graph.inputs, args, |own, name| own == name)
     }
@@ -149,8 +161,10 @@ impl Executor {
     }
 
     fn write_input(&self, position: usize, tensor: TensorRef<'_>) -> Result<()> {
+        let own = locked(&self.inputs)[position].own.clone();
+        expect_fit(own.as_ref(), tensor, &self.plan.graph.inputs[position].0)?;
         let _lent = locked(&self.inputs)[position].lent.take();
-        copy(tensor, self.own_input(position)?.as_ref(), &self.plan.graph.inputs[position].0)
+        copy(tensor, self.own_input(position)?.as_ref())
     }
 
     /// As in TVM, an unknown name is ignored.
@@ -167,7 +181,10 @@ impl Executor {
         let position = self.output_position(args)?;
         let output = locked(&self.outputs)[position].active().clone();
         match args.optional(1)? {
-            Some(target) => copy(output.as_ref(), target, args.name).map(|()| Value::NONE),
+            Some(target) => {
+                expect_fit(output.as_ref(), target, args.name)?;
+                copy(output.as_ref(), target).map(|()| Value::NONE)
+            }
             None => Ok(output.into()),
         }
     }
@@ -234,7 +251,7 @@ impl Executor {
 
     fn share_params(&self, args: CallArgs<'_>) -> Result<Value> {
         let module: Module = args.get(0)?;
-        let ExecutorModule(other) = module.downcast().ok_or_else(|| {
+        let SessionModule(other) = module.downcast().ok_or_else(|| {
             error!(TYPE, "share_params: expected a graph executor, got a {} module", module.kind())
         })?;
         let their_positions = other.plan.graph.positions();
@@ -293,14 +310,14 @@ impl Executor {
 }
 
 struct BoundMethod {
-    executor: Arc<Executor>,
+    session: Arc<Session>,
     name: &'static str,
     method: Method,
 }
 
 impl Callable for BoundMethod {
     fn call(&self, values: &[ValueRef<'_>]) -> Result<Value> {
-        (self.method)(&self.executor, CallArgs { name: self.name, values })
+        (self.method)(&self.session, CallArgs { name: self.name, values })
     }
 
     /// TVM's API has a C client keep a bare tensor valid after lending it for zero-copy use.
@@ -320,16 +337,16 @@ impl Callable for BoundMethod {
     }
 }
 
-impl ModuleImpl for ExecutorModule {
+impl ModuleKind for SessionModule {
     fn kind(&self) -> &str {
         "GraphExecutor"
     }
 
     fn function(&self, _: &Module, name: &str) -> Result<Option<Function>> {
-        let executor = self.0.clone();
+        let session = self.0.clone();
         let method = METHODS.into_iter().find(|(method, _)| *method == name);
         Ok(method
-            .map(|(name, method)| Function::from_callable(BoundMethod { executor, name, method })))
+            .map(|(name, method)| Function::from_callable(BoundMethod { session, name, method })))
     }
 
     fn function_names(&self) -> Vec<String> {

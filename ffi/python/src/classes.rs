@@ -1,0 +1,74 @@
+//! The data of the classes that values convert to and from. Their methods are in later modules.
+
+use std::sync::OnceLock;
+
+use packrt::{Function, Module, Tensor, Value};
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+use crate::library_file::LibraryFile;
+
+/// A class that is written in Python, imported at its first use.
+macro_rules! class {
+    ($py:expr, $module:literal, $name:literal) => {{
+        static CLASS: pyo3::sync::PyOnceLock<Py<pyo3::types::PyType>> =
+            pyo3::sync::PyOnceLock::new();
+        CLASS.import($py, $module, $name)
+    }};
+}
+pub(crate) use class;
+
+/// An n-dimensional array on some device.
+///
+/// `from_dlpack`, `tensor` and `empty` make one. It has no arithmetic: hand it to NumPy, PyTorch
+/// or JAX with their `from_dlpack`, which shares its memory.
+#[pyclass(name = "Tensor", module = "packrt", frozen)]
+pub struct PyTensor(pub Tensor);
+
+/// A compiled kernel, a model's function, or a registered callable.
+///
+/// Arguments are positional. Arrays are passed without a copy, so a kernel's outputs land in the
+/// caller's arrays. The GIL is released during the call.
+#[pyclass(name = "Function", module = "packrt", frozen, immutable_type)]
+pub struct PyFunction {
+    /// Where CPython looks for the entry that takes arguments without a tuple.
+    pub entry: Option<ffi::vectorcallfunc>,
+    pub function: Function,
+    pub name: Box<str>,
+}
+
+/// Every function's `entry`. It is set under the GIL, when the module is imported.
+pub static VECTORCALL: OnceLock<ffi::vectorcallfunc> = OnceLock::new();
+
+impl PyFunction {
+    pub fn new(function: Function, name: &str) -> Self {
+        Self { entry: VECTORCALL.get().copied(), function, name: name.into() }
+    }
+}
+
+/// A loaded library: `module["name"]` is one of its functions. `load_module` makes one.
+///
+/// It pickles by content, so the receiver needs no copy of the file.
+#[pyclass(name = "Module", module = "packrt", frozen, mapping)]
+pub struct Library {
+    pub module: Module,
+    pub file: Option<LibraryFile>,
+    pub forbid_staging: bool,
+}
+
+impl Library {
+    pub fn without_file(module: Module) -> Self {
+        Self { module, file: None, forbid_staging: false }
+    }
+}
+
+/// A runtime object with no Python form, such as a closure. It can be kept and passed back.
+#[pyclass(name = "Object", module = "packrt", frozen)]
+pub struct Opaque(pub Value);
+
+#[pymethods]
+impl Opaque {
+    fn __repr__(&self) -> String {
+        format!("<packrt.Object {}>", self.0.as_ref().type_name())
+    }
+}

@@ -1,0 +1,87 @@
+//! A linked program as a model: its functions, less the parameters that are bound to weights.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::Vm;
+use super::binding::Binding;
+use super::executable::Body;
+use crate::base::{Device, Result, ensure};
+use crate::function::Function;
+use crate::module::{Executor, Port, Signature};
+use crate::object::Value;
+use crate::weights::Weights;
+
+pub(super) struct RelaxModel {
+    vm: Arc<Vm>,
+    binding: Binding,
+}
+
+impl RelaxModel {
+    pub(super) fn new(vm: Arc<Vm>) -> Self {
+        Self { vm, binding: Binding::default() }
+    }
+
+    fn function(&self, index: usize) -> (String, Function, Signature) {
+        let (declaration, whole) = (&self.vm.program.functions[index], self.vm.entry_point(index));
+        let bound = self.binding.values.get(&index);
+        let free =
+            (0..declaration.arity).filter(|at| bound.is_none_or(|bound| bound[*at].is_none()));
+        let name =
+            |at: usize| declaration.parameter_names.get(at).cloned().unwrap_or(at.to_string());
+        let homes = self.vm.annotations.homes(&declaration.name, &self.vm.devices);
+        let elsewhere = |at| Some(homes.of(at, 0)).filter(|home| *home != self.device());
+        let inputs: Vec<_> =
+            free.map(|at| Port { device: elsewhere(at), ..Port::new(name(at)) }).collect();
+        let function = match bound {
+            Some(bound) => with_bound(whole, bound.clone(), &declaration.name, &inputs),
+            None => whole,
+        };
+        let signature = Signature::new(inputs, Vec::new());
+        (declaration.name.clone(), function, signature)
+    }
+}
+
+/// `whole` with only the parameters that have no value in `bound`.
+fn with_bound(whole: Function, bound: Vec<Option<Value>>, name: &str, free: &[Port]) -> Function {
+    let names: Vec<_> = free.iter().map(|port| port.name.as_str()).collect();
+    let (name, arity, free) = (name.to_owned(), free.len(), names.join(", "));
+    Function::packed(move |args| {
+        let given = args.len();
+        ensure!(
+            given == arity,
+            TYPE,
+            "{name}: expected {arity} arguments ({free}) beside the bound weights, got {given}"
+        );
+        let mut args = args.iter().copied();
+        let all = bound
+            .iter()
+            .filter_map(|value| value.as_ref().map(Value::as_ref).or_else(|| args.next()));
+        whole.call_packed(&all.collect::<SmallVec<[_; 8]>>())
+    })
+}
+
+impl Executor for RelaxModel {
+    fn device(&self) -> Device {
+        self.vm.devices[0]
+    }
+
+    fn functions(&self) -> Vec<(String, Function, Signature)> {
+        let functions = &self.vm.program.functions;
+        let own = (0..functions.len()).filter(|index| functions[*index].body != Body::External);
+        own.map(|index| self.function(index)).collect()
+    }
+
+    fn with_weights(&self, weights: &Weights) -> Result<Box<dyn Executor>> {
+        Ok(Box::new(Self { vm: self.vm.clone(), binding: self.binding.with(&self.vm, weights)? }))
+    }
+
+    fn unused_weights(&self) -> Vec<String> {
+        self.binding.unused.clone()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.binding.warnings.clone()
+    }
+}
