@@ -143,12 +143,12 @@ fn own<T: Any>(object: &dyn Any) -> Result<&T> {
 
 impl StreamApi for Worker {
     unsafe fn upload(&self, from: *const u8, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `from` is valid until the copy has run, as `copy` needs, and only gets read.
         unsafe { self.copy(host(from), to, bytes) }
     }
 
     unsafe fn download(&self, from: Address, to: *mut u8, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `to` is writable until the copy has run, and host pointers are addresses here.
         unsafe { self.copy(from, host(to), bytes) }
     }
 
@@ -162,7 +162,7 @@ impl StreamApi for Worker {
 
     unsafe fn zero(&self, to: Address, bytes: usize) -> Result<()> {
         self.enqueue(move || {
-            // SAFETY: as for `copy`.
+            // SAFETY: the runtime keeps `bytes` at `to` writable until this job has run.
             unsafe { to.pointer().write_bytes(0, bytes) };
             Ok(())
         })

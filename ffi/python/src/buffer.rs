@@ -25,7 +25,7 @@ impl HostArray<'_> {
     pub unsafe fn wrap(self, owner: impl Send + Sync + 'static) -> packrt::Result<Tensor> {
         let Self { data, shape, strides, dtype, read_only } = self;
         let host = Device::CPU;
-        // SAFETY: the caller's contract.
+        // SAFETY: the tensor takes `owner`, which keeps the elements valid. Read-only ones stay so.
         unsafe {
             match read_only {
                 true => {
@@ -71,7 +71,8 @@ pub unsafe fn lend(
     view: *mut ffi::Py_buffer,
     flags: c_int,
 ) -> PyResult<()> {
-    // SAFETY: the caller's contract. A refusal must leave `obj` null.
+    // SAFETY: `view` has room for a `Py_buffer`, and is initialised before it is borrowed. That
+    // also leaves `obj` null, as a refusal must.
     let view = unsafe {
         view.write(ffi::Py_buffer::new());
         &mut *view
@@ -125,6 +126,6 @@ pub unsafe fn lend(
 /// # Safety
 /// [`lend`] filled `view`, and it has not been released.
 pub unsafe fn release(view: *mut ffi::Py_buffer) {
-    // SAFETY: the caller's contract.
+    // SAFETY: `lend` put this box in `internal`, and a view is released only once.
     drop(unsafe { Box::from_raw((*view).internal.cast::<Vec<isize>>()) });
 }

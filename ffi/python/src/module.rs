@@ -80,7 +80,7 @@ pub fn load_module(
 ) -> PyResult<Library> {
     let mut options = LoadOptions::default();
     (options.in_place, options.forbid_staging) = (in_place, forbid_staging);
-    // SAFETY: the docstring passes the contract on, as that of `ctypes.CDLL` would.
+    // SAFETY: the docstring has the user vouch for the code, and keep an `in_place` file unchanged.
     let load = || unsafe { Module::load_with(&path, &options) };
     let (module, file) = warnings::detached(py, || LibraryFile::keep(&path, load))?;
     Ok(Library { module, file, forbid_staging })

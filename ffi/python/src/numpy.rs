@@ -111,7 +111,7 @@ unsafe fn wrap(object: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
 /// `descriptor` is a live NumPy dtype.
 #[inline]
 unsafe fn element_type(descriptor: *const Descriptor) -> Option<DataType> {
-    // SAFETY: the caller's contract.
+    // SAFETY: a live dtype starts with the fields of `Descriptor`, in NumPy 1 and 2 alike.
     let (number, code, byte_order, scalar_class) = unsafe {
         let at = descriptor;
         ((*at).number, (*at).code, (*at).byte_order, (*at).scalar_class)

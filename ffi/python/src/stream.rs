@@ -107,7 +107,7 @@ impl PyStream {
 /// be checked, and must stay valid for as long as the result lives.
 #[pyfunction]
 pub fn use_raw_stream(py: Python<'_>, device: DeviceLike, stream: usize) -> PyResult<PyStream> {
-    // SAFETY: the docstring passes the contract on.
+    // SAFETY: the docstring has the user pass a driver's stream that outlives the result.
     let adopted = PyStream::of(py, || unsafe {
         Stream::from_native(device.0, ptr::with_exposed_provenance_mut(stream))
     })?;

@@ -170,6 +170,8 @@ impl PyTensor {
         py.import("numpy")?.call_method("asarray", (self.numpy(py)?, dtype), Some(&options))
     }
 
+    /// # Safety
+    /// `view` has room for a `Py_buffer`.
     unsafe fn __getbuffer__(
         this: Bound<'_, Self>,
         view: *mut ffi::Py_buffer,
@@ -179,6 +181,8 @@ impl PyTensor {
         unsafe { buffer::lend(this, view, flags) }
     }
 
+    /// # Safety
+    /// `__getbuffer__` filled `view`, and it has not been released.
     unsafe fn __releasebuffer__(&self, view: *mut ffi::Py_buffer) {
         // SAFETY: CPython passes each buffer that was lent, once.
         unsafe { buffer::release(view) }

@@ -29,7 +29,7 @@ unsafe impl DeviceApi for Host {
     }
 
     unsafe fn free(&self, handle: NonNull<c_void>, bytes: usize, _: MemoryKind) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `handle` is what `memory::allocate(bytes)` gave `allocate`, and has no user left.
         unsafe { memory::free(handle, bytes) };
         Ok(())
     }

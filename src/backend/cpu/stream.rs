@@ -9,24 +9,24 @@ pub(super) struct HostStream;
 
 impl StreamApi for HostStream {
     unsafe fn upload(&self, from: *const u8, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `to` is a host address here, and both ranges hold `bytes` and do not overlap.
         unsafe { from.copy_to_nonoverlapping(to.pointer(), bytes) };
         Ok(())
     }
 
     unsafe fn download(&self, from: Address, to: *mut u8, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `from` is a host address here, and `to` has room for `bytes` outside that range.
         unsafe { from.pointer().copy_to_nonoverlapping(to, bytes) };
         Ok(())
     }
 
     unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `from` is `bytes` of host memory apart from `to`, which is what `upload` takes.
         unsafe { self.upload(from.pointer(), to, bytes) }
     }
 
     unsafe fn zero(&self, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `to` is a host address here, and the runtime checked that `bytes` fit after it.
         unsafe { to.pointer().write_bytes(0, bytes) };
         Ok(())
     }

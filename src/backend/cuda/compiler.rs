@@ -119,7 +119,7 @@ pub(super) fn compile(
     if !cubin.is_empty() {
         return Ok(cubin);
     }
-    // SAFETY: these two calls belong together.
+    // SAFETY: `nvrtcGetPTX` writes as many bytes as `nvrtcGetPTXSize` reports.
     unsafe {
         compiled.read(
             |handle, len| nvrtc.own.ptx_size(handle, len),

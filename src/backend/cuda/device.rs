@@ -143,7 +143,8 @@ impl Vendor for Cuda {
         let mut options = [sys::CU_JIT_ERROR_LOG_BUFFER, sys::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
         let mut values = [log.as_mut_ptr().cast(), without_provenance_mut(log.len())];
         let (options, values) = (options.as_mut_ptr(), values.as_mut_ptr());
-        // SAFETY: the caller's contract; there are two options, and the log has the stated size.
+        // SAFETY: `image` is trusted and aligned, and ends in NUL. Both lists have two entries, and
+        // `log` has the size that the second states.
         match unsafe { self.driver.own.load_module(&mut module, image, 2, options, values) } {
             Ok(()) => Ok(Handle(module)),
             Err(failure) => {
@@ -161,7 +162,8 @@ impl Vendor for Cuda {
         launch: &Launch<'_>,
         stream: Handle,
     ) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: a `Vendor` is called with its device entered, and with a function and a stream of
+        // its own that suit the launch.
         unsafe { super::launch::launch(self, function, state, launch, stream) }
     }
 
@@ -174,7 +176,7 @@ impl Vendor for Cuda {
         stream: Handle,
     ) -> Result<()> {
         let (target, source) = (self.context()?, peer.context()?);
-        // SAFETY: the caller's contract.
+        // SAFETY: `to` is valid in our context, `target`, and `from` in the peer's, `source`.
         Ok(unsafe { self.driver.own.copy_between(to, target, from, source, bytes, stream.0) }?)
     }
 }

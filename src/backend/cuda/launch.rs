@@ -23,7 +23,7 @@ pub(super) struct KernelState {
 }
 
 /// # Safety
-/// As for `Vendor::launch`.
+/// `device` is entered, `function` and `stream` are its own, and the launch suits the function.
 pub(super) unsafe fn launch(
     device: &Cuda,
     function: Handle,
@@ -35,14 +35,15 @@ pub(super) unsafe fn launch(
         (extents(launch.grid)?, extents(launch.block)?);
     let (driver, shared_memory) = (device.driver, narrow(launch.shared_memory)?);
     let mut attributes = attributes(device, launch)?;
-    // SAFETY: the caller's contract.
+    // SAFETY: `function` is a live one of `device`, which our caller has entered.
     unsafe { opt_in(device, function, state, launch) }?;
 
     let mut parameters = Parameters::new(launch.arguments);
     let mut addresses = parameters.addresses();
     let (function, stream, addresses) = (function.0, stream.0, addresses.as_mut_ptr());
     if attributes.is_empty() {
-        // SAFETY: the caller's contract; the driver copies the arguments before it returns.
+        // SAFETY: `addresses` has an entry for each of `function`'s parameters. They point into
+        // `parameters`, which the driver copies before it returns.
         return Ok(unsafe {
             match launch.cooperative {
                 true => driver.cooperative.launch(
@@ -79,7 +80,8 @@ pub(super) unsafe fn launch(
     let (attribute_count, attributes) = (narrow(attributes.len())?, attributes.as_mut_ptr());
     let config = LaunchConfig { grid, block, shared_memory, stream, attributes, attribute_count };
     let extended = driver.extended.as_ref().map_err(Clone::clone)?;
-    // SAFETY: as above.
+    // SAFETY: the launch suits `function`, and `config` counts its attributes. They and
+    // `parameters` are locals that stay in place until the driver has copied them.
     Ok(unsafe { extended.launch(&config, function, addresses, null_mut()) }?)
 }
 
@@ -133,7 +135,7 @@ unsafe fn opt_in(
     state: &KernelState,
     launch: &Launch<'_>,
 ) -> Result<()> {
-    // SAFETY: the caller's contract.
+    // SAFETY: `function` is live and its device entered, and the driver checks both integers.
     let set =
         |id, value| unsafe { device.driver.own.set_function_attribute(function.0, id, value) };
     if launch.shared_memory > 0 {
@@ -145,7 +147,7 @@ unsafe fn opt_in(
             static RAISING: SlowLock = SlowLock::new();
             let _alone = RAISING.lock();
             // The default depends on the kernel's static shared memory, so the driver is asked.
-            // SAFETY: the caller's contract, and one integer is written.
+            // SAFETY: `function` is live, and the driver writes one integer to the locked `limit`.
             unsafe { device.driver.common.function_attribute(&mut *limit, id, function.0) }?;
             if bytes > *limit {
                 set(id, bytes).context(|| format!("asking for {bytes} bytes of shared memory"))?;

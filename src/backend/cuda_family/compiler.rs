@@ -73,7 +73,7 @@ impl<'a> Compilation<'a> {
     }
 
     fn log(&self) -> String {
-        // SAFETY: these two calls belong together.
+        // SAFETY: `log` writes the bytes that `log_size` reports, and at most a NUL more.
         let log = unsafe {
             self.read(
                 |handle, len| self.calls.log_size(handle, len),
@@ -85,7 +85,7 @@ impl<'a> Compilation<'a> {
 
     /// Machine code. NVRTC gives none for a virtual architecture.
     pub fn code(&self) -> Result<Vec<u8>> {
-        // SAFETY: these two calls belong together.
+        // SAFETY: `code` writes as many bytes as `code_size` reports for the same program.
         unsafe {
             self.read(
                 |handle, len| self.calls.code_size(handle, len),

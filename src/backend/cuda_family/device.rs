@@ -119,7 +119,7 @@ unsafe impl<V: Vendor> DeviceApi for Gpu<V> {
     }
 
     unsafe fn free(&self, handle: NonNull<c_void>, _: usize, kind: MemoryKind) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `handle` has no user left, and `kind` says which allocator it came from.
         self.0.with(|calls| unsafe {
             match kind {
                 MemoryKind::Pinned => calls.free_pinned(handle.as_ptr()),
@@ -145,7 +145,7 @@ unsafe impl<V: Vendor> DeviceApi for Gpu<V> {
             UNSUPPORTED,
             "expected a stream that all threads share, got the per-thread default stream"
         );
-        // SAFETY: the caller's contract.
+        // SAFETY: `native` is this device's, and the application keeps it while the result lives.
         Ok(Box::new(unsafe { Stream::adopt(self.0, Handle(native)) }))
     }
 
@@ -154,7 +154,7 @@ unsafe impl<V: Vendor> DeviceApi for Gpu<V> {
         program: &Program,
         binary: Option<&[u8]>,
     ) -> Result<Box<dyn ProgramApi>> {
-        // SAFETY: the caller's contract.
+        // SAFETY: whoever calls `load_program` vouches for the code and for its cached `binary`.
         Ok(Box::new(unsafe { LoadedProgram::new(self.0, program, binary) }?))
     }
 

@@ -35,7 +35,7 @@ pub(super) fn log_failed_release(outcome: Result<()>) {
 /// # Safety
 /// `text` is null or a C string.
 pub(in crate::backend) unsafe fn text_at(text: *const c_char) -> Option<String> {
-    // SAFETY: the caller's contract.
+    // SAFETY: the closure only runs if `text` is not null, and then it is a C string.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 

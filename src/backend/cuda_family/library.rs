@@ -41,7 +41,7 @@ impl Library {
     /// `F` is the type of a pointer to each such function.
     pub unsafe fn find<F: Copy>(&self, names: &[&'static str]) -> Result<(&'static str, F)> {
         let mut own = names.iter().copied().filter(|name| name.starts_with(self.interface.prefix));
-        // SAFETY: the caller's contract; the pointer stays valid, as the library stays loaded.
+        // SAFETY: `F` is the type of each of `names`. `open` leaked the library, so it stays.
         let lookup = |name| Some((name, *unsafe { self.handle.get::<F>(name) }.ok()?));
         own.clone().find_map(lookup).ok_or_else(|| {
             let (path, name) = (self.path.display(), own.next_back().unwrap_or_default());
@@ -82,12 +82,16 @@ macro_rules! functions {
             }
 
             $(#[inline]
+            /// # Safety
+            /// The arguments and the thread's current device are as the vendor documents for the
+            /// call.
             pub(in $crate::backend) unsafe fn $method(
                 &self,
                 $($parameter: $type),*
             ) -> Result<(), $crate::backend::cuda_family::Failure> {
                 let (symbol, function) = self.$method;
-                // SAFETY: the caller's contract.
+                // SAFETY: `bind` found `function` with this signature in a library that stays
+                // loaded, and the arguments are on the vendor's terms.
                 self.library.check(symbol, unsafe { function($($parameter),*) })
             })+
         }

@@ -14,7 +14,7 @@ pub(in crate::backend) struct Handle(pub *mut c_void);
 
 // SAFETY: both drivers allow any thread to use their objects.
 unsafe impl Send for Handle {}
-// SAFETY: as above, and at the same time.
+// SAFETY: both drivers lock internally, so threads may use one object at the same time.
 unsafe impl Sync for Handle {}
 
 pub(super) struct LoadedProgram<V: Vendor> {
@@ -48,7 +48,8 @@ impl<V: Vendor> LoadedProgram<V> {
         // Whole words align an ELF file, and the spare one ends PTX with a NUL.
         let mut image = vec![0u64; code.len() / 8 + 1];
         bytemuck::cast_slice_mut(&mut image)[..code.len()].copy_from_slice(code);
-        // SAFETY: the caller's contract, and the image is kept for as long as the module.
+        // SAFETY: the code is trusted, or compiled from trusted source. `image` is aligned, ends in
+        // NUL, and is kept in `Self` for as long as the module.
         let module = device.with(|_| unsafe { device.load_module(image.as_ptr().cast()) })?;
         Ok(Self { device, module, image, compiled_len: is_source.then_some(code.len()) })
     }

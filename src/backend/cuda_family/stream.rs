@@ -48,19 +48,19 @@ fn pointer(address: Address) -> *mut c_void {
 impl<V: Vendor> StreamApi for Stream<V> {
     unsafe fn upload(&self, from: *const u8, to: Address, bytes: usize) -> Result<()> {
         let (from, to) = (from.cast(), pointer(to));
-        // SAFETY: the caller's contract.
+        // SAFETY: `bytes` at the host's `from` and the device's `to` last until the stream passes.
         self.device.with(|calls| unsafe { calls.upload(to, from, bytes, self.handle.0) })
     }
 
     unsafe fn download(&self, from: Address, to: *mut u8, bytes: usize) -> Result<()> {
         let (from, to) = (pointer(from), to.cast());
-        // SAFETY: the caller's contract.
+        // SAFETY: `from` is in bounds on the device, and `to` is writable until the copy has run.
         self.device.with(|calls| unsafe { calls.download(to, from, bytes, self.handle.0) })
     }
 
     unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
         let (from, to) = (pointer(from), pointer(to));
-        // SAFETY: the caller's contract.
+        // SAFETY: both ranges are on this device, do not overlap, and outlive the queued copy.
         self.device.with(|calls| unsafe { calls.copy(to, from, bytes, self.handle.0) })
     }
 
@@ -73,13 +73,14 @@ impl<V: Vendor> StreamApi for Stream<V> {
     ) -> Result<bool> {
         let Some(Gpu(peer)) = (peer as &dyn Any).downcast_ref::<Gpu<V>>() else { return Ok(false) };
         let (device, from, to) = (self.device, pointer(from), pointer(to));
-        // SAFETY: the caller's contract.
+        // SAFETY: `from` is `peer`'s and `to` is `device`'s, both valid until the copy has run.
+        // `with` enters the device that this stream belongs to.
         device.with(|_| unsafe { device.copy_from_peer(peer, from, to, bytes, self.handle) })?;
         Ok(true)
     }
 
     unsafe fn zero(&self, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the fill covers exactly the `bytes` at `to`, which stay valid until it has run.
         self.device.with(|calls| unsafe { calls.fill(pointer(to), 0, bytes, self.handle.0) })
     }
 
@@ -87,7 +88,8 @@ impl<V: Vendor> StreamApi for Stream<V> {
         let Kernel::<V> { function, state, .. } = (kernel as &dyn Any)
             .downcast_ref()
             .ok_or_else(|| error!(VALUE, "expected a kernel of this back end"))?;
-        // SAFETY: the caller's contract.
+        // SAFETY: the kernel is this device's and the arguments match its signature, so the launch
+        // suits `function`. `with` enters the device.
         self.device.with(|_| unsafe { self.device.launch(*function, state, launch, self.handle) })
     }
 

@@ -68,7 +68,7 @@ fn made<T>(object: Option<T>, what: &str) -> Result<T> {
 /// # Safety
 /// `handle` is an `id<MTLBuffer>` that lives for `'a`.
 unsafe fn buffer<'a>(handle: *mut c_void) -> &'a Buffer {
-    // SAFETY: the caller's contract.
+    // SAFETY: `handle` is an `id<MTLBuffer>`, which is a pointer to a `Buffer`, and lives for `'a`.
     unsafe { &*handle.cast() }
 }
 
@@ -78,7 +78,7 @@ struct Committed(Id<dyn MTLCommandBuffer>);
 
 // SAFETY: only encoding is limited to one thread, and that ended with the commit.
 unsafe impl Send for Committed {}
-// SAFETY: as above.
+// SAFETY: after the commit we only read its status and times, or wait, as any thread may at once.
 unsafe impl Sync for Committed {}
 
 // SAFETY: each method is Metal's call of the same meaning.
@@ -108,12 +108,12 @@ unsafe impl Driver for Metal {
     }
 
     unsafe fn contents(&self, handle: NonNull<c_void>) -> NonNull<u8> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `handle` is a live buffer during the call, and a shared one, so it has contents.
         autoreleasepool(|_| unsafe { buffer(handle.as_ptr()) }.contents().cast())
     }
 
     unsafe fn length(&self, handle: NonNull<c_void>) -> Option<usize> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `handle` is a live buffer, and the reference ends with this call.
         let buffer = unsafe { buffer(handle.as_ptr()) };
         (buffer.device().registryID() == self.0.registryID()).then(|| buffer.length())
     }
@@ -129,7 +129,7 @@ unsafe impl Driver for Metal {
     }
 
     unsafe fn retain_queue(&self, queue: NonNull<c_void>) -> Option<Self::Queue> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `queue` is a live `id<MTLCommandQueue>`, borrowed only until it is retained.
         let queue = unsafe { queue.cast::<ProtocolObject<dyn MTLCommandQueue>>().as_ref() };
         (queue.device().registryID() == self.0.registryID()).then(|| queue.retain())
     }
@@ -188,7 +188,7 @@ unsafe impl Driver for Metal {
     ) -> Result<Committed> {
         autoreleasepool(|_| {
             let target = made(queue.commandBuffer(), "a command buffer")?;
-            // SAFETY: the caller's contract.
+            // SAFETY: `commit` requires live buffers and ranges within them of every command.
             commands.iter().try_for_each(|command| unsafe { encode(&target, command) })?;
             target.commit();
             Ok(Committed(target))
@@ -220,7 +220,7 @@ unsafe fn encode(target: &CommandBuffer, command: &Command<'_, Metal>) -> Result
     match *command {
         Command::Copy { from, to, bytes } => {
             let encoder = blit()?;
-            // SAFETY: the caller's contract.
+            // SAFETY: both handles are live buffers, and each has `bytes` after its offset.
             unsafe {
                 encoder.copyFromBuffer_sourceOffset_toBuffer_destinationOffset_size(
                     buffer(from.handle),
@@ -234,7 +234,7 @@ unsafe fn encode(target: &CommandBuffer, command: &Command<'_, Metal>) -> Result
         }
         Command::Zero { to, bytes } => {
             let encoder = blit()?;
-            // SAFETY: the caller's contract.
+            // SAFETY: `to.handle` is a live buffer, which the command buffer retains from here on.
             encoder.fillBuffer_range_value(
                 unsafe { buffer(to.handle) },
                 NSRange::new(to.offset, bytes),
@@ -242,7 +242,7 @@ unsafe fn encode(target: &CommandBuffer, command: &Command<'_, Metal>) -> Result
             );
             encoder.endEncoding();
         }
-        // SAFETY: the caller's contract.
+        // SAFETY: the dispatch is this command, so its buffers are live and it stays within them.
         Command::Dispatch(ref dispatch) => unsafe { encode_dispatch(target, dispatch) }?,
         Command::Signal(event) => {
             target.encodeSignalEvent_value(ProtocolObject::from_ref(&**event), SIGNALLED)
@@ -255,12 +255,13 @@ unsafe fn encode(target: &CommandBuffer, command: &Command<'_, Metal>) -> Result
 }
 
 /// # Safety
-/// As for [`encode`].
+/// Each handle is null or a live buffer, and the kernel stays within the buffers.
 unsafe fn encode_dispatch(target: &CommandBuffer, dispatch: &Dispatch<'_, Metal>) -> Result<()> {
     let Dispatch { pipeline, buffers, scalars, grid, block, shared_memory } = *dispatch;
     let encoder = made(target.computeCommandEncoder(), "a compute encoder")?;
     encoder.setComputePipelineState(pipeline);
-    // SAFETY: the caller's contract. Metal copies the scalars before `setBytes` returns.
+    // SAFETY: each handle is a live buffer that the kernel stays within, or null, which binds
+    // nothing. `setBytes` gets the size of `scalars`, and copies them before it returns.
     unsafe {
         for (index, address) in buffers.iter().enumerate() {
             encoder.setBuffer_offset_atIndex(

@@ -36,7 +36,7 @@ unsafe impl<D: Driver> DeviceApi for Gpu<D> {
     }
 
     unsafe fn free(&self, handle: NonNull<c_void>, _: usize, _: MemoryKind) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `allocate` got `handle` from `new_buffer`, and nothing uses it after `free`.
         unsafe { self.0.driver.release(handle) };
         Ok(())
     }
@@ -46,7 +46,7 @@ unsafe impl<D: Driver> DeviceApi for Gpu<D> {
     }
 
     unsafe fn adopt_stream(&self, native: *mut c_void) -> Result<Box<dyn StreamApi>> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `native` is a live stream of this device, and so an `id<MTLCommandQueue>`.
         let queue =
             NonNull::new(native).and_then(|queue| unsafe { self.0.driver.retain_queue(queue) });
         let queue = queue.ok_or_else(|| {
@@ -68,7 +68,7 @@ unsafe impl<D: Driver> DeviceApi for Gpu<D> {
         data: NonNull<c_void>,
         end: usize,
     ) -> Result<(NonNull<c_void>, Box<dyn Send + Sync>)> {
-        // SAFETY: the caller's contract.
+        // SAFETY: on Metal, DLPack's `data` is an `id<MTLBuffer>`, which the importer keeps live.
         let length = unsafe { self.0.driver.length(data) }.ok_or_else(|| {
             error!(VALUE, "expected a buffer of {}, got one of another device", self.0.info.name)
         })?;

@@ -109,7 +109,7 @@ impl<D: Driver> Stream<D> {
             let gates = progress.in_flight.iter().filter_map(|batch| batch.gate.as_deref());
             let commands: SmallVec<[_; 2]> =
                 gates.chain(gate.as_deref()).map(Command::Wait).chain(command).collect();
-            // SAFETY: the caller's contract.
+            // SAFETY: the added waits use no buffer, and `command` stays within live ones.
             Arc::new(unsafe { self.device.driver.commit(&self.queue, &commands) }?)
         };
         progress.in_flight.push_back(Batch { submission: submission.clone(), readback, gate });
@@ -118,9 +118,9 @@ impl<D: Driver> Stream<D> {
     }
 
     /// # Safety
-    /// As for [`submit`](Self::submit).
+    /// The command's buffers are live, and it stays within them.
     unsafe fn run(&self, command: Command<'_, D>, readback: Option<Readback<D>>) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `submit` asks of `command` just what `run` does: live buffers that it stays in.
         unsafe { self.submit(Some(command), readback, None) }.map(drop)
     }
 }
@@ -135,7 +135,8 @@ impl<D: Driver> Drop for Stream<D> {
 impl<D: Driver> StreamApi for Stream<D> {
     unsafe fn upload(&self, from: *const u8, to: Address, bytes: usize) -> Result<()> {
         let staging = Staging::new(&self.device.driver, bytes)?;
-        // SAFETY: the caller's contract, and the staging buffer has that size.
+        // SAFETY: `from` and `to` each hold `bytes`, and so does the new staging buffer, which the
+        // command buffer retains after `staging` is dropped.
         unsafe {
             from.copy_to_nonoverlapping(staging.contents(), bytes);
             self.copy(staging.address(), to, bytes)
@@ -144,20 +145,21 @@ impl<D: Driver> StreamApi for Stream<D> {
 
     unsafe fn download(&self, from: Address, to: *mut u8, bytes: usize) -> Result<()> {
         let readback = Readback { staging: Staging::new(&self.device.driver, bytes)?, to, bytes };
-        // SAFETY: the caller's contract, and the staging buffer has that size.
+        // SAFETY: `from` and the staging buffer each hold `bytes`. `to` is lent until a wait
+        // returns, and the readback is done by then.
         memory::copy(self.device, from, readback.staging.address(), bytes, |command| unsafe {
             self.run(command, Some(readback))
         })
     }
 
     unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the command touches only the `bytes` at `from` and `to`, both in live buffers.
         memory::copy(self.device, from, to, bytes, |command| unsafe { self.run(command, None) })
     }
 
     unsafe fn zero(&self, to: Address, bytes: usize) -> Result<()> {
         let bytes = bytes.next_multiple_of(BLIT_ALIGNMENT);
-        // SAFETY: the caller's contract, by which the allocation has room for the rounding.
+        // SAFETY: `to` starts a live buffer whose size is a multiple of 128, so the rounding fits.
         unsafe { self.run(Command::Zero { to, bytes }, None) }
     }
 
@@ -165,7 +167,7 @@ impl<D: Driver> StreamApi for Stream<D> {
         let kernel: &Kernel<D> = (kernel as &dyn Any)
             .downcast_ref()
             .ok_or_else(|| error!(VALUE, "expected a Metal kernel"))?;
-        // SAFETY: the caller's contract.
+        // SAFETY: the command binds the launch's own buffers, which the kernel stays within.
         kernel.dispatch(launch, |command| unsafe { self.run(command, None) })
     }
 

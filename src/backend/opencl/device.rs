@@ -21,7 +21,7 @@ pub(super) struct DeviceId(Handle);
 
 // SAFETY: any thread may use a device.
 unsafe impl Send for DeviceId {}
-// SAFETY: as above.
+// SAFETY: we only query a device or name it in calls, which threads may do at the same time.
 unsafe impl Sync for DeviceId {}
 
 impl DeviceId {
@@ -112,7 +112,7 @@ pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
         .context(|| "looking for OpenCL platforms")?;
     let (mut devices, mut refusal) = (Vec::new(), None);
     for platform in platforms {
-        // SAFETY: as above, for a platform that the loader listed.
+        // SAFETY: the loader listed `platform`, and `out` has space for `room` devices.
         let ids = handles(|room, out, count| unsafe {
             cl::clGetDeviceIDs(platform, cl::CL_DEVICE_TYPE_ALL, room, out, count)
         });
@@ -185,7 +185,7 @@ impl OpenClDevice {
     /// # Safety
     /// `context` is a live `cl_context`.
     pub(super) unsafe fn adopt(context: Handle, id: Handle) -> Result<Self> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `context` is live, and `list` tells the driver the size of its vector.
         let members =
             unsafe { query!(list::<usize>, clGetContextInfo(context, cl::CL_CONTEXT_DEVICES)) }?;
         ensure!(
@@ -260,7 +260,7 @@ unsafe impl DeviceApi for OpenClDevice {
     }
 
     unsafe fn adopt_stream(&self, native: *mut c_void) -> Result<Box<dyn StreamApi>> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `native` is a stream of this device, which on OpenCL is a live command queue.
         Ok(Box::new(unsafe { CommandQueue::adopt(self.context()?, native) }?))
     }
 
@@ -270,7 +270,7 @@ unsafe impl DeviceApi for OpenClDevice {
         binary: Option<&[u8]>,
     ) -> Result<Box<dyn ProgramApi>> {
         let local_memory = self.info.max_shared_memory;
-        // SAFETY: the caller's contract.
+        // SAFETY: the driver may be given `program` and `binary`, as `load_program` trusts both.
         Ok(Box::new(unsafe { BuiltProgram::new(self.context()?, program, binary, local_memory) }?))
     }
 
@@ -279,13 +279,13 @@ unsafe impl DeviceApi for OpenClDevice {
         data: NonNull<c_void>,
         end: usize,
     ) -> Result<(NonNull<c_void>, Box<dyn Send + Sync>)> {
-        // SAFETY: the caller's contract.
+        // SAFETY: on OpenCL, DLPack's `data` is a live `cl_mem`, which is what this kind means.
         let memory = unsafe { Memory::adopt(self.context()?, MemoryKind::Device, data, end) }?;
         Ok((memory.handle(), Box::new(memory)))
     }
 
     unsafe fn export_memory(&self, handle: NonNull<c_void>) -> Result<NonNull<c_void>> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `handle` is live, and `allocate` and imports take theirs from `Memory::handle`.
         let (kind, native) = unsafe { Memory::behind(handle.as_ptr()) }.native();
         let buffer = NonNull::new(native).filter(|_| kind == MemoryKind::Device);
         buffer.ok_or_else(|| error!(UNSUPPORTED, "DLPack expects a cl_mem, got {kind:?} memory"))

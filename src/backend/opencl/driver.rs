@@ -68,10 +68,12 @@ macro_rules! resolve {
 /// Functions that return a status.
 macro_rules! commands {
     ($($name:ident($($arg:ident: $type:ty),*);)*) => {$(
+        /// # Safety
+        /// The arguments are as the OpenCL specification requires for the function of this name.
         #[allow(clippy::too_many_arguments, reason = "OpenCL's signature")]
         pub(super) unsafe fn $name($($arg: $type),*) -> Result<()> {
             let function = resolve!($name: unsafe extern "system" fn($($type),*) -> i32);
-            // SAFETY: the caller's contract.
+            // SAFETY: `function` has OpenCL's signature, and the arguments are as it requires.
             check(stringify!($name), unsafe { function($($arg),*) })
         }
     )*};
@@ -80,12 +82,15 @@ macro_rules! commands {
 /// Functions that return a pointer, and a status through a last parameter.
 macro_rules! constructors {
     ($($name:ident($($arg:ident: $type:ty),*);)*) => {$(
+        /// # Safety
+        /// The arguments are as the OpenCL specification requires, less the last one for the
+        /// status.
         #[allow(clippy::too_many_arguments, reason = "OpenCL's signature")]
         pub(super) unsafe fn $name($($arg: $type),*) -> Result<Handle> {
             let function =
                 resolve!($name: unsafe extern "system" fn($($type,)* *mut i32) -> Handle);
             let mut status = 0;
-            // SAFETY: the caller's contract.
+            // SAFETY: the arguments are as OpenCL requires, and the status goes to a local.
             let made = unsafe { function($($arg,)* &mut status) };
             check(stringify!($name), status).map(|()| made)
         }
@@ -168,11 +173,13 @@ pub(super) struct Usm {
 }
 
 impl Usm {
+    /// # Safety
+    /// `platform` is a live `cl_platform_id`.
     pub(super) unsafe fn of(platform: Handle) -> Result<Self> {
         let lookup = resolve!(clGetExtensionFunctionAddressForPlatform:
             unsafe extern "system" fn(Handle, *const c_char) -> In);
         let find = |name: &CStr| {
-            // SAFETY: the caller's contract.
+            // SAFETY: `platform` is live, and `name` ends in NUL.
             let found = unsafe { lookup(platform, name.as_ptr()) };
             let absent = || error!(UNSUPPORTED, "the platform lacks {name:?}");
             Some(found).filter(|found| !found.is_null()).ok_or_else(absent)
@@ -187,15 +194,22 @@ impl Usm {
         })
     }
 
+    /// # Safety
+    /// `queue` is a live queue of this platform. Both ranges are host memory or its context's USM,
+    /// do not overlap, and are valid until the queue has passed the copy.
     pub(super) unsafe fn copy(self, queue: Handle, to: Out, from: In, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `queue` is of the platform that gave this function, and both ranges outlive the
+        // copy. The wait list is empty, and no event is asked for.
         let status =
             unsafe { (self.copy)(queue, CL_NON_BLOCKING, to, from, bytes, 0, null(), null_mut()) };
         check("clEnqueueMemcpyINTEL", status)
     }
 
+    /// # Safety
+    /// `kernel` is a live kernel of this platform that no other thread uses, and `value` points
+    /// into its context's USM.
     pub(super) unsafe fn set_argument(self, kernel: Handle, index: u32, value: In) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `kernel` is of this function's platform and ours alone, and `value` is its USM.
         check("clSetKernelArgMemPointerINTEL", unsafe { (self.set_argument)(kernel, index, value) })
     }
 }
@@ -208,7 +222,8 @@ pub(super) struct Owned {
 
 // SAFETY: OpenCL's calls are thread-safe, apart from setting a kernel's arguments, which we lock.
 unsafe impl Send for Owned {}
-// SAFETY: as above.
+// SAFETY: threads share only the handle. The one call that may not overlap, setting a kernel's
+// arguments, is made under `Kernel`'s lock.
 unsafe impl Sync for Owned {}
 
 impl Owned {

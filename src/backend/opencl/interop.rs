@@ -57,7 +57,7 @@ pub unsafe fn adopt_device(context: *mut c_void, device_id: *mut c_void) -> Resu
     {
         return Ok(same);
     }
-    // SAFETY: the caller's contract.
+    // SAFETY: `context` is null or live, and null was refused above.
     let adopted = unsafe { OpenClDevice::adopt(context, device_id) }.context(|| "adopt_device")?;
     device::register(DeviceKind::OPENCL, adopted)
 }
@@ -109,7 +109,8 @@ pub unsafe fn adopt_memory(
         );
         let handle =
             NonNull::new(handle).ok_or_else(|| error!(VALUE, "expected memory, got null"))?;
-        // SAFETY: the caller's contract.
+        // SAFETY: `handle` is not null, so it is live memory of `kind`. A pointer is of this
+        // context, and `owner`, which is kept with `memory`, keeps it valid.
         let memory = unsafe { Memory::adopt(own.context()?, kind, handle, bytes) }?;
         Ok((memory.handle(), (memory, owner)))
     };

@@ -28,7 +28,7 @@ impl Place {
     /// # Safety
     /// The handle is a live one of this back end.
     pub(super) unsafe fn of(address: Address) -> Self {
-        // SAFETY: the caller's contract.
+        // SAFETY: a live handle of this back end points to a `Memory`, borrowed only for this call.
         match &unsafe { Memory::behind(address.handle) }.backing {
             Backing::Buffer(buffer) => Self::Buffer(buffer.raw(), address.offset),
             Backing::Pointer(sharing, start) => {
@@ -70,7 +70,7 @@ impl Memory {
         let backing = match kind {
             MemoryKind::Svm => Backing::Pointer(Sharing::Svm, start),
             MemoryKind::Usm => Backing::Pointer(Sharing::Usm(context.usm()?), start),
-            // SAFETY: the caller's contract.
+            // SAFETY: memory that is neither SVM nor USM is a `cl_mem`, and `native` is live.
             _ => Backing::Buffer(unsafe { retain_buffer(context, raw, end) }?),
         };
         Ok(Self::enrol(context, backing))
@@ -98,7 +98,7 @@ impl Memory {
     /// # Safety
     /// `handle` came from [`handle`](Self::handle), and its memory lives for `'a`.
     pub(super) unsafe fn behind<'a>(handle: *mut c_void) -> &'a Self {
-        // SAFETY: the caller's contract.
+        // SAFETY: `handle()` gave the address of a `Memory` in an `Arc`, which lives for `'a`.
         unsafe { &*handle.cast() }
     }
 
@@ -131,20 +131,20 @@ fn buffer(context: &Context, flags: u64, bytes: usize) -> Result<Owned> {
 /// # Safety
 /// `buffer` is a live `cl_mem`.
 unsafe fn property(buffer: Handle, name: u32) -> Result<usize> {
-    // SAFETY: the caller's contract.
+    // SAFETY: `buffer` is live, and `scalar` tells the driver the size of the local that it fills.
     unsafe { query!(scalar, clGetMemObjectInfo(buffer, name)) }
 }
 
 /// # Safety
 /// `raw` is a live `cl_mem`.
 unsafe fn retain_buffer(context: &Context, raw: Handle, end: usize) -> Result<Owned> {
-    // SAFETY: the caller's contract.
+    // SAFETY: `raw` is a live `cl_mem`, which may be queried whichever context it is of.
     let (owner, size) =
         unsafe { (property(raw, cl::CL_MEM_CONTEXT)?, property(raw, cl::CL_MEM_SIZE)?) };
     let own = context.raw();
     ensure!(owner == own.addr(), VALUE, "expected a buffer of the context {own:?}, got {owner:#x}");
     ensure!(end <= size, VALUE, "expected a buffer of at least {end} bytes, got {size}");
-    // SAFETY: the caller's contract.
+    // SAFETY: `raw` is live, and `Owned` takes over the reference that the retain adds.
     unsafe { cl::clRetainMemObject(raw).map(|()| Owned::new(raw, cl::clReleaseMemObject)) }
 }
 
@@ -153,7 +153,7 @@ unsafe fn retain_buffer(context: &Context, raw: Handle, end: usize) -> Result<Ow
 /// # Safety
 /// `buffer` is a live `cl_mem`.
 pub(super) unsafe fn tail(buffer: Handle, offset: usize) -> Result<Owned> {
-    // SAFETY: the caller's contract.
+    // SAFETY: `buffer` stays a live `cl_mem` for the whole call, and `ask` does not outlast it.
     let ask = |name| unsafe { property(buffer, name) };
     // Sub-buffers do not nest.
     let parent = match ask(cl::CL_MEM_ASSOCIATED_MEMOBJECT)? {

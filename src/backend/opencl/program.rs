@@ -138,19 +138,22 @@ pub(super) struct Kernel {
 
 impl Kernel {
     /// # Safety
-    /// As for [`StreamApi::launch`](crate::device::StreamApi::launch), on a live queue.
+    /// `queue` is a live queue of the kernel's device. The arguments match the kernel's signature,
+    /// their handles are null or live, and the kernel stays in bounds.
     pub(super) unsafe fn enqueue(&self, queue: Handle, launch: &Launch<'_>) -> Result<()> {
         ensure!(launch.shared_memory == 0, UNSUPPORTED, "OpenCL has no dynamic shared memory");
         let (object, mut sub_buffers) = (locked(&self.object), SmallVec::<[Owned; 4]>::new());
         let kernel = object.raw();
         for (index, argument) in (0..).zip(launch.arguments) {
-            // SAFETY: the caller's contract; the lock is held.
+            // SAFETY: `object`'s lock keeps other threads off the kernel, and the launch's
+            // arguments match its signature, with handles that are null or live.
             let made = unsafe { set_argument(kernel, index, *argument) };
             sub_buffers.extend(made.context(|| format!("argument {index}"))?);
         }
         let global = [0, 1, 2].map(|axis| launch.grid[axis] * launch.block[axis]);
         let (global, local) = (global.as_ptr(), launch.block.as_ptr());
-        // SAFETY: the caller's contract. The driver keeps sub-buffers for as long as it needs them.
+        // SAFETY: `queue` is live, the arguments are set and still locked, and both sizes have
+        // three axes. The driver keeps sub-buffers for as long as it needs them.
         unsafe {
             cl::clEnqueueNDRangeKernel(
                 queue,
@@ -173,13 +176,14 @@ impl KernelApi for Kernel {}
 /// Gives the sub-buffer that stands for the argument, if it needs one.
 ///
 /// # Safety
-/// No other thread uses the kernel, and a buffer's handle is null or live.
+/// The kernel is live, and no other thread uses it. The argument suits the parameter at `index`,
+/// and a buffer's handle is null or live.
 unsafe fn set_argument(
     kernel: Handle,
     index: u32,
     argument: KernelArgument,
 ) -> Result<Option<Owned>> {
-    // SAFETY: the caller's contract; the value is copied during the call.
+    // SAFETY: no other thread uses `kernel`, and the driver copies `value` during the call.
     let set = |value: &[u8]| unsafe {
         cl::clSetKernelArg(kernel, index, value.len(), value.as_ptr().cast())
     };
@@ -189,7 +193,8 @@ unsafe fn set_argument(
         KernelArgument::Bits32(bits) => set(bytemuck::bytes_of(&bits))?,
         KernelArgument::Bits64(bits) => set_word(bits)?,
         KernelArgument::Buffer(address) if address.handle.is_null() => set_word(0)?,
-        // SAFETY: the caller's contract.
+        // SAFETY: the arm above took null, so the handle is live, and so is the buffer or pointer
+        // behind it. No other thread uses `kernel`.
         KernelArgument::Buffer(address) => unsafe {
             match Place::of(address) {
                 Place::Buffer(buffer, 0) => set_buffer(buffer)?,

@@ -35,7 +35,7 @@ impl CommandQueue {
     /// `raw` is null or a live `cl_command_queue`.
     pub(super) unsafe fn adopt(context: &Context, raw: Handle) -> Result<Self> {
         ensure!(!raw.is_null(), VALUE, "expected a cl_command_queue, got null");
-        // SAFETY: the caller's contract.
+        // SAFETY: `raw` is null or a live queue, and null was just refused.
         let ask = |name| unsafe { query!(scalar::<usize>, clGetCommandQueueInfo(raw, name)) };
         let (own, given) = (
             (context.raw().addr(), context.device.raw().addr()),
@@ -51,7 +51,7 @@ impl CommandQueue {
             VALUE,
             "expected an in-order queue, got an out-of-order one"
         );
-        // SAFETY: the caller's contract.
+        // SAFETY: the queue is live, and the reference that `Owned` releases is the one added here.
         let object = unsafe {
             cl::clRetainCommandQueue(raw)?;
             Owned::new(raw, cl::clReleaseCommandQueue)
@@ -81,7 +81,8 @@ impl CommandQueue {
         bytes: usize,
     ) -> Result<()> {
         let queue = self.object.raw();
-        // SAFETY: the caller's contract.
+        // SAFETY: `self` owns the queue, and both ranges outlast the copy, in memory that the call
+        // for `sharing` takes.
         unsafe {
             match sharing {
                 Sharing::Svm => cl::clEnqueueSVMMemcpy(
@@ -102,12 +103,13 @@ impl CommandQueue {
     /// Copies through the host, as no one call takes two kinds of memory.
     ///
     /// # Safety
-    /// As for [`StreamApi::copy`].
+    /// Both ranges are this device's, in bounds, and valid until the queue has passed the copy.
     unsafe fn relay(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
         let mut relay = bytemuck::try_zeroed_vec::<u8>(bytes)
             .map_err(|()| error!(OUT_OF_MEMORY, "cannot allocate {bytes} bytes on cpu"))?;
         let host = relay.as_mut_ptr();
-        // SAFETY: the caller's contract; the vector is kept until the queue has passed both copies.
+        // SAFETY: `from` and `to` are valid for a copy of `bytes`. `relay` is that long, and is
+        // kept until the queue has passed both halves.
         let enqueued = unsafe {
             // A driver may read an upload's source as soon as it is enqueued.
             self.download(from, host, bytes)
@@ -132,7 +134,8 @@ impl CommandQueue {
 impl StreamApi for CommandQueue {
     unsafe fn upload(&self, from: *const u8, to: Address, bytes: usize) -> Result<()> {
         let (queue, from) = (self.object.raw(), from.cast());
-        // SAFETY: the caller's contract.
+        // SAFETY: `to` is a live handle with room for `bytes`, and `from` stays readable until the
+        // queue has passed the write, which does not block.
         unsafe {
             match Place::of(to) {
                 Place::Buffer(to, at) => cl::clEnqueueWriteBuffer(
@@ -153,7 +156,8 @@ impl StreamApi for CommandQueue {
 
     unsafe fn download(&self, from: Address, to: *mut u8, bytes: usize) -> Result<()> {
         let (queue, to) = (self.object.raw(), to.cast());
-        // SAFETY: the caller's contract.
+        // SAFETY: `from` is a live handle that covers `bytes`, and `to` stays writable until the
+        // queue has passed the read.
         unsafe {
             match Place::of(from) {
                 Place::Buffer(from, at) => cl::clEnqueueReadBuffer(
@@ -174,7 +178,8 @@ impl StreamApi for CommandQueue {
 
     unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
         let queue = self.object.raw();
-        // SAFETY: the caller's contract.
+        // SAFETY: both handles are live, and the ranges are in bounds, apart, and outlast the copy.
+        // The guard gives `copy_pointers` only pointers that are shared in one way.
         unsafe {
             match (Place::of(from), Place::of(to)) {
                 (Place::Buffer(from, start), Place::Buffer(to, at)) => cl::clEnqueueCopyBuffer(
@@ -199,7 +204,7 @@ impl StreamApi for CommandQueue {
     }
 
     unsafe fn zero(&self, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `to` starts one of this device's allocations, so its handle is live.
         let Place::Buffer(to, at) = (unsafe { Place::of(to) }) else {
             fail!(UNSUPPORTED, "expected a buffer to zero, got a shared pointer");
         };
@@ -207,14 +212,15 @@ impl StreamApi for CommandQueue {
         let zeros = [0u8; 16];
         let (queue, width) = (self.object.raw(), zeros.len());
         let (pattern, bytes) = (zeros.as_ptr().cast(), bytes.next_multiple_of(width));
-        // SAFETY: the caller's contract; the pattern is copied during the call.
+        // SAFETY: the buffer's size is a multiple of 128, so the rounded range is within it. The
+        // driver copies the `width` bytes of the pattern during the call.
         unsafe {
             cl::clEnqueueFillBuffer(queue, to, pattern, width, at, bytes, 0, null(), null_mut())
         }
     }
 
     unsafe fn launch(&self, kernel: &dyn KernelApi, launch: &Launch<'_>) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `self` keeps the queue live, and `launch` requires matching, in-bounds arguments.
         unsafe { own::<Kernel>(kernel)?.enqueue(self.object.raw(), launch) }
     }
 

@@ -96,7 +96,7 @@ fn target_of(library: &'static Library, device: c_int) -> Result<String> {
         return Ok(text_in(&properties.architecture));
     }
     let (calls, mut properties) = (sys::Describe5::bind(library)?, sys::Properties5::default());
-    // SAFETY: as above.
+    // SAFETY: `Properties5` has the older layout, which the symbol without a suffix writes.
     unsafe { calls.properties(&mut properties, device) }?;
     Ok(text_in(&properties.architecture))
 }
@@ -140,7 +140,7 @@ impl Vendor for Hip {
 
     unsafe fn load_module(&self, image: *const c_void) -> Result<Handle> {
         let mut module = null_mut();
-        // SAFETY: the caller's contract.
+        // SAFETY: `image` is a trusted, aligned code object that outlives the module, as HIP needs.
         unsafe { self.driver.own.load_module(&mut module, image) }
             .context(|| format!("loading code for {}", self.target))?;
         Ok(Handle(module))
@@ -153,7 +153,7 @@ impl Vendor for Hip {
         launch: &Launch<'_>,
         stream: Handle,
     ) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `function` and `stream` are this entered device's, and the launch suits them.
         unsafe { super::launch::launch(self.driver, function, launch, stream) }
     }
 
@@ -166,7 +166,7 @@ impl Vendor for Hip {
         stream: Handle,
     ) -> Result<()> {
         let (target, source) = (self.device, peer.device);
-        // SAFETY: the caller's contract.
+        // SAFETY: both ranges are valid; `to` and `stream` are `target`'s, `from` is `source`'s.
         Ok(unsafe { self.driver.own.copy_between(to, target, from, source, bytes, stream.0) }?)
     }
 }

@@ -9,7 +9,7 @@ use crate::base::{Context, Result, ensure};
 use crate::device::Launch;
 
 /// # Safety
-/// As for `Vendor::launch`.
+/// `function` and `stream` are the current device's, and the launch suits the function.
 pub(super) unsafe fn launch(
     driver: &Driver,
     Handle(function): Handle,
@@ -39,7 +39,8 @@ pub(super) unsafe fn launch(
         let calls =
             driver.cooperative.as_ref().map_err(Clone::clone).context(|| "a cooperative launch")?;
         let mut addresses = parameters.addresses();
-        // SAFETY: the caller's contract; the driver copies the arguments before it returns.
+        // SAFETY: the launch suits `function`, so `addresses` has an entry for each parameter. The
+        // driver copies them out of `parameters` before it returns.
         return Ok(unsafe {
             calls.launch(function, gx, gy, gz, bx, by, bz, shared, stream, addresses.as_mut_ptr())
         }?);
@@ -53,7 +54,8 @@ pub(super) unsafe fn launch(
         (&raw mut len).cast(),
         without_provenance_mut(sys::HIP_LAUNCH_PARAM_END),
     ];
-    // SAFETY: as above.
+    // SAFETY: `parameters` packs `function`'s arguments in `len` bytes. `extra` points to those two
+    // locals and has its end mark, and the driver copies them before it returns.
     Ok(unsafe {
         driver.common.launch(
             function,

@@ -106,7 +106,7 @@ impl Batch {
         let once = vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT;
         let (device, info) =
             (&self.context.device, vk::CommandBufferBeginInfo::default().flags(once));
-        // SAFETY: the caller's contract.
+        // SAFETY: the batch is new or has run, so the device uses nothing from either pool.
         unsafe {
             device.reset_command_pool(self.pool, Default::default()).check("vkResetCommandPool")?;
             device
@@ -162,7 +162,7 @@ impl Batch {
         let region =
             vk::BufferCopy { src_offset: from.offset, dst_offset: to.offset, size: bytes as u64 };
         let commands = self.next_command(Stage::Transfer);
-        // SAFETY: the caller's contract.
+        // SAFETY: `commands` is recording, and the region is in bounds of buffers that outlast it.
         unsafe { self.context.device.cmd_copy_buffer(commands, from.buffer, to.buffer, &[region]) };
     }
 
@@ -200,7 +200,7 @@ impl Batch {
         let info = vk::DescriptorSetAllocateInfo::default()
             .descriptor_pool(self.descriptors)
             .set_layouts(&layouts);
-        // SAFETY: the caller's contract; the pool is this batch's alone.
+        // SAFETY: `layout` is a live one of this device, and the pool is this batch's alone.
         let sets = unsafe { self.context.device.allocate_descriptor_sets(&info) };
         Ok(sets.check("vkAllocateDescriptorSets")?[0])
     }
@@ -248,7 +248,8 @@ impl Batch {
             .signal_semaphores(&signals)
             .push_next(&mut timeline);
         let device = &self.context.device;
-        // SAFETY: the caller's contract; the queue is locked for the call.
+        // SAFETY: the batch is recording, and it, its waits and `semaphore` are kept until it has
+        // run. `value` is a new high, and the queue is locked for the call.
         unsafe {
             device.end_command_buffer(self.commands).check("vkEndCommandBuffer")?;
             let queue = locked(&self.context.queue);
@@ -262,7 +263,8 @@ impl Batch {
     /// The batch has run.
     pub(super) unsafe fn finish(&mut self) {
         for Delivery { from, to, bytes } in self.deliveries.drain(..) {
-            // SAFETY: the contract of `deliver_later`.
+            // SAFETY: the batch has run, so its staging memory at `from` is filled, and not yet
+            // freed. `deliver_later` requires that `to` stays valid until now.
             unsafe { from.as_ptr().copy_to_nonoverlapping(to, bytes) };
         }
         self.chunks.retain(|chunk| chunk.size == CHUNK);

@@ -67,13 +67,14 @@ impl Adapter {
     /// Uses the queue family `family`, or else the best for computing.
     ///
     /// # Safety
-    /// `physical` is a device of `instance`, which outlives every use of the result.
+    /// `physical` is a device of `instance`, which is for Vulkan 1.2 or later and outlives every
+    /// use of the result.
     pub(super) unsafe fn new(
         instance: ash::Instance,
         physical: vk::PhysicalDevice,
         family: Option<u32>,
     ) -> Result<Self> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `physical` is a device of the live `instance`, and these are Vulkan 1.0 calls.
         let (basic, families, memory) = unsafe {
             (
                 instance.get_physical_device_properties(physical),
@@ -100,7 +101,7 @@ impl Adapter {
         let mut v1_2 = vk::PhysicalDeviceVulkan12Properties::default();
         let mut chain =
             vk::PhysicalDeviceProperties2::default().push_next(&mut v1_1).push_next(&mut v1_2);
-        // SAFETY: the caller's contract, and the version was checked.
+        // SAFETY: `instance` is for Vulkan 1.2, and so is `physical`, as was checked above.
         let features = unsafe {
             instance.get_physical_device_properties2(physical, &mut chain);
             Features::of(&instance, physical)
@@ -260,7 +261,7 @@ unsafe impl DeviceApi for VulkanDevice {
         program: &Program,
         binary: Option<&[u8]>,
     ) -> Result<Box<dyn ProgramApi>> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the SPIR-V and the pipeline cache in `binary` are trusted by `load_program`.
         Ok(Box::new(unsafe { Pipelines::new(self.context()?, program, binary) }?))
     }
 

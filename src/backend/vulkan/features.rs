@@ -64,7 +64,7 @@ impl Features {
         let mut chain = vk::PhysicalDeviceFeatures2::default()
             .push_next(&mut all.v1_1)
             .push_next(&mut all.v1_2);
-        // SAFETY: the caller's contract.
+        // SAFETY: `physical` is a Vulkan 1.2 device of `instance`, so it knows the whole chain.
         unsafe { instance.get_physical_device_features2(physical, &mut chain) };
         all.core = chain.features;
         let mut chosen = all.optional_part();

@@ -114,7 +114,8 @@ pub unsafe fn adopt_device(handles: Handles) -> Result<Device> {
     {
         return Ok(same);
     }
-    // SAFETY: the caller's contract.
+    // SAFETY: no handle is null, and the application vouches that they belong together, come from
+    // the loader that `entry` opens, are for Vulkan 1.2, and are never destroyed.
     let adopt = || unsafe {
         let instance = ash::Instance::load(driver::entry()?.static_fn(), typed(instance));
         let device = ash::Device::load(instance.fp_v1_0(), typed(device));

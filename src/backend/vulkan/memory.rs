@@ -120,7 +120,7 @@ impl Buffer {
     /// # Safety
     /// The handle is one of this back end, and lives for `'a`.
     pub(super) unsafe fn behind<'a>(address: Address) -> &'a Self {
-        // SAFETY: the caller's contract.
+        // SAFETY: this back end's handles point to a `Buffer`, and this one lives for `'a`.
         unsafe { &*address.handle.cast() }
     }
 

@@ -59,7 +59,7 @@ impl Pipelines {
         }
         let module = vk::ShaderModuleCreateInfo::default().code(&shader.words);
         let cache = vk::PipelineCacheCreateInfo::default().initial_data(binary.unwrap_or_default());
-        // SAFETY: the caller's contract.
+        // SAFETY: the words are trusted SPIR-V, and the cache starts empty or from trusted data.
         unsafe {
             made.module =
                 context.device.create_shader_module(&module, None).check("vkCreateShaderModule")?;
@@ -198,7 +198,7 @@ impl Kernel {
     /// The handle is null or live.
     unsafe fn binding(&self, address: Address) -> Result<vk::DescriptorBufferInfo> {
         let context = self.0.context;
-        // SAFETY: the caller's contract.
+        // SAFETY: the closure only runs for a handle that is not null, and so is live.
         let buffer = (!address.handle.is_null()).then(|| unsafe { Buffer::behind(address) });
         let (buffer, offset) = match buffer.filter(|buffer| address.offset < buffer.size) {
             Some(buffer) => (buffer, address.offset as u64),
@@ -217,14 +217,15 @@ impl Kernel {
     /// The block's size is the shader's own.
     ///
     /// # Safety
-    /// As for [`StreamApi::launch`](crate::device::StreamApi::launch), with a batch that is recording.
+    /// The batch is recording, on the kernel's device. The arguments match the kernel's signature,
+    /// their handles are null or live until the batch has run, and the kernel stays in bounds.
     pub(super) unsafe fn dispatch(&self, batch: &mut Batch, launch: &Launch<'_>) -> Result<()> {
         ensure!(launch.shared_memory == 0, UNSUPPORTED, "Vulkan has no dynamic shared memory");
         let (pipeline, device) = (&*self.0, &self.0.context.device);
         let (mut buffers, mut slots) = (SmallVec::<[_; 8]>::new(), SmallVec::<[u64; 16]>::new());
         for argument in launch.arguments {
             match *argument {
-                // SAFETY: the caller's contract.
+                // SAFETY: a launch's buffers are this device's, with handles that are null or live.
                 KernelArgument::Buffer(address) => buffers.push(unsafe { self.binding(address) }?),
                 KernelArgument::Bits32(bits) => slots.push(bits.into()),
                 KernelArgument::Bits64(bits) => slots.push(bits),
@@ -258,7 +259,8 @@ impl Kernel {
             }
         }
         let [x, y, z] = launch.grid.map(|blocks| blocks as u32);
-        // SAFETY: the caller's contract, which puts the grid within the device's limits.
+        // SAFETY: the batch is recording, the scalars fill the layout's push constants, and a
+        // `Launch` has its grid within the device's limits.
         unsafe {
             device.cmd_bind_pipeline(commands, point, pipeline.raw);
             if !pipeline.uniform && !scalars.is_empty() {

@@ -144,10 +144,10 @@ impl Timeline {
     }
 
     /// # Safety
-    /// As for [`Batch::copy`].
+    /// Both ranges are in bounds, distinct, and valid until the stream has passed the copy.
     unsafe fn copy_between(&self, from: Place, to: Place, bytes: usize) -> Result<()> {
         self.extend(|batch| {
-            // SAFETY: the caller's contract.
+            // SAFETY: the ranges are in bounds, distinct, and kept until this batch has run.
             unsafe { batch.copy(from, to, bytes) };
             Ok(())
         })
@@ -170,17 +170,18 @@ impl Timeline {
 
 impl StreamApi for Timeline {
     unsafe fn upload(&self, from: *const u8, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `to` is in this device's memory, which stays live until the upload has run.
         let (buffer, offset) = (unsafe { Buffer::behind(to) }, to.offset);
         if let Some(mapping) = buffer.direct_access(vk::MemoryPropertyFlags::empty())
             && self.is_idle()?
         {
-            // SAFETY: the caller's contract; no earlier command is left to use the range.
+            // SAFETY: `from` holds `bytes`, which fit the mapped buffer at `offset`. The stream is
+            // idle, so no earlier command is left to use the range.
             unsafe { from.copy_to_nonoverlapping(mapping.add(offset).as_ptr(), bytes) };
             return Ok(());
         }
         if let Some(pinned) = self.0.context.find_pinned(from, bytes) {
-            // SAFETY: the caller's contract.
+            // SAFETY: `pinned` is `from`'s range in its own buffer; it and `to` outlast the copy.
             return unsafe { self.copy_between(pinned, buffer.at(offset), bytes) };
         }
         self.in_pieces(bytes, |batch, start, len| {
@@ -195,18 +196,20 @@ impl StreamApi for Timeline {
     }
 
     unsafe fn download(&self, from: Address, to: *mut u8, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `from` has a handle of this device, which is kept until the download has run.
         let (buffer, offset) = (unsafe { Buffer::behind(from) }, from.offset);
         // Reading memory that is not cached is slower than staging it.
         if let Some(mapping) = buffer.direct_access(vk::MemoryPropertyFlags::HOST_CACHED)
             && self.is_idle()?
         {
-            // SAFETY: the caller's contract; every batch ends with a barrier for the host.
+            // SAFETY: the mapping covers `bytes` at `offset`, and `to` has room for them. Every
+            // batch has run, and each ends with a barrier for the host.
             unsafe { mapping.add(offset).as_ptr().copy_to_nonoverlapping(to, bytes) };
             return Ok(());
         }
         if let Some(pinned) = self.0.context.find_pinned(to, bytes) {
-            // SAFETY: the caller's contract.
+            // SAFETY: `find_pinned` checked that `to` is within one buffer, and the runtime keeps
+            // both ranges until the copy has run.
             return unsafe { self.copy_between(buffer.at(offset), pinned, bytes) };
         }
         self.in_pieces(bytes, |batch, start, len| {
@@ -221,9 +224,9 @@ impl StreamApi for Timeline {
     }
 
     unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `place` only gets `from` and `to`, whose handles are this device's and live.
         let place = |address| unsafe { Buffer::behind(address) }.at(address.offset);
-        // SAFETY: the caller's contract.
+        // SAFETY: the runtime keeps both ranges, in bounds and apart, until the copy has run.
         unsafe { self.copy_between(place(from), place(to), bytes) }
     }
 
@@ -231,7 +234,8 @@ impl StreamApi for Timeline {
         let (device, size) = (&self.0.context.device, bytes.next_multiple_of(4) as u64);
         self.extend(|batch| {
             let commands = batch.next_command(Stage::Transfer);
-            // SAFETY: the caller's contract, which leaves room for rounding up to whole words.
+            // SAFETY: `commands` is recording, and `to` starts a live buffer whose size is a
+            // multiple of 128, which leaves room for rounding up to whole words.
             unsafe {
                 device.cmd_fill_buffer(commands, Buffer::behind(to).raw, to.offset as u64, size, 0)
             };
@@ -241,7 +245,8 @@ impl StreamApi for Timeline {
 
     unsafe fn launch(&self, kernel: &dyn KernelApi, launch: &Launch<'_>) -> Result<()> {
         let kernel = own::<Kernel>(kernel)?;
-        // SAFETY: the caller's contract.
+        // SAFETY: `extend` lends a batch that is recording, and `launch` requires a kernel of this
+        // device with arguments that match it.
         self.extend(|batch| unsafe { kernel.dispatch(batch, launch) })
     }
 

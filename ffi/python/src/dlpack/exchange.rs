@@ -139,7 +139,7 @@ pub fn capsule(py: Python<'_>) -> PyResult<Bound<'_, PyCapsule>> {
 /// # Safety
 /// The interpreter is running, and `out` has room for the result.
 unsafe fn answer<T>(out: *mut T, body: impl FnOnce(Python<'_>) -> PyResult<T>) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: attaching needs only a running interpreter, and `out` has room for one `T`.
     unsafe {
         Python::attach_unchecked(|py| match body(py) {
             Ok(result) => {
@@ -154,8 +154,10 @@ unsafe fn answer<T>(out: *mut T, body: impl FnOnce(Python<'_>) -> PyResult<T>) -
     }
 }
 
-// The functions below are called as `dlpack.h` lays down, which is their safety contract.
+// The functions below are called as `dlpack.h` lays down.
 
+/// # Safety
+/// The GIL is held, `object` is a live Python object, and `out` has room for a pointer.
 unsafe extern "C" fn export(object: Object, out: *mut *mut Managed) -> c_int {
     // SAFETY: the consumer lends a live object and a place for the result.
     unsafe {
@@ -166,8 +168,11 @@ unsafe extern "C" fn export(object: Object, out: *mut *mut Managed) -> c_int {
     }
 }
 
+/// # Safety
+/// The GIL is held, `object` is live while the result is used, and `out` has room for a `DLTensor`.
 unsafe extern "C" fn describe(object: Object, out: *mut DLTensor) -> c_int {
-    // SAFETY: as for `export`. The result points only to what the object itself keeps alive.
+    // SAFETY: the consumer lends a live `object` and room at `out`. `managed` is read before its
+    // release, and the result points only to what the object itself keeps alive.
     unsafe {
         answer(out, |py| {
             let tensor = &Borrowed::from_ptr(py, object.cast()).cast::<PyTensor>()?.get().0;
@@ -183,6 +188,9 @@ unsafe extern "C" fn describe(object: Object, out: *mut DLTensor) -> c_int {
     }
 }
 
+/// # Safety
+/// The GIL is held, and `out` has room for a pointer. `managed` is null or a live structure, which
+/// the caller gives up.
 unsafe extern "C" fn adopt(managed: *mut Managed, out: *mut Object) -> c_int {
     // SAFETY: the consumer gives up a live structure, whether or not this succeeds.
     unsafe {
@@ -196,6 +204,8 @@ unsafe extern "C" fn adopt(managed: *mut Managed, out: *mut Object) -> c_int {
     }
 }
 
+/// # Safety
+/// The interpreter is running, and `out` has room for a pointer.
 unsafe extern "C" fn our_stream(
     device_type: DLDeviceType::Type,
     device_id: i32,
@@ -212,6 +222,10 @@ unsafe extern "C" fn our_stream(
 }
 
 /// This one may be called without the GIL.
+///
+/// # Safety
+/// `prototype` is readable, and its shape is null or has `ndim` extents. `out` has room for a
+/// pointer. `set_error`, if given, may be called with `context`, and keeps neither string.
 unsafe extern "C" fn allocate(
     prototype: *mut DLTensor,
     out: *mut *mut Managed,

@@ -105,19 +105,19 @@ unsafe impl Driver for Mock {
     }
 
     unsafe fn release(&self, buffer: NonNull<c_void>) {
-        // SAFETY: the caller's contract.
+        // SAFETY: this takes back, once, the reference that `new_buffer` left with `Arc::into_raw`.
         drop(unsafe { Arc::<Buffer>::from_raw(buffer.as_ptr().cast()) });
     }
 
     unsafe fn contents(&self, buffer: NonNull<c_void>) -> NonNull<u8> {
-        // SAFETY: the caller's contract.
+        // SAFETY: a live handle points to the `Buffer` in the `Arc` that `new_buffer` made.
         let buffer = unsafe { buffer.cast::<Buffer>().as_ref() };
         assert_eq!(buffer.storage, Storage::Shared);
         NonNull::new(locked(&buffer.bytes).as_mut_ptr()).unwrap()
     }
 
     unsafe fn length(&self, buffer: NonNull<c_void>) -> Option<usize> {
-        // SAFETY: the caller's contract.
+        // SAFETY: every mock's handles point to a `Buffer`, and this one has not been released.
         let buffer = unsafe { buffer.cast::<Buffer>().as_ref() };
         Arc::ptr_eq(&buffer.owner.0, &self.0).then(|| locked(&buffer.bytes).len())
     }
@@ -131,7 +131,7 @@ unsafe impl Driver for Mock {
     }
 
     unsafe fn retain_queue(&self, queue: NonNull<c_void>) -> Option<Arc<Queue>> {
-        // SAFETY: the caller's contract.
+        // SAFETY: a mock's queue handle is `Arc::as_ptr` of a live queue, and we add our own count.
         unsafe {
             Arc::<Queue>::increment_strong_count(queue.as_ptr().cast());
             Some(Arc::from_raw(queue.as_ptr().cast()))
