@@ -34,5 +34,5 @@ pub(crate) use lock::{Flag, Lock, LockGuard, SlowLock, between_forks, locked};
 pub(crate) use once::Once;
 pub(crate) use reader::Reader;
 pub(crate) use table::Table;
-pub(crate) use thread_slot::{THREAD_SLOTS, thread_slot};
+pub(crate) use thread_slot::{THREAD_SLOTS, thread_slot, usual_thread_slot};
 pub(crate) use warning::warn_user;

@@ -40,15 +40,17 @@ fn choices(thread: usize) -> impl Iterator<Item = usize> {
     (first_choice(thread)..).take(PROBES).map(|slot| slot % THREAD_SLOTS)
 }
 
+/// The calling thread's slot, if that is its first choice, as it nearly always is. This calls nothing.
+#[inline(always)]
+pub(crate) fn usual_thread_slot() -> Option<usize> {
+    let thread = thread_pointer();
+    Some(first_choice(thread)).filter(|slot| SLOT_OWNERS[*slot].load(Relaxed) == thread)
+}
+
 /// The calling thread's slot, if it has or can get one.
 #[inline(always)]
 pub(crate) fn thread_slot() -> Option<usize> {
-    let thread = thread_pointer();
-    let slot = first_choice(thread);
-    if SLOT_OWNERS[slot].load(Relaxed) == thread {
-        return Some(slot);
-    }
-    find_or_take(thread).map(|slot| slot % THREAD_SLOTS)
+    usual_thread_slot().or_else(|| find_or_take(thread_pointer()).map(|slot| slot % THREAD_SLOTS))
 }
 
 fn find(thread: usize) -> Option<usize> {

@@ -1,13 +1,12 @@
 //! The Relax VM's built-ins that check types and compute with shapes.
 
-use std::cell::Cell;
 use std::fmt::Display;
 
-use crate::base::{DataType, Device, Error, ErrorKind, Result, ensure, error, fail};
+use crate::base::{DataType, Device, Error, ErrorKind, Result, error};
 use crate::function::Rest;
 use crate::function::registry::BuiltIns;
 use crate::model::RunningModel;
-use crate::object::convert::sealed;
+use crate::model::relax::Heap;
 use crate::object::{Extents, Value, ValueKind, ValueRef, type_index as ty};
 use crate::tensor::layout::Dims;
 use crate::tensor::{Tensor, TensorRef};
@@ -127,65 +126,6 @@ fn alloc_shape_heap(_: Option<RunningModel<'_>>, len: usize) -> Result<Tensor> {
     let heap = Tensor::empty([len], DataType::I64, Device::CPU)?;
     heap.give_up_slices()?;
     Ok(heap)
-}
-
-/// The values of a function's symbolic extents.
-struct Heap<'a>(&'a [Cell<i64>]);
-
-impl sealed::Parameter for Heap<'_> {
-    type Borrowed<'a> = Heap<'a>;
-}
-
-impl<'a> sealed::FromValue<'a> for Heap<'a> {
-    #[inline(always)]
-    fn from_value(value: &'a ValueRef<'_>) -> Result<Self> {
-        let Some(tensor) = value.object().and_then(Tensor::downcast) else {
-            return value.get::<()>().map(|()| Self(&[]));
-        };
-        let (storage, raw) = (tensor.storage(), tensor.as_ref().raw());
-        let is_vector = (tensor.dtype(), tensor.device(), raw.ndim)
-            == (DataType::I64, Device::CPU, 1)
-            && tensor.as_ref().is_kernel_ready();
-        let is_writable =
-            storage.access.is_always_native() && !storage.is_weight && !storage.read_only;
-        ensure!(
-            is_vector && is_writable && !raw.data.is_null(),
-            TYPE,
-            "expected a shape heap, got another tensor"
-        );
-        // SAFETY: no slice of these elements can exist, and a heap belongs to one running function.
-        Ok(Self(unsafe { std::slice::from_raw_parts(raw.data.cast(), tensor.shape()[0]) }))
-    }
-}
-
-impl Heap<'_> {
-    #[inline]
-    fn slot(&self, index: i64) -> Result<&Cell<i64>> {
-        self.0.get(index as usize).ok_or_else(|| {
-            error!(INDEX, "expected a slot of a shape heap of {}, got {index}", self.0.len())
-        })
-    }
-
-    #[inline]
-    fn load(&self, code: i64, operand: i64) -> Result<i64> {
-        match code {
-            0 => Ok(operand),
-            1 => self.slot(operand).map(Cell::get),
-            _ => fail!(VALUE, "expected a shape code of 0 or 1, got {code}"),
-        }
-    }
-
-    /// Records or compares `found`, and returns the value that it should have had.
-    #[inline]
-    fn unify(&self, found: i64, code: i64, operand: i64) -> Result<i64> {
-        match code {
-            0 => Ok(operand),
-            1 => self.slot(operand).map(|slot| slot.set(found)).map(|()| found),
-            2 => Ok(found),
-            3 => self.slot(operand).map(Cell::get),
-            _ => fail!(VALUE, "expected a match code from 0 to 3, got {code}"),
-        }
-    }
 }
 
 /// The rest is a code and an operand for each axis, and then the place.

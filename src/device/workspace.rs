@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::DeviceState;
 use super::pool::{Arena, Block, Purpose, Stack};
-use crate::base::{Device, Result, error, thread_slot};
+use crate::base::{Device, Result, error, thread_slot, usual_thread_slot};
 use crate::process::device::{ORPHANED_WORKSPACES, POOLED_WORKSPACES, WORKSPACE_STACKS};
 
 struct HandOverAtExit;
@@ -46,34 +46,34 @@ fn own_stack() -> Option<&'static Stack> {
 }
 
 /// To be called after taking blocks back.
-#[inline(always)]
 fn settle(stack: &Stack) {
-    #[cold]
-    #[inline(never)]
-    fn answer_recall(stack: &Stack) {
-        if let Ok(host) = DeviceState::of(Device::CPU) {
-            Arena::of(host).answer_recall(stack);
-        }
-    }
-    if stack.owes_recall() {
-        answer_recall(stack);
+    if stack.owes_recall()
+        && let Ok(host) = DeviceState::of(Device::CPU)
+    {
+        Arena::of(host).answer_recall(stack);
     }
 }
 
 /// A host workspace, if this thread's stack has one ready.
 #[inline(always)]
 pub(crate) fn try_push(device: Device, bytes: usize) -> Option<*mut c_void> {
-    own_stack().filter(|_| device == Device::CPU)?.push(bytes)
+    WORKSPACE_STACKS[usual_thread_slot().filter(|_| device == Device::CPU)?].push(bytes)
 }
 
-/// Frees a workspace if it is on this thread's stack.
+/// Frees a workspace if it is on this thread's stack, and nothing else is to be done.
 #[inline(always)]
 pub(crate) fn try_pop(device: Device, data: *mut c_void) -> bool {
-    own_stack().filter(|stack| device.is_host() && stack.pop(data)).map(settle).is_some()
+    let stack = usual_thread_slot().map(|slot| &WORKSPACE_STACKS[slot]);
+    stack.is_some_and(|stack| device == Device::CPU && !stack.is_wanted() && stack.pop(data))
 }
 
-/// A workspace from the pool, for when `try_push` had none.
+/// A workspace on any device, for when `try_push` had none.
 pub(crate) fn allocate(device: Device, bytes: usize) -> Result<*mut c_void> {
+    if let Some(data) =
+        own_stack().filter(|_| device == Device::CPU).and_then(|stack| stack.push(bytes))
+    {
+        return Ok(data);
+    }
     let block = Arena::of(DeviceState::of(device)?).allocate(bytes, Purpose::InStreamOrder)?;
     // The slot is taken first, so that it is still the thread's when the hand-over runs.
     let (data, stack) = (block.data(), own_stack().filter(|_| device.is_host()));
@@ -89,8 +89,12 @@ pub(crate) fn allocate(device: Device, bytes: usize) -> Result<*mut c_void> {
     Ok(data)
 }
 
-/// Frees a workspace that `try_pop` did not find.
+/// Frees a workspace that `try_pop` left.
 pub(crate) fn free(device: Device, data: *mut c_void) -> Result<()> {
+    if let Some(stack) = own_stack().filter(|stack| device.is_host() && stack.pop(data)) {
+        settle(stack);
+        return Ok(());
+    }
     let matches =
         |block: &Block| block.data() == data && (device.is_host() || block.device() == device);
     // Kernels free in reverse order.

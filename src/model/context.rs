@@ -31,6 +31,10 @@ impl OwnedContext {
         Ok(Self(context))
     }
 
+    pub(super) fn devices(&self) -> &[Device] {
+        &self.0.devices
+    }
+
     /// Valid while `self` lives.
     pub(super) fn as_object(&self) -> RawValue {
         RawValue::object(self.0.object())

@@ -56,7 +56,7 @@ unsafe impl Body for ShapeBody {
 
 impl Value {
     /// A shape object. Models also use these as lists of signed integers.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn shape(extents: &[i64]) -> Self {
         let cell = Cell { extents: ptr::null(), rank: extents.len() };
         let shape = Ref::pinned(ShapeBody { cell, extents: SmallVec::new() }, |shape| {

@@ -81,6 +81,7 @@ impl Value {
 
 impl ValueRef<'_> {
     /// A string's bytes, in any of its three forms.
+    #[inline]
     pub(crate) fn text_bytes(&self) -> Option<&[u8]> {
         match self.raw.type_index {
             ty::SMALL_STRING => self.small(),

@@ -96,6 +96,19 @@ impl Access {
         Ok(Claim { access: self, amount: self.enter(how)? })
     }
 
+    /// Like [`claim`](Self::claim), with no locked instruction.
+    ///
+    /// # Safety
+    /// No other thread can reach the storage.
+    #[inline]
+    pub(super) unsafe fn claim_alone(&self, how: Use) -> Result<Claim<'_>> {
+        if self.0.load(Ordering::Relaxed) != 0 {
+            return self.claim(how);
+        }
+        self.0.store(how.one(), Ordering::Relaxed);
+        Ok(Claim { access: self, amount: how.one() })
+    }
+
     #[inline]
     pub(crate) fn needs_no_native_claim(&self) -> bool {
         self.0.load(Ordering::Acquire) & (ALWAYS_NATIVE | Use::Native.excludes()) == ALWAYS_NATIVE
@@ -108,9 +121,9 @@ impl Access {
 
     /// Rules out slices from now on.
     pub(crate) fn make_always_native(&self) -> Result<()> {
-        let _claim = self.claim(Use::Native)?;
-        self.0.fetch_or(ALWAYS_NATIVE, Ordering::AcqRel);
-        Ok(())
+        let mark = |state| (state & Use::Native.excludes() == 0).then_some(state | ALWAYS_NATIVE);
+        let outcome = self.0.fetch_update(Ordering::AcqRel, Ordering::Acquire, mark);
+        outcome.map(drop).map_err(|state| conflict(state, Use::Native))
     }
 }
 

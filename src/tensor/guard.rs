@@ -51,6 +51,22 @@ impl Tensor {
         self.storage().access.make_always_native()
     }
 
+    /// Whether no other handle, view or weak reference reaches the storage.
+    #[inline]
+    pub(crate) fn is_unshared(&self) -> bool {
+        self.0.object().is_unique() && self.storage().object().is_unique()
+    }
+
+    /// A claim that costs no locked instruction if the tensor is new.
+    #[inline]
+    pub(crate) fn claim_owned(&mut self, how: Use) -> Result<Claim<'_>> {
+        match self.is_unshared() {
+            // SAFETY: the only way to the storage is this handle, which is borrowed mutably.
+            true => unsafe { self.storage().access.claim_alone(how) },
+            false => self.storage().access.claim(how),
+        }
+    }
+
     /// The bytes of a new host tensor of any type, for a reader to fill.
     pub(crate) fn write_bytes(&self) -> Result<WriteGuard<'_, u8>> {
         self.guard(Use::MutableSlice).map(WriteGuard)

@@ -22,6 +22,16 @@ pub(crate) fn unsigned(shape: &[i64]) -> Result<&[usize]> {
 /// The size of a compact tensor. No product of its extents overflows `isize`.
 #[inline]
 pub(crate) fn byte_len(shape: &[usize], dtype: DataType) -> Result<usize> {
+    // Neither of these products can overflow.
+    let count = match *shape {
+        [len] if len < 1 << 32 => len,
+        [rows, columns] if rows | columns < 1 << 16 => rows * columns,
+        _ => return checked_byte_len(shape, dtype),
+    };
+    Ok((count * dtype.item_bits()).div_ceil(8))
+}
+
+fn checked_byte_len(shape: &[usize], dtype: DataType) -> Result<usize> {
     let (rank, limit) = (shape.len(), limits::RANK);
     ensure!(rank <= limit, VALUE, "expected at most {limit} axes, got {rank}");
     let (mut bound, mut empty) = (Some(1usize), false);

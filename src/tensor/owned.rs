@@ -58,6 +58,39 @@ pub(super) struct Placement<'a> {
     pub(super) dtype: DataType,
 }
 
+/// Builds the extents and strides where they will stay, as moving what was just written stalls.
+///
+/// # Safety
+/// `place` is room for the list, which nothing else refers to.
+#[inline(always)]
+unsafe fn write_dims(
+    place: *mut SmallVec<[isize; 12]>,
+    shape: &[usize],
+    strides: Option<&[isize]>,
+) {
+    let inline = |[a, b, c, d]: [usize; 4], len| {
+        let [a, b, c, d] = [a, b, c, d].map(|dim| dim as isize);
+        SmallVec::from_buf_and_len([a, b, c, d, 0, 0, 0, 0, 0, 0, 0, 0], len)
+    };
+    // SAFETY: the room is this function's alone, and is written before it is borrowed.
+    let dims = unsafe {
+        match (shape, strides) {
+            // The commonest tensors, with no loop.
+            (&[len], None) => return place.write(inline([len, 1, 0, 0], 2)),
+            (&[rows, columns], None) => return place.write(inline([rows, columns, columns, 1], 4)),
+            _ if shape.len() <= 6 => place.write(inline([0; 4], 2 * shape.len())),
+            _ => place.write(SmallVec::from_elem(0, 2 * shape.len())),
+        }
+        &mut *place
+    };
+    let (extents, steps) = dims.split_at_mut(shape.len());
+    extents.iter_mut().zip(shape).for_each(|(slot, extent)| *slot = *extent as isize);
+    match strides {
+        Some(strides) => steps.copy_from_slice(strides),
+        None => layout::write_compact_strides(shape, steps),
+    }
+}
+
 impl Tensor {
     /// # Safety
     /// The layout has been checked for overflow, and reaches only memory that `storage` keeps.
@@ -80,20 +113,12 @@ impl Tensor {
             // SAFETY: the room is this closure's alone, and a field is written before it is borrowed.
             let dims = unsafe {
                 let dims = &raw mut (*body).dims;
-                match rank {
-                    ..=6 => dims.write(SmallVec::from_buf_and_len([0; 12], 2 * rank)),
-                    _ => dims.write(SmallVec::from_elem(0, 2 * rank)),
-                }
+                write_dims(dims, shape, strides);
                 &mut *dims
             };
-            let (extents, steps) = dims.split_at_mut(rank);
-            extents.iter_mut().zip(shape).for_each(|(slot, extent)| *slot = *extent as isize);
-            match strides {
-                Some(strides) => steps.copy_from_slice(strides),
-                None => layout::write_compact_strides(shape, steps),
-            }
-            let (shape, strides) = (extents.as_mut_ptr().cast(), steps.as_mut_ptr().cast());
-            // SAFETY: as above.
+            let shape: *mut i64 = dims.as_mut_ptr().cast();
+            let strides = shape.wrapping_add(rank);
+            // SAFETY: these three fields are still unwritten room.
             unsafe {
                 (&raw mut (*body).raw).write(DLTensor { shape, strides, ..raw });
                 (&raw mut (*body).storage).write(storage);

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use dlpack_rs::ffi::DLTensor;
 
+use super::functions::CallbackEntry;
 use crate::abi::pointers::need;
 use crate::base::Description;
 use crate::base::Result;
@@ -56,6 +57,16 @@ union Visible {
     array: ArrayFields,
     /// A string's bytes or a shape's extents.
     sequence: ByteArray,
+    function: FunctionFields,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct FunctionFields {
+    /// Where C++ clients expect an entry of their own convention.
+    unused: *const c_void,
+    /// Set if the function is a classic client's, so that another can call it directly.
+    callback: Option<CallbackEntry>,
 }
 
 #[repr(C)]
@@ -63,7 +74,7 @@ struct Boxed {
     header: ClassicHeader,
     visible: Visible,
     /// C code may use an array's memory at any time.
-    _claim: Option<Claim<'static>>,
+    claim: Option<Claim<'static>>,
     value: Value,
 }
 
@@ -72,8 +83,13 @@ static DELETE_BOX: Deleter = {
     /// # Safety
     /// `header` starts a `Boxed` that has no reference left.
     unsafe extern "C" fn delete(header: *mut ClassicHeader) {
-        // SAFETY: the caller's contract.
+        // SAFETY: with no reference left, the box is this function's to change, drop and free.
         unsafe {
+            let Boxed { claim, value, .. } = &mut *header.cast::<Boxed>();
+            // A storage that goes with the box need not be told, which saves a locked instruction.
+            if value.view().object().and_then(Tensor::downcast).is_some_and(Tensor::is_unshared) {
+                std::mem::forget(claim.take());
+            }
             header.cast::<Boxed>().drop_in_place();
             slab::free(NonNull::new_unchecked(header.cast::<Boxed>()));
         }
@@ -118,7 +134,7 @@ impl ClassicObject {
             ValueKind::Tuple => ARRAY,
             ValueKind::Map => MAP,
             ValueKind::Shape => SHAPE,
-            ValueKind::Function => FUNCTION,
+            ValueKind::Function => return value.get().map(Self::from_function),
             _ => 0,
         };
         let object = Self::boxed(index, Visible { sequence: ByteArray::EMPTY }, value, None);
@@ -137,13 +153,14 @@ impl ClassicObject {
 
     #[inline]
     pub(super) fn from_function(function: Function) -> Self {
-        Self::boxed(FUNCTION, Visible { sequence: ByteArray::EMPTY }, function.into(), None)
+        let fields = FunctionFields { unused: ptr::null(), callback: CallbackEntry::of(&function) };
+        Self::boxed(FUNCTION, Visible { function: fields }, function.into(), None)
     }
 
     #[inline]
-    pub(super) fn from_tensor(tensor: Tensor) -> Result<Self> {
+    pub(super) fn from_tensor(mut tensor: Tensor) -> Result<Self> {
         // SAFETY: the box drops its claim before its tensor.
-        let claim = unsafe { tensor.storage().access.claim(Use::Native)?.unbound() };
+        let claim = unsafe { tensor.claim_owned(Use::Native)?.unbound() };
         let visible = Visible {
             array: ArrayFields { description: describe(tensor.as_ref()), manager: ptr::null_mut() },
         };
@@ -159,7 +176,7 @@ impl ClassicObject {
     ) -> Self {
         let header =
             ClassicHeader { type_index, count: AtomicI32::new(1), deleter: Some(DELETE_BOX) };
-        Self(slab::allocate(Boxed { header, visible, value, _claim: claim }).cast())
+        Self(slab::allocate(Boxed { header, visible, value, claim }).cast())
     }
 
     /// A value that classic clients receive as a `runtime.String` object, and not as plain text.
@@ -179,6 +196,14 @@ impl ClassicObject {
             self.header().deleter.is_some_and(|deleter| ptr::fn_addr_eq(deleter, DELETE_BOX));
         // SAFETY: only boxes have that deleter.
         is_box.then(|| unsafe { &(*self.as_ptr().cast::<Boxed>()).value })
+    }
+
+    /// The entry of a classic client's function. It may be used while this object lives.
+    #[inline]
+    pub(super) fn callback(&self) -> Option<CallbackEntry> {
+        self.native().filter(|_| self.type_index() == FUNCTION)?;
+        // SAFETY: only `from_function` makes boxes with that index, and it writes these fields.
+        unsafe { (*self.as_ptr().cast::<Boxed>()).visible.function.callback }
     }
 
     /// The native counterpart. Of a client's own objects, only the visible fields are read.

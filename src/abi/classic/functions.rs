@@ -47,24 +47,40 @@ pub(crate) unsafe fn call_kernel(kernel: ClassicKernel, args: &[ValueRef<'_>]) -
 }
 
 struct Callback {
-    entry: ClassicCallback,
+    function: ClassicCallback,
     resource: Resource,
 }
 
+/// A [`Callback`] that does not own its resource.
+#[derive(Clone, Copy)]
+pub(super) struct CallbackEntry(ClassicCallback, *mut c_void);
+
 impl Callback {
+    #[inline]
+    fn entry(&self) -> CallbackEntry {
+        CallbackEntry(self.function, self.resource.pointer)
+    }
+}
+
+impl CallbackEntry {
+    #[inline]
+    pub(super) fn of(function: &Function) -> Option<Self> {
+        function.downcast().map(Callback::entry)
+    }
+
     /// # Safety
-    /// Both arrays hold `count` valid items.
+    /// The function that this came from is alive, and both arrays hold `count` valid items.
     #[inline]
     unsafe fn invoke<T>(
-        &self,
+        self,
         values: *mut u64,
         codes: *mut i32,
         count: i32,
         convert: impl FnOnce(&mut Returned) -> Result<T>,
     ) -> Result<T> {
         let (mut returned, since) = (Returned::NONE, raised::Mark::now());
-        // SAFETY: the caller's contract, and that of the C code that made the function.
-        match unsafe { (self.entry)(values, codes, count, &mut returned, self.resource.pointer) } {
+        // SAFETY: the client made the function for such arrays, and its resource is not yet finalised.
+        match unsafe { (self.0)(values, codes, count, &mut returned, self.1) } {
             0 => convert(&mut returned),
             status => Err(take_error(since, status)),
         }
@@ -76,7 +92,7 @@ impl Callable for Callback {
         adapt::call(args, Recipient::Callback, |args| {
             // SAFETY: the arrays were just built from valid values.
             values::with_classic(args, false, |values, codes| unsafe {
-                self.invoke(
+                self.entry().invoke(
                     values.as_mut_ptr(),
                     codes.as_mut_ptr(),
                     values.len() as i32,
@@ -98,6 +114,34 @@ pub unsafe extern "C" fn TVMFuncCall(
     result: *mut u64,
     result_code: *mut i32,
 ) -> i32 {
+    let has_arguments = !values.is_null() && !codes.is_null() && count >= 0;
+    let callback = function.object().and_then(ClassicObject::callback);
+    // SAFETY: the handle keeps the callback alive, the arrays are the caller's to vouch for, and the
+    // places for the result were checked. They may overlap the arguments, so they are written last.
+    unsafe {
+        match callback.filter(|_| has_arguments && !result.is_null() && !result_code.is_null()) {
+            // From one classic client to another, nothing needs converting.
+            Some(callback) => raised::status(|| {
+                (*result, *result_code) =
+                    callback.invoke(values, codes, count, |returned| Ok(returned.take_coded()))?;
+                Ok(())
+            }),
+            None => call_any(function, values, codes, count, result, result_code),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`TVMFuncCall`].
+#[inline(never)]
+unsafe extern "C" fn call_any(
+    function: ClassicHandle,
+    values: *mut u64,
+    codes: *mut i32,
+    count: i32,
+    result: *mut u64,
+    result_code: *mut i32,
+) -> i32 {
     let has_arguments = count == 0 || count > 0 && !values.is_null() && !codes.is_null();
     let callee = function
         .object()
@@ -108,11 +152,11 @@ pub unsafe extern "C" fn TVMFuncCall(
     else {
         return refuse_call(&function, has_arguments, count);
     };
-    // SAFETY: the caller's contract. The result may overlap the arguments, so it is written last.
+    // SAFETY: no pointer that is followed is null, and `behind` or the handle keeps the callee alive.
+    // The result may overlap the arguments, so it is written last.
     raised::status(|| unsafe {
         let behind = crate::abi::lookup::behind(callee);
-        (*result, *result_code) = match behind.as_deref().unwrap_or(callee).downcast::<Callback>() {
-            // From one classic client to another, nothing needs converting.
+        (*result, *result_code) = match CallbackEntry::of(behind.as_deref().unwrap_or(callee)) {
             Some(callback) => {
                 callback.invoke(values, codes, count, |returned| Ok(returned.take_coded()))?
             }
@@ -137,7 +181,7 @@ fn refuse_call(function: &ClassicHandle, has_arguments: bool, count: i32) -> i32
 
 /// # Safety
 /// As for [`TVMFuncCall`].
-#[inline(never)]
+#[inline]
 unsafe fn call_native(
     function: &Function,
     values: *const u64,
@@ -217,10 +261,13 @@ pub extern "C" fn TVMFuncCreateFromCFunc(
     out: Out<'_, ClassicObject>,
 ) -> i32 {
     produce("TVMFuncCreateFromCFunc", out, || {
-        let entry = need(call, "a C function")?;
+        let function = need(call, "a C function")?;
         ClassicObject::from_value(
-            Function::from_callable(Callback { entry, resource: Resource { pointer, finalizer } })
-                .into(),
+            Function::from_callable(Callback {
+                function,
+                resource: Resource { pointer, finalizer },
+            })
+            .into(),
         )
     })
 }

@@ -121,12 +121,18 @@ impl Stack {
         blocks
     }
 
+    /// Whether a recall is waiting for the owner.
+    #[inline(always)]
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.wanted.load(Relaxed)
+    }
+
     /// Whether the owner, having taken blocks back, should now [`recall`](Self::recall) them itself.
     ///
     /// One that takes the last back at the very moment of a request may only see that next time.
     #[inline(always)]
     pub(crate) fn owes_recall(&self) -> bool {
-        self.wanted.load(Relaxed) && self.lent() == 0
+        self.is_wanted() && self.lent() == 0
     }
 
     /// Hands every block to `receive` if none is lent, and otherwise asks the owner to.

@@ -34,6 +34,12 @@ impl Vm {
             match *instruction {
                 Instruction::Clear(register) => registers[base + register] = Value::NONE,
                 Instruction::Call { result, callee, ref operands } => {
+                    if let Some(Some(allocation)) = self.allocations.get(next - 1)
+                        && let Some(after) = allocation.run(&mut registers[base..])
+                    {
+                        next = after;
+                        continue;
+                    }
                     let operands = &self.operands[operands.clone()];
                     if arguments.len() < operands.len() {
                         arguments.resize(operands.len(), RawValue::NONE);

@@ -1,11 +1,13 @@
 //! The Relax virtual machine.
 
+mod allocation;
 mod annotations;
 mod binding;
 mod bytecode;
 mod closure;
 mod executable;
 mod executor;
+mod heap;
 mod interpreter;
 mod session;
 mod stack;
@@ -13,5 +15,6 @@ mod vm;
 
 pub(crate) use closure::Closure;
 pub(crate) use executable::read;
+pub(crate) use heap::Heap;
 pub(super) use interpreter::Frame;
 use vm::Vm;

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
+use super::allocation::{Allocation, Linked};
 use super::annotations::Annotations;
 use super::bytecode::{Instruction, Operand};
 use super::executable::{Body, Executable, Program};
@@ -26,6 +27,8 @@ pub(super) struct Vm {
     functions: Vec<Value>,
     /// The same, typed.
     pub(super) callees: Vec<Function>,
+    /// By the instruction at which each starts.
+    pub(super) allocations: Vec<Option<Box<Allocation>>>,
     constants: Vec<Value>,
     context: OwnedContext,
     /// The machine code of compiled functions, by declaration.
@@ -96,7 +99,14 @@ impl Vm {
                         .for_each(|at| operands[at] = context.as_object());
                 }
             }
+            let linked = Linked {
+                program,
+                callees: &callees,
+                constants: &constants,
+                devices: context.devices(),
+            };
             Self {
+                allocations: linked.allocations(),
                 program: program.clone(),
                 annotations: Annotations::among(&constants),
                 operands,
