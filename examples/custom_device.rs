@@ -66,7 +66,7 @@ impl Simulator {
 }
 
 fn layout(bytes: usize) -> Result<Layout> {
-    Layout::from_size_align(bytes, 128)
+    Layout::from_size_align(bytes.max(1), 128)
         .map_err(|cause| Error::new(ErrorKind::OUT_OF_MEMORY, cause.to_string()))
 }
 
@@ -82,7 +82,7 @@ unsafe impl DeviceApi for Simulator {
         let full = || Error::new(ErrorKind::OUT_OF_MEMORY, "the simulator's memory is full");
         let take = |used: usize| used.checked_add(bytes).filter(|used| *used as u64 <= total);
         self.used.fetch_update(Relaxed, Relaxed, take).map_err(|_| full())?;
-        // SAFETY: the runtime never asks for zero bytes.
+        // SAFETY: `layout` never gives a size of zero.
         NonNull::new(unsafe { alloc::alloc_zeroed(layout) }.cast()).ok_or_else(|| {
             self.used.fetch_sub(bytes, Relaxed);
             full()

@@ -89,8 +89,8 @@ impl Buffer {
             Residence::Host => (MemoryLocation::GpuToCpu, vk::BufferUsageFlags::UNIFORM_BUFFER),
         };
         let usage = role | vk::BufferUsageFlags::TRANSFER_SRC | vk::BufferUsageFlags::TRANSFER_DST;
-        let info = vk::BufferCreateInfo::default().size(size as u64).usage(usage);
-        // SAFETY: the device is live, and no caller asks for an empty buffer.
+        let info = vk::BufferCreateInfo::default().size(size.max(1) as u64).usage(usage);
+        // SAFETY: the device is live, and the size is not zero.
         let raw = unsafe { device.create_buffer(&info, None) }.check("vkCreateBuffer")?;
         let request = AllocationCreateDesc {
             name: "",

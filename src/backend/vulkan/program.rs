@@ -52,6 +52,8 @@ impl Pipelines {
         let check =
             |kernel: &KernelSignature| shader.check(&kernel.name, &adapter.info, &adapter.features);
         // Even making the module is invalid if it needs an absent feature.
+        shader.check_features(&adapter.features)?;
+
         if let Some(first) = program.kernels.first()
             && program.kernels.iter().all(|kernel| check(kernel).is_err())
         {

@@ -92,13 +92,18 @@ impl Shader {
         numbers.insert(defined.0, defined.1);
     }
 
+    pub(super) fn check_features(&self, features: &Features) -> Result<()> {
+        if let Some(feature) = self.capabilities.iter().find_map(|need| features.lack_for(*need)) {
+            fail!(UNSUPPORTED, "it needs the feature {feature}, which the device lacks");
+        }
+        Ok(())
+    }
+
     /// Whether a device can run the entry point `name`.
     pub(super) fn check(&self, name: &str, info: &DeviceInfo, features: &Features) -> Result<()> {
         let id = self.entry_points.get(name.as_bytes());
         let id = id.ok_or_else(|| error!(KEY, "the shader has no compute entry point `{name}`"))?;
-        if let Some(feature) = self.capabilities.iter().find_map(|need| features.lack_for(*need)) {
-            fail!(UNSUPPORTED, "it needs the feature {feature}, which the device lacks");
-        }
+        self.check_features(features)?;
         let block = self.blocks.get(id).copied().unwrap_or([1; 3]);
         let threads = block.iter().fold(1usize, |threads, extent| threads.saturating_mul(*extent));
         let (limit, axes) = (info.max_threads_per_block, info.max_block);

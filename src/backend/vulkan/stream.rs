@@ -12,7 +12,7 @@ use super::device::Context;
 use super::event::{Semaphore, Timestamp};
 use super::memory::{Buffer, Place};
 use super::program::Kernel;
-use crate::base::{Error, Result, error, fail, locked};
+use crate::base::{Error, ErrorKind, Result, error, fail, locked};
 use crate::device::{Address, EventApi, KernelApi, Launch, StreamApi};
 
 /// Batches that are kept for reuse.
@@ -107,9 +107,15 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let submitted = locked(&self.state).submitted;
-        // A wait only fails on a lost device, where nothing is running.
-        let _ = self.semaphore.wait(submitted);
+        let mut state = locked(&self.state);
+        // On a lost device nothing is running. After a lack of memory, batches may still be.
+        if self
+            .semaphore
+            .wait(state.submitted)
+            .is_err_and(|error| *error.kind() == ErrorKind::OUT_OF_MEMORY)
+        {
+            std::mem::forget((std::mem::take(&mut state.running), self.semaphore.clone()));
+        }
     }
 }
 

@@ -42,6 +42,7 @@ pub(super) struct Binding(Arc<Buffer>, usize);
 impl Binding {
     fn new(address: Address) -> Self {
         assert_eq!(address.offset % 4, 0, "Metal needs aligned offsets");
+        assert!(!address.handle.is_null(), "no mock kernel takes an empty tensor");
         let buffer = address.handle.cast_const().cast();
         // SAFETY: the back end only passes live handles, which came from `Arc::into_raw`.
         unsafe {
