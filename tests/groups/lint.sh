@@ -15,8 +15,9 @@ same_code docs/devices.md examples/gpu_model.rs
 same_code docs/gpu-back-ends.md tests/doubles/tests/driver/manual.rs
 
 lint=$(need_lint)
-"$lint/bin/ruff" check .
-"$lint/bin/ruff" format --check .
+"$lint/bin/ruff" check . tests/layers
+"$lint/bin/ruff" format --check . tests/layers
+
 # The folders have modules of the same names, so each is checked by itself.
 for folder in tools/export/*/ benches; do
     "$lint/bin/mypy" "$folder"

@@ -4,7 +4,7 @@ need_apt ocl-icd-libopencl1 pocl-opencl-icd oclgrind >/dev/null
 newer_pocl=$(need_conda pocl pocl-cpu=7.1 ocl-icd)
 tools/export/real-models "$PACKRT_TOOLS/models" minilm minilm-opencl
 
-cargo build --locked -p packrt-cli
+cargo test --locked --no-run --quiet
 export PACKRT_TEST_COMMAND=$CARGO_TARGET_DIR/debug/packrt PACKRT_TEST_MODELS=$PACKRT_TOOLS/models
 export PACKRT_CACHE_DIR='' PACKRT_CACHE_REDIS='' POCL_CACHE_DIR=$PACKRT_TOOLS/pocl-kernels
 export OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd

@@ -24,7 +24,7 @@ python3 tests/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt" | compare rus
 # The `python` group checks the stubs against the module.
 python3 tests/surface/python_items.py ffi/python/python/packrt | compare python.txt
 
-cargo build -q --locked -p packrt-cli
+cargo test -q --locked --no-run
 usage() {
     local help command
     help=$("$CARGO_TARGET_DIR/debug/packrt" "$@" -h)

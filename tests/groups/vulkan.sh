@@ -3,7 +3,7 @@ need_apt glslang-tools >/dev/null
 # Debian 12's layer misses hazards between a dispatch and a copy.
 vulkan=$(need_conda vulkan mesa-lavapipe vulkan-validation-layers libvulkan-loader)
 
-cargo build --locked -p packrt-cli
+cargo test --locked --no-run --quiet
 export PACKRT_TEST_COMMAND=$CARGO_TARGET_DIR/debug/packrt PACKRT_TEST_DEVICES=vulkan:0,cpu
 export PACKRT_CACHE_DIR='' PACKRT_CACHE_REDIS='' MESA_SHADER_CACHE_DIR=$SCRATCH
 export VK_ICD_FILENAMES=$vulkan/share/vulkan/icd.d/lvp_icd.x86_64.json

@@ -119,3 +119,15 @@ _python310() {
     done
     prefix=$(need_conda python-3.10 python=3.10) && echo "$prefix/bin/python"
 }
+
+# use_std_source   Lets `cargo -Zbuild-std` build for other targets, in a folder of its own.
+# The source is a far smaller download than a toolchain for each.
+use_std_source() {
+    local source
+    source=$(rustc --print sysroot)
+    if [[ ! -d $source/lib/rustlib/src ]]; then
+        source=$(need_conda rust-src --no-deps "rust-src=$(rustc --version | cut -d ' ' -f 2)") || return
+    fi
+    export RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT=$source/lib/rustlib/src/rust/library
+    export CARGO_TARGET_DIR=$CARGO_TARGET_DIR/cross
+}

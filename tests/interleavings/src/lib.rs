@@ -4,6 +4,7 @@
 #![allow(dead_code, unused_imports, reason = "the borrowed files have more than is checked")]
 
 mod parallel;
+mod stack;
 mod tensor;
 
 use base::{Error, ErrorKind};

@@ -50,6 +50,7 @@ class Weights(dict[str, "Tensor"]):
         return super().values()
 
     def copy(self) -> "Weights":
+        """The same tensors and metadata, in a new dictionary."""
         return Weights(self, self.metadata, self._order_warning)
 
     def __reduce__(self) -> tuple[Any, ...]:

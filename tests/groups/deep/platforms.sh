@@ -1,0 +1,12 @@
+# Other targets: lints for macOS and Windows, and the CPU's tests on aarch64 Linux under qemu.
+use_std_source
+cargo clippy --locked -Zbuild-std --workspace --lib --bins --test api --test devices \
+    --target aarch64-apple-darwin --target x86_64-pc-windows-msvc -- -D warnings
+
+need_apt qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross >/dev/null
+export PACKRT_TEST_RUNNER='qemu-aarch64 -L /usr/aarch64-linux-gnu'
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=$PACKRT_TEST_RUNNER
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
+CC=aarch64-linux-gnu-gcc HOST_CC=cc \
+    cargo test --locked --quiet -Zbuild-std --target aarch64-unknown-linux-gnu -p packrt \
+    --no-default-features --no-fail-fast --lib --test api --test devices
