@@ -173,7 +173,8 @@ pub unsafe extern "C" fn TVMBackendAnyListSetPackedArg(
     codes_or_offset: *mut i32,
     offset: i32,
 ) -> i32 {
-    // SAFETY: the caller's contract.
+    // SAFETY: generated code passes a list that has this item and arguments that have this slot;
+    // neither is null here. The slot only borrows, and the list keeps the item.
     entry("TVMBackendAnyListSetPackedArg", || unsafe {
         let item = &*item(list, index)?;
         match Slot::new(args, codes_or_offset, offset)? {
@@ -185,7 +186,7 @@ pub unsafe extern "C" fn TVMBackendAnyListSetPackedArg(
 }
 
 /// # Safety
-/// As for [`TVMBackendAnyListSetPackedArg`]; the slot holds an owned result.
+/// `list` has an item `index`, and the packed arguments have the slot, which holds an owned result.
 pub unsafe extern "C" fn TVMBackendAnyListMoveFromPackedReturn(
     list: *mut Value,
     index: i32,
@@ -193,7 +194,8 @@ pub unsafe extern "C" fn TVMBackendAnyListMoveFromPackedReturn(
     codes_or_offset: *mut i32,
     offset: i32,
 ) -> i32 {
-    // SAFETY: the caller's contract.
+    // SAFETY: generated code passes a list whose item is initialised, and a slot that holds a
+    // result. The slot gives up its reference, so the list is then the only owner.
     entry("TVMBackendAnyListMoveFromPackedReturn", || unsafe {
         let item = item(list, index)?;
         *item = match Slot::new(args, codes_or_offset, offset)? {
@@ -208,7 +210,7 @@ pub unsafe extern "C" fn TVMBackendAnyListMoveFromPackedReturn(
 /// `list` has an item `index`.
 pub unsafe extern "C" fn TVMBackendAnyListResetItem(list: *mut Value, index: i32) -> i32 {
     entry("TVMBackendAnyListResetItem", || {
-        // SAFETY: the caller's contract.
+        // SAFETY: `item` refused null, and the caller's list holds an initialised value there.
         item(list, index).map(|item| unsafe { *item = Value::NONE })
     })
 }

@@ -46,7 +46,8 @@ pub struct Scope(*mut c_void);
 impl Scope {
     fn resolve(&self, generation: Generation) -> Result<(Generation, Option<Arc<Imports>>)> {
         let Some(pointer) = std::ptr::NonNull::new(self.0) else { return Ok((generation, None)) };
-        // SAFETY: the type's meaning; all three start with eight initialised bytes.
+        // SAFETY: C code passes a context, which is leaked, or a handle of `generation` that it
+        // keeps alive. Each starts with eight initialised bytes, and only a context's are `MARK`.
         let module: Module = unsafe {
             if pointer.cast::<u64>().read() == MARK {
                 let is_ours = pointer.byte_add(8).cast::<u32>().read() == own_mark();
@@ -123,7 +124,8 @@ unsafe extern "C" fn forward(
     count: i32,
     result: *mut RawValue,
 ) -> i32 {
-    // SAFETY: the caller's contract; a function object starts with its entry.
+    // SAFETY: this is the entry of `Forwarder` functions alone, and the caller holds `object`. The
+    // arguments follow `SafeCall`, as `answer_c` and the entry that starts `callee` both need.
     unsafe {
         match Function::body_at::<Forwarder>(object).callee() {
             Ok(callee) if callee.is_c_code() => {

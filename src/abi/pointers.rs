@@ -47,7 +47,8 @@ pub struct Text(*const c_char);
 impl Text {
     #[inline]
     pub(super) fn bytes(&self) -> Option<&[u8]> {
-        // SAFETY: the type's meaning.
+        // SAFETY: a `Text` comes only from a C caller, whose string is terminated and lasts for the
+        // call. It is not null here.
         (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_bytes())
     }
 
@@ -68,7 +69,8 @@ pub struct Bytes(*const ByteArray);
 impl Bytes {
     #[inline]
     pub(super) fn need(&self, what: &str) -> Result<&[u8]> {
-        // SAFETY: the type's meaning.
+        // SAFETY: a `Bytes` comes only from a C caller, whose array and its `len` bytes last for
+        // the call. Null is refused before either is read.
         unsafe {
             let array = self.0.as_ref().filter(|array| array.len == 0 || !array.data.is_null());
             Ok(need(array, what)?.as_slice())
@@ -88,13 +90,14 @@ pub struct Handle(*mut Header);
 impl Handle {
     #[inline]
     pub(super) fn object(&self) -> Option<&Object> {
-        // SAFETY: the type's meaning; `Option<Object>` is laid out as this pointer.
+        // SAFETY: `Option<Object>` is laid out as this pointer, and the C caller keeps the object
+        // alive for the call. It is only borrowed, so no count is released.
         unsafe { (*(&raw const self.0).cast::<Option<Object>>()).as_ref() }
     }
 
     #[inline]
     pub(super) fn value(&self) -> ValueRef<'_> {
-        // SAFETY: none points to nothing.
+        // SAFETY: `RawValue::NONE` holds no pointer, so it is valid for any lifetime.
         self.object().map_or(unsafe { ValueRef::from_raw(RawValue::NONE) }, ValueRef::of_object)
     }
 }

@@ -71,7 +71,8 @@ pub(super) unsafe fn resolve(device: Device, handle: *mut c_void) -> Result<Stre
         None if device.uses_descriptors() => {
             Err(error!(VALUE, "{handle:?} is not a stream that was created on {device}"))
         }
-        // SAFETY: the caller's contract.
+        // SAFETY: the handle is not one of ours, so the caller vouches that it is the driver's
+        // stream on this device, and that it outlives the result.
         None => unsafe { Stream::from_native(device, handle) },
     }
 }

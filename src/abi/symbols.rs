@@ -44,7 +44,8 @@ macro_rules! __define_c_symbols {
             $(
                 #[unsafe(no_mangle)]
                 unsafe extern "C" fn $name($($parameter: $type),*) $(-> $result)? {
-                    // SAFETY: the C caller's contract is that of the function it forwards to.
+                    // SAFETY: only C code calls this symbol. It follows TVM's header, which is the
+                    // contract of the function of the same name.
                     unsafe { $crate::__abi::$name($($parameter),*) }
                 }
             )*

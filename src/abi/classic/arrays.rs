@@ -27,7 +27,8 @@ impl ArrayHandle {
 
     #[inline]
     fn object(&self) -> Option<ManuallyDrop<ClassicObject>> {
-        // SAFETY: the type's meaning; the header lies just before the description.
+        // SAFETY: a handle that is not null is the description inside an array object, just after
+        // its header. The C caller's reference keeps that object alive for the call.
         NonNull::new(self.0)
             .map(|raw| unsafe { ClassicObject::borrow_raw(raw.cast::<ClassicHeader>().sub(1)) })
     }
@@ -49,7 +50,8 @@ pub(super) fn unpacked(dtype: DataType) -> DataType {
 impl Described {
     /// Lends the tensor to `body`, in a type that is only good for copying.
     fn with<T>(&self, what: &str, body: impl FnOnce(TensorRef<'_>) -> Result<T>) -> Result<T> {
-        // SAFETY: the type's meaning.
+        // SAFETY: a `Described` comes only from a C caller, who keeps the description and its
+        // memory valid for the call. That memory must have whole bytes for each element.
         unsafe {
             let raw = *need(self.0.as_ref(), what)?;
             body(TensorRef::from_raw(
@@ -103,7 +105,7 @@ pub unsafe extern "C" fn TVMArrayAlloc(
                 "expected a data type, got code {code} with {bits} bits and {lanes} lanes"
             )
         })?;
-        // SAFETY: the caller's contract.
+        // SAFETY: the C caller's `shape` holds `rank` extents, which `allocate_array` copies.
         let shape = unsafe { extents(shape, rank) }?;
         ArrayHandle::new(allocate_array(
             shape,
@@ -139,7 +141,8 @@ pub unsafe extern "C" fn TVMArrayCopyFromBytes(
 ) -> i32 {
     entry("TVMArrayCopyFromBytes", || {
         array.with("an array", |array| {
-            // SAFETY: the caller's contract, and the size is checked.
+            // SAFETY: `bytes` was checked to be the array's size, and the caller's `data` holds
+            // that many elsewhere. An array's handle has a claim that rules out slices of it.
             expect_buffer(array, data, bytes).and_then(|()| unsafe { array.unpack(data.cast()) })
         })
     })
@@ -154,7 +157,8 @@ pub unsafe extern "C" fn TVMArrayCopyToBytes(
 ) -> i32 {
     entry("TVMArrayCopyToBytes", || {
         array.with("an array", |array| {
-            // SAFETY: the caller's contract, and the size is checked.
+            // SAFETY: `bytes` was checked to be the array's size, and the caller's `data` has room
+            // for that many outside the array.
             expect_buffer(array, data, bytes).and_then(|()| unsafe { array.pack(data.cast()) })
         })
     })
@@ -174,7 +178,8 @@ pub(super) unsafe fn copy(from: &Described, to: &Described, stream: *mut c_void)
                 "expected arrays of one size, got {given} and {room} bytes"
             );
             let device = if from.device().is_host() { to.device() } else { from.device() };
-            // SAFETY: the caller's contract; the sizes match, and C code orders its own uses.
+            // SAFETY: the sizes match, and memory that C code holds has no slices. The caller's
+            // stream is valid for this call, and is only current until `previous` is restored.
             unsafe {
                 let previous = (!stream.is_null())
                     .then(|| streams::resolve(device, stream)?.make_current())
@@ -193,7 +198,7 @@ pub unsafe extern "C" fn TVMArrayCopyFromTo(
     to: Described,
     stream: *mut c_void,
 ) -> i32 {
-    // SAFETY: the caller's contract.
+    // SAFETY: the C caller passes null or a stream of the copy's device, valid for this call.
     entry("TVMArrayCopyFromTo", || unsafe { copy(&from, &to, stream) })
 }
 
@@ -208,7 +213,8 @@ pub extern "C" fn TVMArrayFromDLPack(
         // Frameworks use DLPack's codes; only classic TVM's `bool` is not one of them.
         let translate =
             |dtype| if dtype == DataType::CLASSIC_BOOL { DataType::BOOL } else { dtype };
-        // SAFETY: the type's meaning.
+        // SAFETY: an `Offered` that is not null is a valid DLPack tensor that the C caller gives
+        // up. `translate` only renames classic TVM's bool, whose elements are bytes already.
         ArrayHandle::new(unsafe { Tensor::import_translated(managed, translate) }?)
     })
 }
@@ -231,7 +237,8 @@ pub extern "C" fn TVMArrayToDLPack(
 }
 
 pub extern "C" fn TVMDLManagedTensorCallDeleter(managed: Offered<DLManagedTensor>) {
-    // SAFETY: the type's meaning.
+    // SAFETY: an `Offered` that is not null is a live DLPack tensor that the C caller gives up, so
+    // its deleter runs once.
     managed
         .0
         .map(|managed| unsafe { managed.as_ref().deleter.map(|delete| delete(managed.as_ptr())) });

@@ -104,10 +104,10 @@ pub struct ClassicObject(NonNull<ClassicHeader>);
 
 // SAFETY: the count is atomic, and TVM lets any thread use and release an object.
 unsafe impl Send for ClassicObject {}
-// SAFETY: as above.
+// SAFETY: shared use only reads the object's fields and changes its count, which is atomic.
 unsafe impl Sync for ClassicObject {}
 
-// SAFETY: the index is private to this type.
+// SAFETY: `CLASSIC_OBJECT` is an index of our own, with no fields laid down and no other body.
 unsafe impl Body for ClassicObject {
     const TYPE_INDEX: i32 = ty::CLASSIC_OBJECT;
 }
@@ -159,7 +159,7 @@ impl ClassicObject {
 
     #[inline]
     pub(super) fn from_tensor(mut tensor: Tensor) -> Result<Self> {
-        // SAFETY: the box drops its claim before its tensor.
+        // SAFETY: the claim goes into the box with the tensor, and `Boxed` drops it first.
         let claim = unsafe { tensor.claim_owned(Use::Native)?.unbound() };
         let visible = Visible {
             array: ArrayFields { description: describe(tensor.as_ref()), manager: ptr::null_mut() },
@@ -194,7 +194,7 @@ impl ClassicObject {
     pub(super) fn native(&self) -> Option<&Value> {
         let is_box =
             self.header().deleter.is_some_and(|deleter| ptr::fn_addr_eq(deleter, DELETE_BOX));
-        // SAFETY: only boxes have that deleter.
+        // SAFETY: only `boxed` installs `DELETE_BOX`, so this is a `Boxed`, and `self` keeps it.
         is_box.then(|| unsafe { &(*self.as_ptr().cast::<Boxed>()).value })
     }
 
@@ -209,7 +209,8 @@ impl ClassicObject {
     /// The native counterpart. Of a client's own objects, only the visible fields are read.
     pub(in crate::abi) fn to_value(&self) -> Result<Value> {
         let visible = self.as_ptr().wrapping_add(1);
-        // SAFETY: the type index says which fields follow the header, and the object keeps their memory.
+        // SAFETY: the type index says which fields follow the header, and `self` keeps what they
+        // point to. An array's wrapper holds a reference of its own as its keeper.
         unsafe {
             Ok(match (self.native(), self.type_index()) {
                 (Some(value), index) if index != ND_ARRAY || self.tensor().is_some() => {
@@ -253,7 +254,7 @@ impl ClassicObject {
 
     #[inline]
     fn header(&self) -> &ClassicHeader {
-        // SAFETY: this reference keeps the object alive.
+        // SAFETY: `self` is a strong reference, or was borrowed from one, so the header is live.
         unsafe { self.0.as_ref() }
     }
 
@@ -290,7 +291,8 @@ impl Drop for ClassicObject {
         if (count.load(Ordering::Acquire) == 1 || count.fetch_sub(1, Ordering::AcqRel) == 1)
             && let Some(delete) = *deleter
         {
-            // SAFETY: that was the last reference.
+            // SAFETY: the count shows that this was the last reference, so the object's own deleter
+            // runs once and nothing uses the object afterwards.
             unsafe { delete(self.as_ptr()) }
         }
     }
@@ -304,7 +306,8 @@ pub struct ClassicHandle(*mut ClassicHeader);
 impl ClassicHandle {
     #[inline]
     pub(super) fn object(&self) -> Option<&ClassicObject> {
-        // SAFETY: the type's meaning; `Option<ClassicObject>` is laid out as this pointer.
+        // SAFETY: `Option<ClassicObject>` is laid out as this pointer, and the C caller keeps the
+        // object alive for the call. It is only borrowed, so no count is released.
         unsafe { (*(&raw const self.0).cast::<Option<ClassicObject>>()).as_ref() }
     }
 

@@ -33,7 +33,7 @@ pub unsafe extern "C" fn TVMSetStream(
     stream: *mut c_void,
 ) -> i32 {
     entry("TVMSetStream", || {
-        // SAFETY: the caller's contract.
+        // SAFETY: the C caller keeps a stream of its own valid for as long as it stays current.
         unsafe { streams::resolve(Device::from_c(device_type, device_id), stream) }?
             .make_current()
             .map(drop)
@@ -54,7 +54,7 @@ pub unsafe extern "C" fn TVMSynchronize(
         if stream.is_null() {
             device.synchronize()
         } else {
-            // SAFETY: the caller's contract.
+            // SAFETY: the C caller's stream is valid for this call, and its wrapper goes with it.
             unsafe { streams::resolve(device, stream) }?.synchronize()
         }
     })
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn TVMStreamStreamSynchronize(
     then: *mut c_void,
 ) -> i32 {
     let device = Device::from_c(device_type, device_id);
-    // SAFETY: the caller's contract.
+    // SAFETY: the C caller's two streams are valid for this call, and their wrappers go with it.
     entry("TVMStreamStreamSynchronize", || unsafe {
         streams::resolve(device, then)?.wait(&streams::resolve(device, first)?.record()?)
     })
@@ -113,7 +113,7 @@ pub unsafe extern "C" fn TVMDeviceAllocDataSpaceWithScope(
     produce("TVMDeviceAllocDataSpaceWithScope", out, || {
         expect_global_scope(Some(&scope.lossy()))?;
         let dtype = arrays::unpacked(dtype.out_of_classic().checked()?);
-        // SAFETY: the caller's contract.
+        // SAFETY: the C caller's `shape` holds `rank` extents, which are only read in this call.
         allocate_space(device, layout::byte_len(unsafe { extents(shape, rank) }?, dtype)?, 0)
     })
 }
@@ -137,6 +137,6 @@ pub unsafe extern "C" fn TVMDeviceCopyDataFromTo(
     to: Described,
     stream: *mut c_void,
 ) -> i32 {
-    // SAFETY: the caller's contract.
+    // SAFETY: the C caller passes null or a stream of the copy's device, valid for this call.
     entry("TVMDeviceCopyDataFromTo", || unsafe { arrays::copy(&from, &to, stream) })
 }

@@ -83,7 +83,7 @@ pub extern "C" fn TVMGetLastBacktrace() -> *const c_char {
 /// # Safety
 /// `exception` is null or a Python object.
 pub unsafe extern "C" fn TVMAPISetLastPythonError(exception: *mut c_void) {
-    // SAFETY: the caller's contract.
+    // SAFETY: the C caller passes null or a live Python object, which `retain` counts at once.
     raised::raise(
         error!(RUNTIME, "a Python callback raised an exception")
             .with_source(unsafe { PythonException::retain(exception) }),

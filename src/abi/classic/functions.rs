@@ -26,7 +26,8 @@ pub type ClassicCallback =
 /// # Safety
 /// `kernel` may be called with these arguments.
 pub(crate) unsafe fn call_kernel(kernel: ClassicKernel, args: &[ValueRef<'_>]) -> Result<Value> {
-    // SAFETY: the caller's contract; a successful call hands over its result.
+    // SAFETY: the caller vouches for `kernel`, and `with_classic` keeps both arrays valid for the
+    // call. A kernel that returns 0 has written a result that is ours to own.
     values::with_classic(args, true, |values, codes| unsafe {
         let (count, mut value, mut code) = (values.len() as i32, 0, values::NULL);
         let since = raised::Mark::now();
@@ -79,7 +80,8 @@ impl CallbackEntry {
         convert: impl FnOnce(&mut Returned) -> Result<T>,
     ) -> Result<T> {
         let (mut returned, since) = (Returned::NONE, raised::Mark::now());
-        // SAFETY: the client made the function for such arrays, and its resource is not yet finalised.
+        // SAFETY: the caller vouches for the arrays, and keeps the function alive, so the resource
+        // that the client paired with this entry is not yet finalised.
         match unsafe { (self.0)(values, codes, count, &mut returned, self.1) } {
             0 => convert(&mut returned),
             status => Err(take_error(since, status)),
@@ -90,7 +92,8 @@ impl CallbackEntry {
 impl Callable for Callback {
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
         adapt::call(args, Recipient::Callback, |args| {
-            // SAFETY: the arrays were just built from valid values.
+            // SAFETY: `self` keeps the resource alive, and `with_classic` lends two arrays of one
+            // length whose values are valid until it returns.
             values::with_classic(args, false, |values, codes| unsafe {
                 self.entry().invoke(
                     values.as_mut_ptr(),
@@ -104,7 +107,8 @@ impl Callable for Callback {
 }
 
 /// # Safety
-/// `values` and `codes` hold `count` items, and each value is valid for its code.
+/// `values` and `codes` hold `count` items, and each value is valid for its code. `result` and
+/// `result_code` are null or may be written.
 #[inline]
 pub unsafe extern "C" fn TVMFuncCall(
     function: ClassicHandle,
@@ -116,8 +120,8 @@ pub unsafe extern "C" fn TVMFuncCall(
 ) -> i32 {
     let has_arguments = !values.is_null() && !codes.is_null() && count >= 0;
     let callback = function.object().and_then(ClassicObject::callback);
-    // SAFETY: the handle keeps the callback alive, the arrays are the caller's to vouch for, and the
-    // places for the result were checked. They may overlap the arguments, so they are written last.
+    // SAFETY: the handle keeps the callback alive, the caller vouches for the arrays, and the
+    // places for the result are not null. They may overlap the arguments, so are written last.
     unsafe {
         match callback.filter(|_| has_arguments && !result.is_null() && !result_code.is_null()) {
             // From one classic client to another, nothing needs converting.
@@ -132,7 +136,8 @@ pub unsafe extern "C" fn TVMFuncCall(
 }
 
 /// # Safety
-/// As for [`TVMFuncCall`].
+/// `values` and `codes` are null or hold `count` items, and each value is valid for its code.
+/// `result` and `result_code` are null or may be written.
 #[inline(never)]
 unsafe extern "C" fn call_any(
     function: ClassicHandle,
@@ -152,8 +157,8 @@ unsafe extern "C" fn call_any(
     else {
         return refuse_call(&function, has_arguments, count);
     };
-    // SAFETY: no pointer that is followed is null, and `behind` or the handle keeps the callee alive.
-    // The result may overlap the arguments, so it is written last.
+    // SAFETY: no pointer that is followed is null, and `behind` or the handle keeps the callee
+    // alive. The result may overlap the arguments, so it is written last.
     raised::status(|| unsafe {
         let behind = crate::abi::lookup::behind(callee);
         (*result, *result_code) = match CallbackEntry::of(behind.as_deref().unwrap_or(callee)) {
@@ -180,7 +185,8 @@ fn refuse_call(function: &ClassicHandle, has_arguments: bool, count: i32) -> i32
 }
 
 /// # Safety
-/// As for [`TVMFuncCall`].
+/// Unless `count` is 0, `values` and `codes` hold that many items from a C caller, and each value
+/// is valid for its code.
 #[inline]
 unsafe fn call_native(
     function: &Function,
@@ -188,7 +194,8 @@ unsafe fn call_native(
     codes: *const i32,
     count: usize,
 ) -> Result<(u64, i32)> {
-    // SAFETY: the caller's contract.
+    // SAFETY: unless `count` is 0, both arrays hold that many items, each valid for its code. They
+    // come from a C caller, so the function may trust them as it would that caller.
     let value = unsafe {
         match count {
             0 => function.call_for_c(&[]),
@@ -221,13 +228,13 @@ pub unsafe extern "C" fn TVMCFuncSetReturn(
             (*slot, *slot_code) = (*value, code);
             0
         }
-        // SAFETY: the caller's contract.
+        // SAFETY: our caller vouches that the value is valid for its code, all that this asks.
         (slot, ..) => unsafe { set_return(slot, value, code, count) },
     }
 }
 
 /// # Safety
-/// As for [`TVMCFuncSetReturn`].
+/// The value is valid for its code.
 #[inline(never)]
 unsafe fn set_return(
     slot: Option<&mut Returned>,
@@ -241,7 +248,7 @@ unsafe fn set_return(
             need(slot, "a return handle")?,
             (*need(value, "a value")?, *need(code, "a type code")?),
         );
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller vouches that the value is valid for its code; `coded` copies both.
         *slot = unsafe { Returned::copy_of(coded) }?;
         Ok(())
     })
@@ -250,7 +257,7 @@ unsafe fn set_return(
 /// # Safety
 /// The value is valid for its code.
 pub unsafe extern "C" fn TVMCbArgToReturn(value: Option<&mut u64>, code: Option<&mut i32>) -> i32 {
-    // SAFETY: the caller's contract.
+    // SAFETY: the C caller vouches that the value is valid for its code; null is refused inside.
     entry("TVMCbArgToReturn", || unsafe { values::own_argument(value, code) })
 }
 

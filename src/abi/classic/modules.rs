@@ -59,6 +59,6 @@ pub extern "C" fn TVMBackendRegisterSystemLibSymbol(
 /// # Safety
 /// `symbol` is the function of that name in Python's C API.
 pub unsafe extern "C" fn TVMBackendRegisterEnvCAPI(name: Text, symbol: *mut c_void) -> i32 {
-    // SAFETY: the caller's contract.
+    // SAFETY: the C caller vouches that `symbol` is the Python function called `name`.
     entry("TVMBackendRegisterEnvCAPI", || unsafe { python::register(name.need("a name")?, symbol) })
 }

@@ -25,7 +25,8 @@ impl Interpreter {
 #[expect(clippy::missing_transmute_annotations, reason = "each field's type is the annotation")]
 pub(in crate::abi) unsafe fn register(name: &str, symbol: *mut c_void) -> Result<()> {
     let mut api = PYTHON.lock();
-    // SAFETY: the caller's contract.
+    // SAFETY: each field has the C signature of the Python function that the caller says `symbol`
+    // is, and null becomes `None`.
     unsafe {
         match name {
             "PyErr_CheckSignals" => api.check_signals = mem::transmute(symbol),

@@ -44,18 +44,19 @@ fn pointer<T>(payload: u64) -> *mut T {
 /// The object behind a value, borrowed, if its code is one of an object.
 ///
 /// # Safety
-/// The value is valid for its code.
+/// The value is valid for its code, for as long as the result is used.
 #[inline]
 unsafe fn object_of((payload, code): Coded) -> Option<ManuallyDrop<ClassicObject>> {
     let header: *mut ClassicHeader = match code {
         _ if payload == 0 => return None,
         OBJECT | MODULE | FUNCTION => pointer(payload),
         ND_ARRAY => pointer::<ClassicHeader>(payload).wrapping_sub(1),
-        // SAFETY: this code means the address of an object pointer.
+        // SAFETY: a valid value of this code, not null here, is the address of an object pointer.
         MOVABLE_OBJECT => unsafe { pointer::<*mut ClassicHeader>(payload).read() },
         _ => return None,
     };
-    // SAFETY: the caller's contract.
+    // SAFETY: a valid value of these codes leads to a live object, whose header was found above.
+    // The caller uses the result only while the value is valid.
     NonNull::new(header).map(|header| unsafe { ClassicObject::borrow_raw(header) })
 }
 
@@ -127,7 +128,8 @@ pub(super) unsafe fn with_native<T>(
     // Never grows past its capacity, so its items stay where they are.
     let mut descriptions = Vec::<DLTensor>::new();
     for (position, coded) in values.iter().copied().zip(codes.iter().copied()).enumerate() {
-        // SAFETY: the caller's contract; the two lists outlive the call.
+        // SAFETY: the caller keeps what each value points to valid throughout `call`. What is made
+        // here stays in `objects` or `descriptions`, which outlive the call too.
         let mut convert = || unsafe {
             if let Some(object) = object_of(coded) {
                 objects.push(object.to_value()?);
@@ -233,7 +235,8 @@ impl Returned {
     /// The value is valid for its code.
     #[inline]
     pub(super) unsafe fn copy_of(coded: Coded) -> Result<Self> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller vouches for the object or text behind the value, which is only
+        // borrowed until it has been counted or copied here.
         unsafe {
             if let Some(object) = object_of(coded) {
                 return Ok(Self::Object(ClassicObject::clone(&object)));
@@ -255,7 +258,8 @@ impl Returned {
     /// The value is valid for its code, and owned.
     #[inline]
     pub(super) unsafe fn adopt(coded: Coded) -> Result<Self> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller vouches for the value and gives up its reference, so an object may
+        // leave its `ManuallyDrop`. Anything else is copied.
         unsafe {
             object_of(coded).map_or_else(
                 || Self::copy_of(coded),
@@ -329,7 +333,7 @@ fn park_text(mut text: Vec<u8>, code: i32) -> Coded {
 /// The value is valid for its code.
 pub(super) unsafe fn own_argument(value: Option<&mut u64>, code: Option<&mut i32>) -> Result<()> {
     let (value, code) = (need(value, "a value")?, need(code, "a type code")?);
-    // SAFETY: the caller's contract.
+    // SAFETY: the caller vouches that `*value` is valid for `*code`, as `copy_of` needs.
     (*value, *code) = match unsafe { Returned::copy_of((*value, *code)) }? {
         Returned::Text(..) => fail!(TYPE, "expected a handle or a number, got a string or bytes"),
         Returned::Plain(payload, code) => (payload, code),
@@ -343,7 +347,7 @@ pub(super) unsafe fn own_argument(value: Option<&mut u64>, code: Option<&mut i32
 /// # Safety
 /// The value is valid for its code, and owned.
 pub(in crate::abi) unsafe fn adopt_list_item(value: u64, code: i32) -> Result<Value> {
-    // SAFETY: the caller's contract.
+    // SAFETY: the caller vouches for the value and gives up its reference, as `adopt` needs.
     match unsafe { Returned::adopt((value, code)) }? {
         Returned::Object(object) => Ok(object.wrap()),
         other => other.into_native(),

@@ -59,7 +59,7 @@ pub unsafe extern "C" fn TVMFFIEnvSetStream(
         previous.map(|previous| previous.write(TVMFFIEnvGetStream(device_type, device_id)));
         let device = Device::from_c(device_type, device_id);
         if is_driven(device) {
-            // SAFETY: the caller's contract.
+            // SAFETY: the C caller keeps a stream of its own valid for as long as it stays current.
             return unsafe { streams::resolve(device, stream) }?.make_current().map(drop);
         }
         let _ = OPAQUE_STREAMS.try_with(|streams| {
@@ -116,7 +116,7 @@ pub unsafe extern "C" fn TVMFFIEnvTensorAlloc(
     }
     produce("TVMFFIEnvTensorAlloc", out, || {
         let prototype = need(prototype, "a prototype")?;
-        // SAFETY: the caller's contract.
+        // SAFETY: the C caller's prototype has a null shape or `ndim` extents, for this call.
         let shape = unsafe { extents(prototype.shape, prototype.ndim) }?;
         let Some(allocate) = TVMFFIEnvGetDLPackManagedTensorAllocator() else {
             return Tensor::allocate(
@@ -129,7 +129,8 @@ pub unsafe extern "C" fn TVMFFIEnvTensorAlloc(
         };
         let (mut managed, since) = (None, raised::Mark::now());
         match allocate(prototype, &mut managed, ptr::null_mut(), set_error) {
-            // SAFETY: the host's allocator hands over a valid tensor.
+            // SAFETY: whoever set the allocator vouched that it follows DLPack's exchange API, so a
+            // status of 0 hands over a valid tensor.
             0 => unsafe {
                 Tensor::from_managed(need(managed, "a tensor from the host's allocator")?)
             }
@@ -151,7 +152,7 @@ pub(crate) unsafe fn extents<'a>(shape: *const i64, rank: i32) -> Result<&'a [us
     layout::unsigned(if rank == 0 {
         &[]
     } else {
-        // SAFETY: the caller's contract.
+        // SAFETY: `shape` is not null and `rank` is positive, so the caller has that many there.
         unsafe { std::slice::from_raw_parts(shape, rank as usize) }
     })
 }
@@ -163,7 +164,7 @@ pub extern "C" fn TVMFFIEnvCheckSignals() -> i32 {
 /// # Safety
 /// `symbol` is the function of that name in Python's C API.
 pub unsafe extern "C" fn TVMFFIEnvRegisterCAPI(name: Text, symbol: *mut c_void) -> i32 {
-    // SAFETY: the caller's contract.
+    // SAFETY: the C caller vouches that `symbol` is the Python function called `name`.
     entry("TVMFFIEnvRegisterCAPI", || unsafe { python::register(name.need("a name")?, symbol) })
 }
 

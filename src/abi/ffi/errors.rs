@@ -31,7 +31,8 @@ pub unsafe extern "C" fn TVMFFIErrorSetRaisedFromCStrParts(
     let parts = if parts.is_null() {
         &[]
     } else {
-        // SAFETY: the caller's contract.
+        // SAFETY: `parts` is not null, so the caller's array has `count` C string pointers, which
+        // is what a `Text` wraps.
         unsafe { std::slice::from_raw_parts(parts, count.max(0) as usize) }
     };
     raised::raise(Error::new(kind_of(&kind), parts.iter().map(Text::lossy).collect::<String>()));

@@ -22,7 +22,8 @@ unsafe extern "C" fn forward(
     count: i32,
     result: *mut RawValue,
 ) -> i32 {
-    // SAFETY: the caller's contract.
+    // SAFETY: this is the entry of `Callback` functions alone, and the caller's `object` keeps the
+    // resource that the client paired with `entry`. The arguments follow `SafeCall` for both.
     unsafe {
         let Callback { entry, resource } = Function::body_at(object);
         entry(resource.pointer, args, count, result)
@@ -33,7 +34,8 @@ impl Callable for Callback {
     const FROM_C: Option<SafeCall> = Some(forward);
 
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
-        // SAFETY: the C code that made the function vouched for it.
+        // SAFETY: the client made `entry` for this resource, which `self` keeps, and for any valid
+        // arguments. `adapt::call` claims their tensors for the call.
         adapt::call(args, Recipient::Callback, |args| unsafe {
             call_safe(self.entry, self.resource.pointer, args)
         })
@@ -71,7 +73,8 @@ pub unsafe extern "C" fn TVMFFIFunctionCall(
         })
     }
     match function.object() {
-        // SAFETY: a function object starts with its entry; the rest is the caller's contract.
+        // SAFETY: the index shows a function, which starts with an entry that takes the object
+        // itself. The handle keeps it alive, and the caller vouches for `args` and `result`.
         Some(object) if object.type_index() == ty::FUNCTION && !result.is_null() => unsafe {
             let (entry, this) = (object.cell::<SafeCall>().read(), object.as_ptr().cast());
             // A C callback then costs one indirect jump, not two.

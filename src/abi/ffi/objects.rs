@@ -33,7 +33,7 @@ pub(crate) struct Resource {
 
 // SAFETY: TVM lets any thread use and release what a C caller hands it.
 unsafe impl Send for Resource {}
-// SAFETY: as above.
+// SAFETY: shared use only passes the pointer to the client's code, which any thread may call.
 unsafe impl Sync for Resource {}
 
 // SAFETY: an opaque object starts with its pointer.

@@ -56,12 +56,12 @@ const _: () = assert!(size_of::<FieldInfo>() == 120 && size_of::<MethodInfo>() =
 // Only C callers make the three records, so their pointers are valid.
 
 fn content(text: &ByteArray) -> &[u8] {
-    // SAFETY: see above.
+    // SAFETY: `text` is a field of a record that a C caller passed, and is valid for that call.
     unsafe { text.as_slice() }
 }
 
 fn view(raw: &RawValue) -> ValueRef<'_> {
-    // SAFETY: see above.
+    // SAFETY: `raw` is a record's field or a value from a C caller, and is valid for that call.
     unsafe { ValueRef::from_raw(*raw) }
 }
 
@@ -89,9 +89,11 @@ impl MethodInfo {
 /// library registered.
 ///
 /// # Safety
-/// `list` holds `count` leaked `T`s, each of which starts with its [`Labels`].
+/// `list` holds `count` leaked `T`s, each of which starts with its [`Labels`], as `member` does.
+/// The text of all those labels is leaked too.
 unsafe fn add_member<T: Copy + 'static>(list: &mut *const (), count: &mut i32, member: T) {
-    // SAFETY: the caller's contract.
+    // SAFETY: a list with a positive count holds that many leaked `T`s. Every `T` starts with its
+    // name, whose bytes are leaked too.
     let (earlier, name) = unsafe {
         let earlier =
             if *count > 0 { slice::from_raw_parts(list.cast::<T>(), *count as usize) } else { &[] };
@@ -158,7 +160,8 @@ pub extern "C" fn TVMFFITypeRegisterField(index: i32, field: Option<&FieldInfo>)
             // SAFETY: with this flag, the setter is a live object.
             mem::forget(Object::clone(&*unsafe { Object::borrow_raw(setter.cast()) }));
         }
-        // SAFETY: only this function writes a type's fields.
+        // SAFETY: only this function writes a type's fields, so they are leaked `FieldInfo`s. Those
+        // start with their labels, and `keep_text` has leaked the new ones.
         types::update(index, |info| unsafe {
             add_member(&mut info.fields, &mut info.field_count, field)
         })
@@ -170,7 +173,8 @@ pub extern "C" fn TVMFFITypeRegisterMethod(index: i32, method: Option<&MethodInf
         let mut method = *need(method, "a method")?;
         (method.labels.0, method.function) =
             (method.labels.0.map(keep_text), keep_value(&method.function)?);
-        // SAFETY: only this function writes a type's methods.
+        // SAFETY: only this function writes a type's methods, so they are leaked `MethodInfo`s.
+        // Those start with their labels, and `keep_text` has leaked the new ones.
         types::update(index, |info| unsafe {
             add_member(&mut info.methods, &mut info.method_count, method)
         })

@@ -17,7 +17,8 @@ pub struct Offered<M>(pub(crate) Option<NonNull<M>>);
 
 fn import<M: Managed>(managed: Offered<M>, alignment: i32, contiguous: i32) -> Result<Object> {
     let managed = need(managed.0, "a DLPack tensor")?;
-    // SAFETY: the type's meaning. Only the description is read before the import.
+    // SAFETY: an `Offered` is a valid DLPack tensor that is ours once the import succeeds. Before
+    // that only its description is read, after `flags` has checked the version.
     unsafe {
         managed.as_ref().flags()?;
         let raw = managed.as_ref().tensor();
@@ -81,7 +82,8 @@ pub unsafe extern "C" fn TVMFFITensorCreateUnsafeView(
         let source: Tensor = source.value().get()?;
         let raw = *need(prototype, "a prototype")?;
         let claim = crate::tensor::OwnedClaim::new(source.storage(), crate::tensor::Use::Native)?;
-        // SAFETY: the caller's contract; the claim keeps the source's memory and rules out slices.
+        // SAFETY: the caller vouches that `source` keeps the memory described. The claim holds the
+        // source's storage for as long as the view lives, and rules out slices of it.
         Ok(unsafe {
             TensorRef::from_raw(&raw)?.wrap(Keeper::Boxed(Box::new(claim)), source.is_read_only())
         }
