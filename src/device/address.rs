@@ -16,7 +16,7 @@ pub struct Address {
 
 // SAFETY: the handle is only followed by unsafe code, which answers for it.
 unsafe impl Send for Address {}
-// SAFETY: as above.
+// SAFETY: a shared `Address` offers only copies of itself and arithmetic on them.
 unsafe impl Sync for Address {}
 
 impl Address {
@@ -33,7 +33,7 @@ impl Address {
     #[inline]
     pub(crate) unsafe fn of(device: Device, data: *mut c_void) -> Self {
         if device.uses_descriptors() && !data.is_null() {
-            // SAFETY: the caller's contract.
+            // SAFETY: on such a device the caller's `data`, not null here, is a live `Descriptor`.
             unsafe { (*data.cast::<Descriptor>()).0 }
         } else {
             Self { handle: data, offset: 0 }

@@ -57,7 +57,8 @@ impl Stream {
     /// If the device is absent, or cannot adopt streams.
     pub unsafe fn from_native(device: Device, native: *mut c_void) -> Result<Self> {
         let device_state = DeviceState::of(device)?;
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller keeps `native`, a stream of this device, valid until the last clone is
+        // dropped, and `api` goes with that clone.
         let api = unsafe { device_state.api.adopt_stream(native) };
         Ok(Self::from_api(
             device_state,

@@ -11,6 +11,10 @@ use crate::object::convert::{object_conversions, sealed};
 use crate::object::{Body, FromValue, Object, RawValue, Ref, Value, ValueRef, type_index};
 
 /// tvm-ffi's calling convention: 0 on success, or else the error is in the thread's slot.
+///
+/// The parameters are the pointer that the entry was made for, the arguments, their count and a
+/// place for the result. The caller keeps that many values valid until the call returns, and owns
+/// the result of a call that succeeds.
 pub type SafeCall = unsafe extern "C" fn(*mut c_void, *const RawValue, i32, *mut RawValue) -> i32;
 
 /// The body of a function that is made here.
@@ -56,7 +60,8 @@ struct FunctionBody<T> {
     callable: T,
 }
 
-// SAFETY: every function made here starts with `EntryPoints`, which starts with tvm-ffi's two fields.
+// SAFETY: every function made here starts with `EntryPoints`, whose first two fields are tvm-ffi's.
+// Only that part is read before `body_type` has been compared.
 unsafe impl<T: Send + Sync + 'static> Body for FunctionBody<T> {
     const TYPE_INDEX: i32 = type_index::FUNCTION;
 }
@@ -141,14 +146,15 @@ impl Function {
     #[inline]
     pub(crate) fn call_into(&self, args: &[ValueRef<'_>], result: &mut Value) -> Result<()> {
         match self.entries() {
-            // SAFETY: the entry was made for this object's body.
+            // SAFETY: `from_callable` set `from_rust` for the type of this same object's body.
             Some(entries) => unsafe { (entries.from_rust)(&self.0, args, result) },
             None => self.call_foreign(args, result),
         }
     }
 
     fn call_foreign(&self, args: &[ValueRef<'_>], result: &mut Value) -> Result<()> {
-        // SAFETY: whoever loaded the function's library vouched for it, and the tensors are claimed.
+        // SAFETY: whoever loaded the function's library vouched that it takes any valid arguments,
+        // and `adapt::call` claims their tensors for the call.
         *result = adapt::call(args, Recipient::Callback, |args| unsafe { self.call_for_c(args) })?;
         Ok(())
     }
@@ -197,7 +203,8 @@ impl Function {
     /// `object` is a function made from a `T`, and lives for `'a`.
     #[inline]
     pub(crate) unsafe fn body_at<'a, T>(object: *mut c_void) -> &'a T {
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller's object is a header followed directly by a `FunctionBody<T>`, and it
+        // lives for `'a`.
         unsafe {
             &(*object.cast::<crate::object::Header>().add(1).cast::<FunctionBody<T>>()).callable
         }
@@ -232,7 +239,7 @@ unsafe fn call_from_rust<T: Callable>(
     result: &mut Value,
 ) -> Result<()> {
     catch_panic(|| {
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller's `object` was made from a `T`, and its borrow outlasts the call.
         result.set(unsafe { Function::body_at::<T>(object.as_ptr().cast()) }.call(args)?);
         Ok(())
     })
@@ -246,7 +253,8 @@ unsafe extern "C" fn call_from_c<T: Callable>(
     count: i32,
     result: *mut RawValue,
 ) -> i32 {
-    // SAFETY: the caller's contract.
+    // SAFETY: `from_callable` gives this entry only to functions made from a `T`, and the caller
+    // holds `object`. The other three follow `SafeCall`, as `answer_c` needs.
     unsafe { answer_c(args, count, result, |args| Function::body_at::<T>(object).call_for_c(args)) }
 }
 
@@ -261,7 +269,8 @@ pub(crate) unsafe fn answer_c(
     result: *mut RawValue,
     body: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>,
 ) -> i32 {
-    // SAFETY: the caller's contract.
+    // SAFETY: by `SafeCall`, `args` holds `count` values that are valid until this returns, and
+    // `result` has room for a value unless it is null.
     raised::status(|| unsafe {
         let value = body(arguments_from_c(args, count)?)?;
         if !result.is_null() {
@@ -286,7 +295,8 @@ pub(crate) unsafe fn arguments_from_c<'a>(
         VALUE,
         "expected an array of arguments, got {count} at {args:?}"
     );
-    // SAFETY: the caller's contract.
+    // SAFETY: `args` is not null and `count` is positive, so the caller has that many values there,
+    // valid for `'a`. `ValueRef` is a transparent `RawValue`.
     Ok(unsafe { slice::from_raw_parts(args.cast(), count as usize) })
 }
 
@@ -301,7 +311,8 @@ pub(crate) unsafe fn call_safe(
     args: &[ValueRef<'_>],
 ) -> Result<Value> {
     let (count, mut result) = (i32::try_from(args.len()).unwrap_or(-1), RawValue::NONE);
-    // SAFETY: the caller's contract; a successful call hands over its result.
+    // SAFETY: the caller vouches for `entry` and `this`; `args` is laid out as `count` raw values.
+    // An entry that returns 0 has left a result that is ours to own.
     unsafe {
         let since = raised::Mark::now();
         match workspace::reclaiming(|| {

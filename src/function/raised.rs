@@ -67,7 +67,8 @@ pub(crate) fn to_object(
 /// `object` is an `ErrorBody` that no other thread is using, and `text` is null or valid.
 unsafe extern "C" fn update_backtrace(object: *mut Header, text: *const ByteArray, mode: i32) {
     const APPEND: i32 = 1;
-    // SAFETY: the caller's contract. `text` may be the old backtrace, so that goes last.
+    // SAFETY: the caller vouches for `text`, and that no other thread uses this `ErrorBody`, so its
+    // cells may be written. `text` may be the old backtrace, so that is freed last.
     unsafe {
         let body = &*object.add(1).cast::<ErrorBody>();
         let kept = if mode == APPEND { (*body.cell.backtrace.get()).as_slice() } else { &[] };
@@ -113,7 +114,7 @@ pub(crate) fn replace(error: Option<Object>) -> Option<Object> {
         FILLED.set(ERRORS_RAISED.fetch_add(1, Relaxed) + 1);
     }
     let previous = SLOT.replace(error.map_or(ptr::null_mut(), Object::into_raw));
-    // SAFETY: the slot owned that reference.
+    // SAFETY: the slot held a strong reference from `into_raw`, and no longer has it.
     NonNull::new(previous).map(|header| unsafe { Object::from_raw(header) })
 }
 
@@ -124,7 +125,7 @@ pub(crate) fn raise(error: Error) {
 
 /// The slot's error, which stays there.
 pub(crate) fn peek() -> Option<Error> {
-    // SAFETY: the slot keeps its object alive.
+    // SAFETY: the slot's reference keeps the object alive, and nothing here replaces it.
     let object: Option<ManuallyDrop<Object>> =
         NonNull::new(SLOT.get()).map(|header| unsafe { Object::borrow_raw(header) });
     object.map(|object| from_object(&object))

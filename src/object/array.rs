@@ -29,7 +29,7 @@ struct Array {
 
 // SAFETY: the cell points into `backing`, whose values are `Send + Sync`.
 unsafe impl Send for Array {}
-// SAFETY: as above.
+// SAFETY: shared use only reads the items; C++ code changes them only through a sole reference.
 unsafe impl Sync for Array {}
 
 // SAFETY: the cell has tvm-ffi's layout for arrays.

@@ -112,7 +112,7 @@ macro_rules! object_conversions {
             }
         }
 
-        // SAFETY: `self` keeps the object alive.
+        // SAFETY: `lend` gives the address of the object to which `self` holds a reference.
         unsafe impl $crate::object::convert::sealed::Argument for $rust {
             #[inline]
             fn lend(&self, _: &mut $crate::Value) -> $crate::Result<$crate::object::RawValue> {
@@ -128,7 +128,7 @@ macro_rules! plain {
     ($rust:ty, |$this:ident| $encode:expr, |$value:ident| $decode:expr) => {
         owned_parameters!($rust);
 
-        // SAFETY: the value points to nothing.
+        // SAFETY: the encoding lies wholly in the payload, so there is nothing to keep valid.
         unsafe impl sealed::Argument for $rust {
             #[inline]
             fn lend(&self, _: &mut Value) -> Result<RawValue> {
@@ -142,7 +142,7 @@ macro_rules! plain {
             fn into_value(self) -> Result<Value> {
                 let $this = self;
                 let raw = $encode;
-                // SAFETY: the value points to nothing.
+                // SAFETY: the encoding is plain data, with no reference for the value to own.
                 Ok(unsafe { Value::from_raw(raw) })
             }
         }
@@ -196,7 +196,7 @@ integers!(i8, i16, i32, i64, isize, u16, u32, u64, usize);
 // A byte is an integer, but a vector of them is a byte string and not a tuple.
 owned_parameters!(u8);
 
-// SAFETY: the value points to nothing.
+// SAFETY: a byte is lent as an integer, which lies wholly in the payload.
 unsafe impl sealed::Argument for u8 {
     #[inline]
     fn lend(&self, temporary: &mut Value) -> Result<RawValue> {
@@ -378,7 +378,7 @@ impl<K: for<'a> sealed::FromValue<'a> + Ord, V: sealed::Parameter> sealed::Param
 /// Implements `Argument` and `IntoValue` for a type that is copied into a new object.
 macro_rules! copied {
     ($(<$($generic:ident),*> $rust:ty, |$this:ident| $build:expr;)*) => {$(
-        // SAFETY: the temporary owns the object.
+        // SAFETY: `lend_new` lends a value that it has put in `temporary`, which owns any object.
         unsafe impl<$($generic: sealed::Argument),*> sealed::Argument for $rust {
             const BUILDS: bool = true;
 
@@ -404,11 +404,12 @@ copied! {
 fn copy<T: sealed::Argument + ?Sized>(argument: &T) -> Result<Value> {
     let mut temporary = Value::NONE;
     let raw = argument.lend(&mut temporary)?;
-    // SAFETY: the argument and the temporary are both still here.
+    // SAFETY: by `Argument`'s contract `raw` is valid while the argument and the temporary are
+    // unchanged, and both outlast `keep`.
     unsafe { ValueRef::from_raw(raw) }.keep()
 }
 
-// SAFETY: `self` keeps its content alive.
+// SAFETY: `lend` gives this value's own bits, and `self` owns any object that they point to.
 unsafe impl sealed::Argument for Value {
     #[inline]
     fn lend(&self, _: &mut Value) -> Result<RawValue> {
@@ -416,7 +417,7 @@ unsafe impl sealed::Argument for Value {
     }
 }
 
-// SAFETY: the borrow keeps the content alive.
+// SAFETY: `lend` gives this value's own bits, whose target is valid for the `ValueRef`'s lifetime.
 unsafe impl sealed::Argument for ValueRef<'_> {
     #[inline]
     fn lend(&self, _: &mut Value) -> Result<RawValue> {
@@ -424,7 +425,7 @@ unsafe impl sealed::Argument for ValueRef<'_> {
     }
 }
 
-// SAFETY: as for `T`.
+// SAFETY: the result is `T`'s, and the `T` cannot change or go while this reference to it stays.
 unsafe impl<T: sealed::Argument + ?Sized> sealed::Argument for &T {
     const BUILDS: bool = T::BUILDS;
 
@@ -434,7 +435,7 @@ unsafe impl<T: sealed::Argument + ?Sized> sealed::Argument for &T {
     }
 }
 
-// SAFETY: as for `T`.
+// SAFETY: `None` lends no pointer, and `Some` lends what the `T` inside `self` does.
 unsafe impl<T: sealed::Argument> sealed::Argument for Option<T> {
     const BUILDS: bool = T::BUILDS;
 

@@ -63,7 +63,7 @@ pub struct Object(NonNull<Header>);
 
 // SAFETY: counts are atomic, our bodies are `Send + Sync`, and tvm-ffi asks the same of others.
 unsafe impl Send for Object {}
-// SAFETY: as above.
+// SAFETY: `&Object` offers nothing that a clone sent to another thread would not.
 unsafe impl Sync for Object {}
 
 impl Object {
@@ -93,7 +93,7 @@ impl Object {
 
     #[inline]
     fn header(&self) -> &Header {
-        // SAFETY: this reference keeps the object alive.
+        // SAFETY: `self` is a strong reference, or was borrowed from one, so the header is live.
         unsafe { self.0.as_ref() }
     }
 
@@ -164,7 +164,7 @@ impl Drop for Object {
             _ => counts.fetch_sub(ONE_STRONG, Ordering::AcqRel),
         };
         if before as u32 == 1 {
-            // SAFETY: that was the last strong reference.
+            // SAFETY: `before` shows that the reference just released was the last strong one.
             unsafe { Self::destroy(self.0, before) }
         }
     }
@@ -217,7 +217,7 @@ impl<T: Body> Ref<T> {
             deleter: Some(delete::<T>),
         };
         let boxed = slab::reserve::<Boxed<T>>();
-        // SAFETY: the room is new, and has both fields.
+        // SAFETY: `reserve` gave unused room for a `Boxed<T>`, so both fields may be written.
         unsafe {
             (&raw mut (*boxed.as_ptr()).header).write(header);
             build(&raw mut (*boxed.as_ptr()).body);
@@ -266,7 +266,8 @@ unsafe extern "C" fn delete<T>(header: *mut Header, flags: i32) {
         });
     }
     if flags & FREE != 0 {
-        // SAFETY: no reference of any kind remains.
+        // SAFETY: `FREE` comes once, after the last reference of any kind, and `in_place` took this
+        // block from the slab as a `Boxed<T>`.
         unsafe { slab::free(NonNull::new_unchecked(boxed)) }
     }
 }

@@ -46,7 +46,7 @@ struct ShapeBody {
 
 // SAFETY: the cell points into `extents`, which never changes.
 unsafe impl Send for ShapeBody {}
-// SAFETY: as above.
+// SAFETY: neither the cell nor the extents are written once `Value::shape` has returned.
 unsafe impl Sync for ShapeBody {}
 
 // SAFETY: the cell has tvm-ffi's layout for shapes.

@@ -17,7 +17,7 @@ pub struct ByteArray {
 
 // SAFETY: the pointer is only followed by unsafe code, which answers for it.
 unsafe impl Send for ByteArray {}
-// SAFETY: as above.
+// SAFETY: a shared `ByteArray` offers only copies of its two fields, and the unsafe `as_slice`.
 unsafe impl Sync for ByteArray {}
 
 impl ByteArray {
@@ -35,7 +35,7 @@ impl ByteArray {
         if self.data.is_null() {
             &[]
         } else {
-            // SAFETY: the caller's contract.
+            // SAFETY: `data` is not null, so the caller vouches for `len` bytes there for `'a`.
             unsafe { slice::from_raw_parts(self.data, self.len) }
         }
     }

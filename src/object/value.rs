@@ -183,7 +183,8 @@ impl<'a> ValueRef<'a> {
             ty::MOVABLE_OBJECT => self.raw.pointer(),
             _ => return None,
         };
-        // SAFETY: the slot holds null or a live object's address, which is `Option<Object>`'s layout.
+        // SAFETY: `slot` is null, or holds null or the address of an object that this value keeps
+        // alive. That is the layout of `Option<Object>`.
         unsafe { slot.as_ref()?.as_ref() }
     }
 
@@ -194,7 +195,8 @@ impl<'a> ValueRef<'a> {
     #[inline]
     pub(crate) unsafe fn cell<C>(&self, type_index: i32) -> Option<&C> {
         let object = self.object().filter(|object| object.type_index() == type_index)?;
-        // SAFETY: the caller's contract.
+        // SAFETY: the index matches, so by the caller's word the fields are a `C` that does not
+        // change. `self` keeps the object alive.
         Some(unsafe { &*object.cell() })
     }
 
@@ -363,7 +365,7 @@ impl Value {
     pub(crate) unsafe fn from_result(raw: RawValue) -> Result<Self> {
         match raw.type_index {
             ty::NONE..=ty::DEVICE | ty::OBJECT.. => Ok(Self(raw)),
-            // SAFETY: the caller's contract.
+            // SAFETY: the caller vouches for what `raw` points to, and `keep` copies it at once.
             _ => unsafe { ValueRef::from_raw(raw) }.keep(),
         }
     }

@@ -162,7 +162,8 @@ impl Claim<'_> {
     /// The result is dropped before the storage.
     #[inline]
     pub(crate) unsafe fn unbound(self) -> Claim<'static> {
-        // SAFETY: the caller's contract.
+        // SAFETY: only the lifetime changes, and the caller drops the claim before the storage
+        // whose `Access` it borrows.
         unsafe { std::mem::transmute(self) }
     }
 }

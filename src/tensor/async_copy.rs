@@ -43,7 +43,8 @@ impl Stream {
             on_device(to, Use::CopyIn)?,
             is_apart.then(|| on_device(from, Use::CopyOut)).transpose()?,
         );
-        // SAFETY: the ranges are valid and distinct, and the claims last until the stream has passed.
+        // SAFETY: both tensors are contiguous, `bytes` long, not empty and apart. The stream holds
+        // a host tensor's claim, and device memory is not reused, until it has passed the copy.
         let (claim, outcome) = unsafe {
             match (from.device().is_host(), to.device().is_host()) {
                 _ if bytes == 0 => return Ok(()),

@@ -70,7 +70,8 @@ impl TensorRef<'_> {
             .is_some_and(|(a, b)| a.storage().object() == b.storage().object());
         let _claims =
             (self.claim(Use::CopyIn)?, if shared { None } else { source.claim(Use::CopyOut)? });
-        // SAFETY: the claims keep safe code away from both tensors.
+        // SAFETY: `expect_match` made the sizes equal, and the claims rule out slices of the target
+        // and mutable ones of the source. Lent memory is its lender's to keep free of them.
         unsafe { self.transfer(source) }
     }
 
@@ -149,7 +150,8 @@ impl TensorRef<'_> {
     /// # Safety
     /// `to` has room for `byte_len` bytes, none of them the tensor's.
     pub(crate) unsafe fn pack(self, to: *mut u8) -> Result<()> {
-        // SAFETY: the tensor's layout is valid for its own memory and for a copy of its span.
+        // SAFETY: the tensor's layout is valid for its own memory and for a copy of its span, and
+        // the caller's `to` has room for the packed elements outside both.
         unsafe {
             if self.is_contiguous() {
                 return download(self.device(), self.address(), to, self.byte_len());
@@ -174,7 +176,8 @@ impl TensorRef<'_> {
     /// # Safety
     /// `from` holds `byte_len` bytes, none of them the tensor's, and no slice of the tensor exists.
     pub(crate) unsafe fn unpack(self, from: *const u8) -> Result<()> {
-        // SAFETY: the tensor's layout is valid for its own memory and for a copy of its span.
+        // SAFETY: the tensor's layout is valid for its own memory and for a copy of its span. The
+        // caller's `from` holds the packed elements outside both, and no slice sees the writes.
         unsafe {
             if self.is_contiguous() {
                 return upload(from, self.device(), self.address(), self.byte_len());
@@ -208,7 +211,8 @@ impl TensorRef<'_> {
         }
         let flat_on_host =
             |tensor: TensorRef<'_>| tensor.device().is_host() && tensor.is_contiguous();
-        // SAFETY: the sizes match, and overlapping tensors go through a packed copy.
+        // SAFETY: the caller vouches for equal sizes and for no conflicting slice. Direct copies
+        // are made only between tensors that do not overlap; others go through a packed copy.
         unsafe {
             if !self.overlaps(source)? {
                 if flat_on_host(self) {
@@ -230,7 +234,8 @@ impl TensorRef<'_> {
 /// # Safety
 /// Both ranges are valid and distinct.
 unsafe fn download(device: Device, from: Address, to: *mut u8, bytes: usize) -> Result<()> {
-    // SAFETY: the caller's contract; the wait ends the use of host memory.
+    // SAFETY: the caller's ranges are valid and distinct, and an empty copy is skipped. `finish`
+    // waits, so the device is done with `to` on return.
     unsafe {
         match bytes {
             0 => {}
@@ -246,7 +251,8 @@ unsafe fn download(device: Device, from: Address, to: *mut u8, bytes: usize) -> 
 /// # Safety
 /// Both ranges are valid and distinct.
 unsafe fn upload(from: *const u8, device: Device, to: Address, bytes: usize) -> Result<()> {
-    // SAFETY: the caller's contract; the wait ends the use of host memory.
+    // SAFETY: the caller's ranges are valid and distinct, and an empty copy is skipped. `finish`
+    // waits, so the device is done with `from` on return.
     unsafe {
         match bytes {
             0 => {}
@@ -277,14 +283,16 @@ unsafe fn copy_on_devices(
 ) -> Result<bool> {
     if from.0 == to.0 {
         Stream::current(to.0)?
-            // SAFETY: the caller's contract; memory outlives the work of its device's streams.
+            // SAFETY: the caller's ranges are valid, distinct and not empty. A storage's device
+            // memory is not reused or released before the work queued on it has run.
             .enqueue("copying", |api| unsafe { api.copy(from.1, to.1, bytes) })?;
         return Ok(true);
     }
     let peer = &*DeviceState::of(from.0)?.api;
     Stream::current(from.0)?.synchronize()?;
     finish(to.0, |stream| {
-        // SAFETY: the caller's contract; the wait ends the use of the peer's memory.
+        // SAFETY: the caller's ranges are valid, distinct and not empty, and `from` is on `peer`'s
+        // device. `finish` waits, so the copy is done with the peer's memory on return.
         stream.enqueue("copying from a peer", |api| unsafe {
             api.copy_from_peer(peer, from.1, to.1, bytes)
         })

@@ -56,7 +56,8 @@ impl Tensor {
         let (start, bytes) = (tensor.as_ref().address(), tensor.byte_len());
         if bytes > 0 {
             Stream::current(device)?
-                // SAFETY: the range is the new allocation, which is not reused before the stream passes.
+                // SAFETY: the range is the whole new allocation, which the pool does not reuse
+                // before the stream has passed.
                 .enqueue("zeroing a tensor", |api| unsafe { api.zero(start, bytes) })?;
         }
         Ok(tensor)
@@ -101,7 +102,7 @@ impl Tensor {
             Storage::allocate(device, layout::byte_len(shape, dtype.checked()?)?, purpose)?;
         let placement =
             Placement { data: storage.data(), byte_offset: 0, shape, strides: None, dtype };
-        // SAFETY: the storage was made for this layout.
+        // SAFETY: `byte_len` checked the layout, and the storage was made with that many bytes.
         Ok(unsafe { Self::assemble(storage, placement) })
     }
 
@@ -121,7 +122,7 @@ impl Tensor {
         );
         let placement =
             Placement { data: storage.data(), byte_offset, shape, strides: None, dtype };
-        // SAFETY: the range was just checked.
+        // SAFETY: `byte_len` checked the layout, and its end was just found within the storage.
         Ok(unsafe { Self::assemble(storage, placement) })
     }
 
@@ -147,7 +148,8 @@ impl Tensor {
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
         let placement = Placement { data, byte_offset, shape, strides, dtype };
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller vouches that the elements are initialised, and may be read and written
+        // while `owner` lives. The tensor takes `owner`.
         unsafe { Self::over(placement, device, owner, false) }
     }
 
@@ -171,7 +173,8 @@ impl Tensor {
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
         let placement = Placement { data: data.cast_mut(), byte_offset, shape, strides, dtype };
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller vouches that the elements may be read while `owner` lives. The tensor
+        // is marked read-only, so copies never write through the pointer that was cast.
         unsafe { Self::over(placement, device, owner, true) }
     }
 

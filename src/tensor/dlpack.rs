@@ -36,7 +36,7 @@ unsafe extern "C" fn delete_export<M>(managed: *mut M) {
 /// # Safety
 /// `managed` is a live `M`, and is not used again.
 unsafe fn call_deleter<M: Managed>(managed: *mut c_void) {
-    // SAFETY: the caller's contract.
+    // SAFETY: the caller's `managed` is a live `M`, not used again, so its deleter runs once.
     unsafe { (*managed.cast::<M>()).deleter().map(|deleter| deleter(managed.cast())) };
 }
 
@@ -51,7 +51,7 @@ impl Tensor {
     /// # Errors
     /// If the version, type or layout is invalid. The caller then still owns `managed`.
     pub unsafe fn from_dlpack(managed: NonNull<c_void>) -> Result<Self> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller gives up a valid DLPack tensor, which here is of the versioned form.
         unsafe { Self::from_managed(managed.cast::<DLManagedTensorVersioned>()) }
     }
 
@@ -63,7 +63,7 @@ impl Tensor {
     /// # Errors
     /// As for [`from_dlpack`](Self::from_dlpack).
     pub unsafe fn from_dlpack_legacy(managed: NonNull<c_void>) -> Result<Self> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller gives up a valid DLPack tensor, which here is of the legacy form.
         unsafe { Self::from_managed(managed.cast::<DLManagedTensor>()) }
     }
 
@@ -127,7 +127,7 @@ impl Tensor {
             if self.is_read_only() { ffi::DLPACK_FLAG_BITMASK_READ_ONLY } else { 0 },
             delete_export::<M>,
         );
-        // SAFETY: the export drops its claim before its tensor.
+        // SAFETY: the claim goes into an `Export` with a clone of the tensor, and is dropped first.
         let claim = unsafe { self.storage().access.claim(Use::Native)?.unbound() };
         let mut managed =
             slab::allocate(Export { managed, _claim: claim, tensor: self.clone() }).cast::<M>();
@@ -145,7 +145,7 @@ impl Tensor {
     /// As for [`from_dlpack`](Self::from_dlpack).
     #[inline]
     pub unsafe fn from_managed<M: ManagedTensor>(managed: NonNull<M>) -> Result<Self> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller gives up a valid DLPack tensor, and its type is taken unchanged.
         unsafe { Self::import_translated(managed, |dtype| dtype) }
     }
 
@@ -158,7 +158,8 @@ impl Tensor {
         managed: NonNull<M>,
         translate: impl Fn(DataType) -> DataType,
     ) -> Result<Self> {
-        // SAFETY: the caller's contract; the keeper is only made once nothing can fail.
+        // SAFETY: `managed` is valid until its deleter runs, which any thread may do: here for an
+        // `Export`, known by its deleter, or else in a keeper that is made once nothing can fail.
         let import = || unsafe {
             let flags = managed.as_ref().flags()?;
             let raw = managed.as_ref().tensor();
@@ -189,25 +190,29 @@ impl Tensor {
     /// Wraps memory in DLPack's meaning. `keeper` is only called on success.
     ///
     /// # Safety
-    /// As for [`TensorRef::from_raw`], for as long as the keeper lives.
+    /// `shape` and `strides` are null or hold `ndim` numbers. The memory described is initialised,
+    /// and valid for as long as the keeper lives.
     #[inline]
     pub(super) unsafe fn import(
         raw: &DLTensor,
         keeper: impl FnOnce() -> Keeper,
         read_only: bool,
     ) -> Result<Self> {
-        // SAFETY: the caller's contract; `data` is not followed before it is converted.
+        // SAFETY: the caller vouches for the shape, the strides and the memory. A `data` that is
+        // not yet a descriptor is not followed: only the layout is read.
         let tensor = unsafe { TensorRef::from_raw(raw) }?;
         let device = raw.device();
         let known =
             (kDLCPU..=kDLTPUHost).contains(&raw.device.device_type) && device.index() as i32 >= 0;
         ensure!(known || device.exists(), VALUE, "expected one of DLPack's devices, got {device}");
         let Some(data) = NonNull::new(raw.data).filter(|_| device.uses_descriptors()) else {
-            // SAFETY: the caller's contract.
+            // SAFETY: `data` is null or an address, so needs no conversion, and the caller vouches
+            // that the keeper keeps the memory valid.
             return Ok(unsafe { tensor.wrap(keeper(), read_only) });
         };
         let end = raw.byte_offset as usize + tensor.span()?.end as usize;
-        // SAFETY: the caller's contract, and the back end's for the handle.
+        // SAFETY: the caller vouches that `data` is this device's memory in DLPack's meaning, up to
+        // `end`. The handle made for it is valid while `guard` and the keeper live, as both do.
         unsafe {
             let (handle, guard) = DeviceState::of(device)?.api.import_memory(data, end)?;
             Self::from_handle(
@@ -221,13 +226,15 @@ impl Tensor {
     /// Wraps the memory of a device that uses descriptors. `raw.data` is the back end's handle.
     ///
     /// # Safety
-    /// As for [`import`](Self::import).
+    /// `shape` and `strides` are null or hold `ndim` numbers. The handle covers the layout, and is
+    /// valid for as long as the keeper lives.
     pub(crate) unsafe fn from_handle<K: Send + Sync + 'static>(
         raw: &DLTensor,
         keeper: impl FnOnce() -> K,
         read_only: bool,
     ) -> Result<Self> {
-        // SAFETY: the caller's contract; `data` is not followed before it is converted.
+        // SAFETY: the caller vouches for the shape and the strides. Only the span is computed, so
+        // `data`, which is not yet a descriptor, is not followed.
         let start = unsafe { TensorRef::from_raw(raw) }?.span()?.start;
         let offset = raw.byte_offset;
         ensure!(
@@ -237,7 +244,8 @@ impl Tensor {
         );
         let descriptor = Arc::new(Descriptor(Address { handle: raw.data, offset: 0 }));
         let raw = DLTensor { data: Arc::as_ptr(&descriptor).cast_mut().cast(), ..*raw };
-        // SAFETY: the keeper holds the descriptor too.
+        // SAFETY: `data` is now a descriptor, as `from_raw` needs. The storage keeps that, and the
+        // caller's keeper, which keeps the handle valid.
         unsafe {
             Ok(TensorRef::from_raw(&raw)?
                 .wrap(Keeper::Boxed(Box::new((descriptor, keeper()))), read_only))

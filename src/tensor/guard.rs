@@ -16,7 +16,7 @@ pub struct WriteGuard<'a, T>(ReadGuard<'a, T>);
 
 // SAFETY: a guard is as good as a slice, and any thread may end its claim.
 unsafe impl<T: Element> Send for ReadGuard<'_, T> {}
-// SAFETY: as above.
+// SAFETY: a shared guard gives only `&[T]`, and every `Element` is `Sync`.
 unsafe impl<T: Element> Sync for ReadGuard<'_, T> {}
 
 impl Tensor {
@@ -84,7 +84,8 @@ impl Tensor {
         let start = NonNull::new(self.as_ptr().cast::<T>())
             .filter(|_| !self.is_empty())
             .unwrap_or(NonNull::dangling());
-        // SAFETY: the bytes are the tensor's, pooled memory is initialised, and the claim stops writers.
+        // SAFETY: the contiguous host tensor has this many bytes at `start`. Only pooled memory,
+        // which is initialised, grants the claim, and that stops writers.
         let bytes =
             unsafe { std::slice::from_raw_parts(start.as_ptr().cast::<u8>(), self.byte_len()) };
         let elements =
@@ -107,7 +108,7 @@ impl<T> Deref for ReadGuard<'_, T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the elements were checked, and the claim stops writers.
+        // SAFETY: `guard` checked alignment and content, and `_claim` still stops writers.
         unsafe { self.elements.as_ref() }
     }
 }
@@ -122,7 +123,8 @@ impl<T> Deref for WriteGuard<'_, T> {
 
 impl<T> DerefMut for WriteGuard<'_, T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: the elements were checked, and the claim stops every other use.
+        // SAFETY: `guard` checked alignment and content. A `WriteGuard`'s claim excludes every
+        // other use, and `&mut self` every other slice from this guard.
         unsafe { self.0.elements.as_mut() }
     }
 }

@@ -22,7 +22,7 @@ pub(super) struct TensorBody {
 
 // SAFETY: the description never changes, and the storage's state orders uses of the data.
 unsafe impl Send for TensorBody {}
-// SAFETY: as above.
+// SAFETY: shared use only reads the description, and claims on the data are atomic.
 unsafe impl Sync for TensorBody {}
 
 // SAFETY: a tensor object starts with a `DLTensor`.
@@ -110,7 +110,8 @@ impl Tensor {
         };
         let kernel_ready = strides.is_none() && super::borrowed::starts_aligned(&raw);
         let build = |body: *mut TensorBody| {
-            // SAFETY: the room is this closure's alone, and a field is written before it is borrowed.
+            // SAFETY: `in_place` gives room for a body that nothing else refers to, and
+            // `write_dims` initialises the field before it is borrowed.
             let dims = unsafe {
                 let dims = &raw mut (*body).dims;
                 write_dims(dims, shape, strides);

@@ -33,21 +33,24 @@ pub(super) unsafe fn copy(
             axes.push(Axis { extent, from_step, to_step });
         }
     }
-    // SAFETY: the caller's contract.
+    // SAFETY: `axes` and `run` reach the same bytes as the two layouts, which the caller vouches
+    // are valid and apart.
     unsafe { copy_axes(&axes, run, from.0, to.0) }
 }
 
 /// # Safety
-/// As for [`copy`]. `axes` starts with the innermost.
+/// Each run of `run` bytes that `axes` reach from `from` and from `to` is valid, and the two sides
+/// share none. `axes` starts with the innermost.
 unsafe fn copy_axes(axes: &[Axis], run: usize, from: *const u8, to: *mut u8) {
     let Some((axis, inner)) = axes.split_last() else {
-        // SAFETY: the caller's contract.
+        // SAFETY: with no axis left, each layout is `run` bytes, valid and apart from the other.
         return unsafe { from.copy_to_nonoverlapping(to, run) };
     };
     let starts = (0..axis.extent as isize).map(|index| {
         (from.wrapping_offset(index * axis.from_step), to.wrapping_offset(index * axis.to_step))
     });
-    // SAFETY: each pair is the start of a part of the layouts. Constant sizes compile to plain moves.
+    // SAFETY: each pair starts the part of both layouts at one index of this axis, so it is valid
+    // and apart as they are. Constant sizes compile to plain moves.
     unsafe {
         match (inner, run) {
             ([], 1) => starts.for_each(|(from, to)| from.copy_to_nonoverlapping(to, 1)),

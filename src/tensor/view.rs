@@ -146,7 +146,8 @@ impl Tensor {
     }
 
     /// # Safety
-    /// With its first element `shift` bytes after this tensor's, the view stays within its memory.
+    /// The layout does not overflow. With its first element `shift` bytes after this tensor's, the
+    /// view stays within its memory.
     #[inline]
     unsafe fn derive(
         &self,
@@ -161,7 +162,8 @@ impl Tensor {
             // Only imported addresses can have elements before `data`.
             None => (data.wrapping_byte_offset(shift), self.byte_offset()),
         };
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller vouches that the layout was checked and stays within this tensor's
+        // memory, which the cloned storage keeps. Either branch above moves the start by `shift`.
         unsafe {
             Self::assemble(
                 self.storage().clone(),

@@ -103,7 +103,8 @@ pub(crate) unsafe fn load(
     program: &Program,
     key: impl FnOnce() -> Result<Key>,
 ) -> Result<Box<dyn ProgramApi>> {
-    // SAFETY: the caller's contract, and that of `set_stores` for a binary.
+    // SAFETY: the caller trusts `program`. A binary is one stored under its key, in stores that are
+    // trusted by whoever chose them, through `set_stores` or the environment.
     let load = |binary: Option<&[u8]>| unsafe { device_state.api.load_program(program, binary) };
     let stores = stores();
     if stores.is_empty() {

@@ -324,7 +324,8 @@ impl Callable for BoundMethod {
     fn call_for_c(&self, values: &[ValueRef<'_>]) -> Result<Value> {
         match values {
             [port, tensor] if self.name.ends_with("_zero_copy") && tensor.object().is_none() => {
-                // SAFETY: see above.
+                // SAFETY: only C callers come here, and TVM's API has them keep a tensor valid for
+                // as long as it is lent for zero-copy use, so the wrapper needs no keeper.
                 let kept = unsafe {
                     CallArgs { name: self.name, values }
                         .get::<TensorRef<'_>>(1)?

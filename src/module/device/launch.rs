@@ -133,7 +133,8 @@ impl Launcher {
             if let Some(limit) = kernel.api().max_threads_per_block() {
                 check_limits(&launch, device, kernel.device_state.api.info(), Some(limit))?;
             }
-            // SAFETY: the arguments match the signature, and the module's maker vouched for the rest.
+            // SAFETY: the arguments were packed to match the signature, and the module's maker
+            // vouched for the kernel's code.
             Stream::current_on(kernel.device_state)?
                 .enqueue("launching", |api| unsafe { api.launch(kernel.api(), &launch) })
         };

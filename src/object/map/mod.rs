@@ -53,7 +53,7 @@ struct Map {
 
 // SAFETY: the cell points into one of the vectors, whose values are `Send + Sync`.
 unsafe impl Send for Map {}
-// SAFETY: as above.
+// SAFETY: shared use only reads the entries; C++ code changes them only through a sole reference.
 unsafe impl Sync for Map {}
 
 // SAFETY: the cell has tvm-ffi's layout for maps.
@@ -63,7 +63,8 @@ unsafe impl Body for Map {
 
 impl Drop for Map {
     fn drop(&mut self) {
-        // SAFETY: each live entry is owned, and is not used again.
+        // SAFETY: the cell lists each live entry once. The map owns them, and its vectors never
+        // drop entries, so each may be moved out here.
         unsafe { release_flat(places(&self.cell).into_iter().flat_map(|entry| entry.read())) }
     }
 }
