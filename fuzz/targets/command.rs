@@ -5,10 +5,8 @@
 #[path = "../../cli/src/argument.rs"]
 mod argument;
 
-
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-
 
 use packrt::{Error, ErrorKind, Result};
 

@@ -80,7 +80,8 @@ fn the_deleter_runs_once_after_the_last_view_and_never_on_failure() {
         ..offer(data, &[2], &[])
     };
     type Fault = (fn(&mut Versioned), &'static str);
-    let faults: [Fault; 7] = [
+    let faults: [Fault; 8] = [
+        (|managed| managed.tensor.data = ptr::without_provenance_mut(16), "null data"),
         (|managed| managed.version = [2, 0], "2.0"),
         (|managed| managed.tensor.dtype[0] = 200, "code 200"),
         (|managed| managed.tensor.rank = -1, "-1"),
@@ -152,5 +153,34 @@ fn narrow_floats_cross_with_their_type_and_bits() {
                 (dtype, tensor.as_ptr(), bytes.to_vec())
             );
         }
+    }
+}
+
+#[test]
+fn the_types_of_dlpack_rs_cross_without_a_copy() {
+    use packrt::dlpack_rs::ffi::{DLDataType, DLDevice, DLManagedTensor};
+    let tensor = Tensor::from_slice(&[1i16, 2, 3], [3]).unwrap();
+    let managed = tensor.to_managed::<DLManagedTensor>().unwrap();
+    // SAFETY: the export is live until the import, which takes it over.
+    let (described, back) =
+        unsafe { (managed.as_ref().dl_tensor.dtype, Tensor::from_managed(managed)) };
+    assert_eq!(
+        (described.try_into().ok(), back.unwrap().as_ptr()),
+        (Some(DataType::I16), tensor.as_ptr())
+    );
+    assert!(DataType::try_from(DLDataType { code: 200, ..described }).is_err());
+    assert_eq!(
+        packrt::Device::from(DLDevice::from(packrt::Device::cuda(3))),
+        packrt::Device::cuda(3)
+    );
+}
+
+#[test]
+fn every_device_type_of_dlpack_can_be_passed_on() {
+    let data = &mut [1.0];
+    for kind in (1..=20).filter(|kind| ![5, 6].contains(kind)) {
+        let mut managed = offer(data, &[1], &[]);
+        managed.tensor.device = [kind, 0];
+        assert_eq!(import(&managed).unwrap().device().kind().code(), kind);
     }
 }

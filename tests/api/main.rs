@@ -8,6 +8,8 @@ mod builtins;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod caps;
 mod dlpack;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod forking;
 mod functions;
 mod memory;
 #[cfg(target_os = "linux")]
@@ -15,6 +17,8 @@ mod parallel;
 mod streams;
 mod tensors;
 mod values;
+#[cfg(unix)]
+mod weight_sources;
 #[cfg(unix)]
 mod weights;
 
@@ -24,11 +28,15 @@ mod aarch64;
 /// These load fixtures that were compiled for x86-64.
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod compiled {
+    mod binding;
     mod blobs;
     mod callees;
     mod cases;
     mod classic;
+    mod copies;
     mod damaged;
+    mod extending;
+    mod footprint;
     mod graph;
     mod kernels;
     mod lifetimes;

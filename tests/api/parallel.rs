@@ -5,12 +5,12 @@ use std::thread;
 use std::time::Duration;
 
 use packrt::parallel::{launch, set_thread_count, thread_count};
-use packrt::{Device, Error, ErrorKind, Tensor, registry};
+use packrt::{Error, ErrorKind};
 use rayon::prelude::*;
 
-use crate::support::{assert_fails, isolated, isolated_with};
+use crate::support::{assert_fails, isolated, isolated_with, status_bytes};
 
-fn with_threads(count: usize, body: impl FnOnce()) {
+pub fn with_threads(count: usize, body: impl FnOnce()) {
     isolated(|| {
         set_thread_count(count).unwrap();
         body();
@@ -29,7 +29,7 @@ fn workers() -> usize {
 }
 
 /// The second phase reads what other tasks wrote in the first.
-fn two_phases() {
+pub fn two_phases() {
     let (cells, sum) = (counters::<64>(), AtomicUsize::new(0));
     let outcome = launch(None, |task| {
         task.share_of(64).for_each(|index| cells[index].store(index + 1, SeqCst));
@@ -181,57 +181,52 @@ fn idle_workers_go_to_sleep() {
     });
 }
 
-/// Runs `body` in a forked child, which must end well and soon.
-#[cfg(target_arch = "x86_64")]
-fn in_child(body: impl FnOnce()) {
-    // SAFETY: the child runs only `body`, and leaves without running exit handlers.
-    unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            libc::alarm(60);
-            libc::_exit(
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_err().into(),
-            );
-        }
-        let mut status = -1;
-        assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-fn use_everything() {
-    two_phases();
-    launch(None, |task| task.barrier()).unwrap();
-    registry::replace("fork.f", || 1);
-    Tensor::zeros::<f32>([256], Device::CPU).unwrap();
-    static SHARED: std::sync::LazyLock<packrt::Module> =
-        std::sync::LazyLock::new(|| crate::support::load("modern/mlp.so"));
-    packrt::Module::from_functions::<&str>("importer", []).import(&SHARED).unwrap();
-    packrt::Model::new(&SHARED, Device::CPU).unwrap();
-}
-
-// Under qemu a forked child cannot start threads.
-#[cfg(target_arch = "x86_64")]
 #[test]
-fn fork_before_during_and_after_launches() {
-    with_threads(4, || {
-        in_child(use_everything);
-        use_everything();
-        in_child(|| launch(None, |task| Ok(assert_eq!(task.count(), 4))).unwrap());
-        let done = std::sync::atomic::AtomicBool::new(false);
-        thread::scope(|scope| {
-            for _ in 0..2 {
-                scope.spawn(|| std::iter::repeat_with(use_everything).find(|()| done.load(SeqCst)));
-            }
-            let forks = std::panic::catch_unwind(|| (0..40).for_each(|_| in_child(use_everything)));
-            done.store(true, SeqCst);
-            forks.unwrap();
-        });
-        launch(None, |task| {
-            Ok(if task.index() == 0 {
-                in_child(use_everything)
-            })
-        })
-        .unwrap();
+fn changing_the_count_again_and_again_keeps_nothing() {
+    with_threads(2, || {
+        let flip = |round: usize| {
+            set_thread_count(1 + round % 2 * 63).unwrap();
+            launch(Some(1), |_| Ok(())).unwrap();
+        };
+        (0..100).for_each(flip);
+        let before = status_bytes("RssAnon");
+        (0..2000).for_each(flip);
+        assert!(cfg!(sanitized) || status_bytes("RssAnon") < before + (2 << 20));
+    });
+}
+
+// An emulator and the sanitizers need address space of their own.
+#[cfg(all(target_arch = "x86_64", not(sanitized)))]
+#[test]
+fn a_refused_thread_is_a_warning_and_is_asked_for_again() {
+    let printed = isolated_with(&[("TVM_NUM_THREADS", "3")], || {
+        let tasks = || {
+            let count = AtomicUsize::new(0);
+            launch(None, |task| task.barrier().map(|()| count.store(task.count(), SeqCst)))
+                .unwrap();
+            count.into_inner()
+        };
+        crate::caps::set_cap(libc::RLIMIT_AS, status_bytes("VmSize") + (4 << 20));
+        assert_eq!(tasks(), 1);
+        crate::caps::set_cap(libc::RLIMIT_AS, libc::RLIM_INFINITY);
+        while tasks() < 3 {}
+    });
+    assert!(printed.is_none_or(|text| text.contains("only 0 of 2 worker threads started")));
+}
+
+#[test]
+fn workers_round_as_their_caller_does() {
+    unsafe extern "C" {
+        safe fn fegetround() -> i32;
+        fn fesetround(mode: i32) -> i32;
+    }
+    const TOWARDS_ZERO: i32 = if cfg!(target_arch = "x86_64") { 0xC00 } else { 0xC0_0000 };
+    with_threads(3, || {
+        for mode in [0, TOWARDS_ZERO, 0] {
+            // SAFETY: this process runs one test, which computes nothing in floating point.
+            assert_eq!(unsafe { fesetround(mode) }, 0);
+            launch(Some(3), |task| task.barrier().map(|()| assert_eq!(fegetround(), mode)))
+                .unwrap();
+        }
     });
 }

@@ -102,3 +102,16 @@ fn deep_tuples_drop_and_print_without_overflowing_the_stack() {
         r#"(1, "a", (2.0, true))"#
     );
 }
+
+#[test]
+fn a_map_of_any_size_finds_a_key_in_one_step() {
+    // A search from the start would take twenty thousand million comparisons.
+    const COUNT: usize = 200_000;
+    let entries: BTreeMap<_, _> = (0..COUNT).map(|index| (format!("key {index}"), index)).collect();
+    let (map, get) =
+        (Value::new(entries).unwrap(), packrt::registry::get("ffi.MapGetItem").unwrap());
+    for index in 0..COUNT {
+        assert_eq!(get.call::<usize>((&map, format!("key {index}"))).unwrap(), index);
+    }
+    assert_fails(get.run((&map, "absent")), "KeyError", &["absent"]);
+}

@@ -1,5 +1,5 @@
 # What a newcomer does, outside the checkout: the packaged crate, a git dependency, `cargo install`.
-rustfmt --check --edition 2024 tests/outside/build.rs tests/outside/src/bin/*.rs
+rustfmt --check --edition 2024 tests/outside/{build.rs,src/lib.rs,src/bin/*.rs}
 export FIXTURES=$ROOT/tests/fixtures
 
 cargo package -q --locked --allow-dirty --no-verify -p packrt
@@ -24,7 +24,7 @@ run_outside() {
         (cd "$FIXTURES" && env -i "$CARGO_TARGET_DIR/debug/$program")
     done
 }
-run_outside "path = \"$SCRATCH/packaged\"" loaded linked
+run_outside "path = \"$SCRATCH/packaged\"" loaded linked extended
 run_outside "git = \"file://$SCRATCH/repository\"" loaded
 
 cargo install -q --locked --debug --path cli --root "$SCRATCH/installed"
@@ -32,3 +32,11 @@ cargo install -q --locked --debug --path cli --root "$SCRATCH/installed"
 
 [[ $(cargo run -q --locked --example quickstart | grep -cE 'shows a ([0-9]); the model says \1') == 10 ]]
 [[ $(cargo run -q --locked --example callbacks) == '[0, 1, 4, 9, 16, 25, 36, 49]' ]]
+[[ $(cargo run -q --locked --example extension) == $'[1, 2]\n[3.0, 6.0]' ]]
+
+# `cargo add packrt` brings the owner's seven packages, and nothing that compiles C.
+tree=$(cargo tree --locked -p packrt --edges normal,build --prefix none | cut -d ' ' -f 1)
+for package in dlpack-rs libloading once_cell dashmap half num-complex rayon; do
+    grep -qx "$package" <<<"$tree"
+done
+[[ $(grep -cx cc <<<"$tree") == 0 ]]

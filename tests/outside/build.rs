@@ -1,4 +1,5 @@
-//! Packs TVM's system-library objects into an archive for `src/bin/linked.rs`.
+//! Packs TVM's system-library objects into an archive for `src/bin/linked.rs`, and builds the library
+//! that `src/bin/extended.rs` loads.
 
 use std::process::Command;
 
@@ -18,4 +19,11 @@ fn main() {
         .map(|name| format!("modern/{name}"));
     run(Command::new("ar").args(["crs", &format!("{out}/libmodels.a"), &classic]).args(modern));
     println!("cargo::rustc-link-search={out}");
+
+    let framed = |bytes: &[u8]| [&bytes.len().to_le_bytes(), bytes].concat();
+    let one_module = [2u64, 0, 0, 0].map(u64::to_le_bytes).concat();
+    let blob = framed(&[one_module, framed(b"outside.Greeter"), framed(b"hello")].concat());
+    let (bytes, source) = (format!("{blob:?}").replace(['[', ']'], ""), format!("{out}/greeter.c"));
+    std::fs::write(&source, format!("const char __tvm_ffi__library_bin[] = {{{bytes}}};")).unwrap();
+    run(Command::new("cc").args(["-shared", "-fPIC", &source, "-o", &format!("{out}/greeter.so")]));
 }

@@ -81,7 +81,10 @@ static void test_launches(void) {
   FAILS(meeting(-1), "-1");
   FAILS(TVMBackendParallelLaunch(NULL, NULL, 0), "null");
   FAILS(TVMBackendParallelBarrier(0, NULL), "null");
-  CHECK(TVMBackendParallelLaunch(fail_last, &done, 0) == -1);
+  for (int tasks = 0; tasks < 3; tasks++) {
+    TVMAPISetLastError("an older error");
+    CHECK(TVMBackendParallelLaunch(fail_last, &done, tasks) == -1 && !strstr(last_error(), "older"));
+  }
   CHECK(TVMBackendParallelLaunch(nest, &done, 9) == 0 && done == 9);
   for (int i = 0; i < 8; i++) OK(pthread_create(&threads[i], NULL, launch_often, NULL));
   for (int i = 0; i < 8; i++) OK(pthread_join(threads[i], NULL));

@@ -49,6 +49,11 @@ fn operators_that_call_the_runtime() {
 }
 
 #[test]
+fn empty_tensors_whichever_axis_is_zero() {
+    check_model("modern/in_place.so", "in_place", &Value::NONE);
+}
+
+#[test]
 fn weights_as_an_argument() {
     let weights = Weights::load(fixture("modern/mlp_params.params")).unwrap();
     check_model("modern/mlp_params.so", "mlp_params", &weights.to_tuple());

@@ -206,3 +206,16 @@ fn a_graph_is_checked_against_its_library_and_device() {
         &["opencl", "cpu"],
     );
 }
+
+#[test]
+fn set_input_refuses_another_type_or_order_of_the_same_size() {
+    let set_input = executor(&load("classic/mlp_factory.so")).function("set_input").unwrap();
+    let set = |shape: &[usize], dtype| {
+        set_input.run(("data", Tensor::zeros_of(shape, dtype, Device::CPU).unwrap()))
+    };
+    assert_fails(set(&[2, 8, 8], DataType::I32), "ValueError", &["float32[2, 8, 8]", "int32"]);
+    assert_fails(set(&[8, 8, 2], DataType::F32), "ValueError", &["[2, 8, 8]", "[8, 8, 2]"]);
+    // These leave no doubt about the order.
+    set(&[128], DataType::F32).unwrap();
+    set(&[1, 2, 8, 8], DataType::F32).unwrap();
+}

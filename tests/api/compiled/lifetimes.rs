@@ -1,12 +1,12 @@
-//! What outlives what, and what a long-running process keeps.
+//! What outlives what.
 
 use std::cell::RefCell;
 use std::sync::Mutex;
 use std::{fs, thread};
 
-use packrt::{Device, Function, Model, Tensor, Value, ValueRef, registry};
+use packrt::{Device, Function, Model, Tensor, Value, registry};
 
-use crate::support::{fixture, floats, isolated, load, status_bytes, try_load};
+use crate::support::{fixture, floats, isolated, load, try_load};
 
 #[test]
 fn objects_outlive_the_library_that_made_them() {
@@ -70,84 +70,6 @@ fn a_librarys_registration_does_not_displace_the_programs() {
         registry::replace("demo.negate", |_: i64| 0);
         load("modern/cpp_objects.so");
         assert_eq!(registry::get("demo.negate").unwrap().call::<i64>((1,)).unwrap(), 0);
-    });
-}
-
-fn descriptors() -> usize {
-    fs::read_dir("/proc/self/fd").unwrap().count()
-}
-
-#[test]
-fn a_thousand_swaps_keep_only_the_code() {
-    isolated(|| {
-        let input = Tensor::zeros::<f32>([2, 16], Device::CPU).unwrap();
-        let swap = || {
-            drop(
-                Model::new(&load("modern/mlp.so"), Device::CPU)
-                    .unwrap()
-                    .call::<Value>("main", (&input,))
-                    .unwrap(),
-            )
-        };
-        (0..10).for_each(|_| swap());
-        let snapshot = || (descriptors(), Device::CPU.memory_stats().unwrap().in_use);
-        let mappings = || fs::read_to_string("/proc/self/maps").unwrap().lines().count();
-        let (before, mapped, resident) = (snapshot(), mappings(), status_bytes("VmRSS"));
-        (0..1000).for_each(|_| swap());
-        assert_eq!(snapshot(), before);
-        let per_load = (status_bytes("VmRSS") - resident) / 1000;
-        let size = fs::metadata(fixture("modern/mlp.so")).unwrap().len();
-        assert!(cfg!(sanitized) || per_load < size + (24 << 10), "{per_load} bytes for each load");
-        let added = mappings() - mapped;
-        assert!(cfg!(sanitized) || added <= 7 * 1000, "{added} mappings for a thousand loads");
-    });
-}
-
-// The sanitizers cannot run without mappings of their own.
-#[cfg(not(sanitized))]
-#[test]
-fn loading_fails_when_the_table_of_mappings_is_full_and_works_again_after() {
-    isolated(|| {
-        let (add, x) = (load("modern/kernels.so").function("add_f32").unwrap(), floats(&[1.0]));
-        let limit = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
-        let pages = limit.trim().parse::<usize>().unwrap().min(1 << 21);
-        let (bytes, flags) = (pages << 12, libc::MAP_PRIVATE | libc::MAP_ANON);
-        // SAFETY: the mapping is this test's own, and is never touched.
-        unsafe {
-            let filler = libc::mmap(std::ptr::null_mut(), bytes, libc::PROT_NONE, flags, -1, 0);
-            let mut odd_pages = (1..pages).step_by(2).map(|page| filler.byte_add(page << 12));
-            // A system with a far higher limit would take too long to fill.
-            if odd_pages.any(|page| libc::mprotect(page, 4096, libc::PROT_READ) != 0) {
-                assert!(try_load(fixture("modern/mlp.so")).is_err());
-            }
-            add.run((&x, &x, &x)).unwrap();
-            libc::munmap(filler, bytes);
-        }
-        Model::new(&load("modern/mlp.so"), Device::CPU).unwrap();
-    });
-}
-
-#[test]
-fn a_million_calls_keep_nothing() {
-    isolated(|| {
-        let (module, tensor) = (load("modern/kernels.so"), floats(&[1.0; 4]));
-        let (reverse_exp, output) = (module.function("reverse_exp").unwrap(), floats(&[0.0; 4]));
-        let identity = Function::new(|value: ValueRef<'_>| Value::new(value));
-        let round = || {
-            reverse_exp.run((&tensor, &output)).unwrap();
-            assert!(reverse_exp.run((&tensor,)).is_err());
-            assert_eq!(identity.call::<Tensor>((&tensor,)).unwrap().as_ptr(), tensor.as_ptr());
-            assert_eq!(
-                identity.call::<Value>((&[0u8, 1, 0][..],)).unwrap().get::<&[u8]>().unwrap(),
-                [0, 1, 0]
-            );
-        };
-        (0..1000).for_each(|_| round());
-        let snapshot = || (descriptors(), Device::CPU.memory_stats().unwrap().in_use);
-        let (before, resident) = (snapshot(), status_bytes("RssAnon"));
-        (0..250_000).for_each(|_| round());
-        assert_eq!(snapshot(), before);
-        assert!(cfg!(sanitized) || status_bytes("RssAnon") < resident + (512 << 10));
     });
 }
 

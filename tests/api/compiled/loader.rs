@@ -21,6 +21,8 @@ fn what_is_not_a_library_for_this_machine_is_named() {
         &["model.so", "text file", "git-lfs"],
     );
     assert_fails(with_content(b""), "ValueError", &["empty"]);
+    assert_fails(with_content(b"\x08\x08\x12\x07pytorch"), "ValueError", &["ONNX", "compile"]);
+    assert_fails(with_content(b"PK\x03\x04 model/data.pkl"), "ValueError", &["PyTorch", "compile"]);
     let whole = fs::read(fixture("modern/mlp.so")).unwrap();
     for len in (4..whole.len()).step_by(97).chain([whole.len() - 1]) {
         assert_fails(with_content(&whole[..len]), "ValueError", &["truncated"]);
@@ -121,6 +123,27 @@ fn dependencies_beside_the_library_are_found() {
 }
 
 #[test]
+fn a_helper_that_links_to_tvm_is_bound_to_this_runtime_too() {
+    const HELPER: &str = r#"void TVMFFIErrorSetRaisedFromCStr(const char*, const char*);
+        int check(long n) { if (n < 0) TVMFFIErrorSetRaisedFromCStr("ValueError", "negative"); return -(n < 0); }"#;
+    const KERNEL: &str = "int check(long);
+        int __tvm_ffi_twice(void* s, long* args, int n, long* out) {
+          return check(args[1]) ? -1 : (out[0] = 1, out[1] = 2 * args[1], 0); }";
+    let folder = tempfile::tempdir().unwrap();
+    let (at, beside) = (|name| folder.path().join(name), folder.path().to_str().unwrap());
+    compile_c("", &at("libtvm_ffi.so"), &[]);
+    let linked = ["-L", beside, "-Wl,--no-as-needed,-rpath,$ORIGIN", "-ltvm_ffi", "-lhelper"];
+    compile_c(HELPER, &at("libhelper.so"), &linked[..4]);
+    compile_c(KERNEL, &at("kernel.so"), &linked);
+    fs::remove_file(at("libtvm_ffi.so")).unwrap();
+    let twice = try_load(at("kernel.so")).unwrap().function("twice").unwrap();
+    assert_eq!(twice.call::<i64>((21,)).unwrap(), 42);
+    assert_fails(twice.run((-1,)), "ValueError", &["negative"]);
+    fs::remove_file(at("libhelper.so")).unwrap();
+    assert_fails(try_load(at("kernel.so")), "RuntimeError", &["libhelper.so"]);
+}
+
+#[test]
 fn a_library_can_be_mapped_in_place() {
     let mut options = LoadOptions::default();
     options.in_place = true;
@@ -134,7 +157,7 @@ fn a_library_can_be_mapped_in_place() {
     assert_eq!(in_place("modern/kernels_no_barrier.so").unwrap(), module);
     assert_fails(in_place("modern/cpp_kernel.so"), "NotImplementedError", &["in place"]);
     options.forbid_staging = true;
-    // SAFETY: as above.
+    // SAFETY: it is the same fixture of ours.
     let again = unsafe { Module::load_with(fixture("modern/kernels_no_barrier.so"), &options) };
     assert_fails(again, "ValueError", &["forbid_staging"]);
 }

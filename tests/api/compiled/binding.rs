@@ -1,0 +1,72 @@
+//! Which parameters of a Relax program take which weights.
+
+use packrt::{Device, Model, Tensor, Value, Weights};
+
+use crate::support::{assert_fails, cases, fixture, floats, load};
+
+const NAMES: [&str; 4] = ["fc1.weight", "fc1.bias", "fc2.weight", "fc2.bias"];
+/// `(x * 2 + 3) * 5 + 7` for an `x` of 1. No other order of the weights gives it.
+const RIGHT: f32 = 32.0;
+
+fn weights(names: [&str; 4]) -> Weights {
+    names.into_iter().zip([2.0, 3.0, 5.0, 7.0].map(|value| floats(&[value; 2]))).collect()
+}
+
+fn model(name: &str) -> Model {
+    Model::new(&load(&format!("modern/{name}.so")), Device::CPU).unwrap()
+}
+
+fn result(model: &Model) -> f32 {
+    model.call::<Tensor>("main", (floats(&[1.0; 2]),)).unwrap().to_vec().unwrap()[0]
+}
+
+#[test]
+fn the_order_comes_from_parameter_names_metadata_or_numbers() {
+    let numbered = ["p_0", "p_1", "p_2", "p_10"];
+    for (library, names) in [
+        ("weights_by_name", NAMES),
+        ("weights_by_name", numbered),
+        ("weights_listed", NAMES),
+        ("weights_listed", numbered),
+        ("weights_as_tuple", numbered),
+    ] {
+        let bound = model(library).with_weights(&weights(names)).unwrap();
+        assert_eq!((result(&bound), bound.warnings()), (RIGHT, &[][..]), "{library} {names:?}");
+        assert_eq!(bound.signature("main").unwrap().inputs.len(), 1);
+    }
+    let from_tvm = Weights::load(fixture("modern/mlp_params.params")).unwrap();
+    let mut case = cases(&fixture("modern/cases/mlp_params"), &Value::NONE).remove(0);
+    case.inputs.pop();
+    case.check_model(&model("mlp_params").with_weights(&from_tvm).unwrap(), 1e-6);
+}
+
+#[test]
+fn a_guessed_order_is_a_warning_that_names_the_remedy() {
+    let bound = model("weights_as_tuple").with_weights(&weights(NAMES)).unwrap();
+    let [warning] = bound.warnings() else { panic!("{:?}", bound.warnings()) };
+    assert!(warning.contains("guess") && warning.contains("params:NAME"), "{warning}");
+}
+
+#[test]
+fn missing_surplus_and_ambiguous_weights_are_named() {
+    let mut surplus = weights(NAMES);
+    surplus.insert("head.weight", floats(&[]));
+    for library in ["weights_by_name", "weights_listed"] {
+        let bound = model(library).with_weights(&surplus).unwrap();
+        assert_eq!(
+            (result(&bound), bound.unused_weights()),
+            (RIGHT, &["head.weight".to_owned()][..])
+        );
+    }
+    assert_fails(
+        model("weights_as_tuple").with_weights(&surplus),
+        "ValueError",
+        &["4 weights, got 5"],
+    );
+    let misnamed = weights(["fc1.weight", "fc1.bias", "fc2.weight", "fc3.bias"]);
+    assert_fails(model("weights_listed").with_weights(&misnamed), "KeyError", &["`fc2.bias`"]);
+    let partly = model("weights_by_name").with_weights(&misnamed).unwrap();
+    assert_eq!(partly.signature("main").unwrap().inputs[1].name, "fc2_bias");
+    surplus.insert("FC1/weight", floats(&[]));
+    assert_fails(model("weights_by_name").with_weights(&surplus), "ValueError", &["FC1/weight"]);
+}
