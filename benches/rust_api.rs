@@ -18,7 +18,7 @@ fn overheads(criterion: &mut Criterion) {
         bencher.iter(|| Tensor::empty(black_box([16, 16]), DataType::F32, Device::CPU).unwrap())
     });
 
-    // SAFETY: the fixture is ours.
+    // SAFETY: the library was compiled from this project's own sources.
     let module = unsafe {
         Module::load(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/modern/mlp.so"))
     };

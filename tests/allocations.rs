@@ -17,12 +17,12 @@ thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's contract.
+        // SAFETY: `System` has the same rule for `layout` as this method: it is not empty.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's contract.
+        // SAFETY: every block of this allocator came from `System`, with this layout.
         unsafe { System.dealloc(block, layout) }
     }
 }

@@ -27,6 +27,8 @@ jobs:
           rustup component add clippy rustfmt
           git config --global --add safe.directory "$PWD"
       - run: tests/run
+      - run: tests/run deep
+        if: github.event_name == 'push'
 
   other:
     strategy:

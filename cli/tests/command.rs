@@ -4,11 +4,13 @@
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::Path;
 use std::process::Command;
 
-use packrt::Tensor;
-use support::{assert_close, fixture, npy};
+use packrt::{Tensor, Weights};
+use support::{assert_close, fixture, floats, npy};
 
 /// Runs in the fixtures' folder, and gives the exit status and everything printed.
 fn packrt(words: &str) -> (i32, String) {
@@ -102,6 +104,86 @@ fn models_of_both_generations_take_their_weights() {
             &["classic/data/mlp.out0.npy", "classic/data/mlp.out1.npy"],
         );
     }
+}
+
+#[test]
+fn the_order_of_weights_is_the_models_or_the_users_or_else_a_warning() {
+    let folder = tempfile::tempdir().unwrap();
+    let (x, file) = (folder.path().join("x.npy"), folder.path().join("w.safetensors"));
+    packrt::npy::write(&floats(&[1.0; 2]), &mut File::create(&x).unwrap()).unwrap();
+    let names = ["fc1.weight", "fc1.bias", "fc2.weight", "fc2.bias"];
+    let values = [2.0, 3.0, 5.0, 7.0].map(|value| floats(&[value; 2]));
+    names.into_iter().zip(values).collect::<Weights>().save(&file).unwrap();
+    let run = |library: &str, last: &str| {
+        packrt(&format!(
+            "run modern/{library}.so --params {} {} {last}",
+            file.display(),
+            x.display()
+        ))
+    };
+    let right = (0, "0: float32[2] [32.0, 32.0]\n".to_owned());
+    assert_eq!(run("weights_by_name", ""), right);
+    assert_eq!(run("weights_listed", "params"), right);
+    assert_eq!(run("weights_as_tuple", &format!("params:{}", names.join(","))), right);
+    let (status, printed) = run("weights_as_tuple", "params");
+    assert!(
+        status == 0 && printed.contains("guess") && printed.contains("params:NAME"),
+        "{printed}"
+    );
+    let (status, printed) = run("weights_as_tuple", "params:fc9");
+    assert!(status == 1 && printed.contains("`fc9`"), "{printed}");
+}
+
+#[test]
+fn out_holds_the_results_of_one_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let out = folder.path().display();
+    let listing = || {
+        let entries = std::fs::read_dir(folder.path()).unwrap().map(Result::unwrap);
+        entries.map(|entry| (entry.file_name(), std::fs::read(entry.path()).unwrap())).collect()
+    };
+    let flatten =
+        format!("run modern/control.so --function flat_and_shape --out {out} out:float32:");
+    std::fs::write(folder.path().join("notes.txt"), "mine").unwrap();
+    expect(&format!("{flatten}2x3"), 0, &["3: "]);
+    let before: BTreeMap<_, _> = listing();
+
+    // The limit leaves room for the library's private copy, and none for the first result.
+    let mut limited = Command::new("prlimit");
+    limited.current_dir(fixture("")).args(["--fsize=1000000", env!("CARGO_BIN_EXE_packrt")]);
+    let failed = limited.args(format!("{flatten}1000x1000").split(' ')).output().unwrap();
+    assert!(String::from_utf8_lossy(&failed.stderr).contains("0.npy"), "{failed:?}");
+    assert!(failed.status.code() == Some(1) && listing() == before);
+
+    expect(&format!("run modern/kernels.so --function is_even 2 --out {out}"), 0, &[]);
+    assert!(listing().keys().eq(["0.npy", "notes.txt"]));
+}
+
+#[test]
+fn an_argument_and_a_result_are_each_in_memory_once() {
+    const BYTES: usize = 64 << 20;
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("x.npy");
+    let header = format!("'descr': '<f4', 'fortran_order': False, 'shape': ({}, 4)", BYTES / 16);
+    write_npy(&path, 1, &header, &vec![1; BYTES]);
+    let mut limited = Command::new("prlimit");
+    limited.arg(format!("--data={}", BYTES * 5 / 2)).arg(env!("CARGO_BIN_EXE_packrt"));
+    limited.arg("run").arg(fixture("modern/control.so")).args(["--function", "flat_and_shape"]);
+    let output = limited.arg(&path).arg("--out").arg(folder.path()).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert_eq!(npy(folder.path().join("0.npy")).byte_len(), BYTES);
+}
+
+#[cfg(not(feature = "redis"))]
+#[test]
+fn a_server_in_a_build_without_its_client_is_a_warning() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_packrt"));
+    command.env("PACKRT_CACHE_DIR", "").env("PACKRT_CACHE_REDIS", "redis://127.0.0.1:1");
+    let printed = String::from_utf8(command.arg("cache").output().unwrap().stderr).unwrap();
+    assert!(
+        printed.contains("PACKRT_CACHE_REDIS") && printed.contains("feature `redis`"),
+        "{printed}"
+    );
 }
 
 fn write_npy(path: &Path, version: u8, header: &str, data: &[u8]) {
@@ -219,7 +301,7 @@ fn the_transcript_in_the_manual_is_what_it_prints() {
 
 #[test]
 fn an_array_may_come_from_standard_input() {
-    let array = std::fs::File::open(fixture("classic/data/mlp.data.npy")).unwrap();
+    let array = File::open(fixture("classic/data/mlp.data.npy")).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_packrt"));
     command.current_dir(fixture("")).args(["run", "classic/mlp_factory.so", "/dev/stdin"]);
     let printed = String::from_utf8(command.stdin(array).output().unwrap().stdout).unwrap();

@@ -1,6 +1,8 @@
 //! How a library's code finds the functions that it calls by name.
 
 use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use super::classic::ClassicObject;
@@ -43,13 +45,28 @@ impl LibraryContext {
 #[repr(transparent)]
 pub struct Scope(*mut c_void);
 
+/// In a handle these bytes hold a count that other threads change, so they are read as its owner would.
+///
+/// # Safety
+/// `pointer` is a context, or a live handle of `generation`.
+unsafe fn starts_with_mark(pointer: NonNull<c_void>, generation: Generation) -> bool {
+    // SAFETY: a tvm-ffi object starts with a 64-bit count. A classic one starts with a type index
+    // that never changes, and that is far below the mark's first word. A context never changes.
+    unsafe {
+        match generation {
+            Generation::Ffi => pointer.cast::<AtomicU64>().as_ref().load(Relaxed) == MARK,
+            Generation::Classic => pointer.cast::<[u8; 4]>().read() == MARK.to_ne_bytes()[..4],
+        }
+    }
+}
+
 impl Scope {
     fn resolve(&self, generation: Generation) -> Result<(Generation, Option<Arc<Imports>>)> {
-        let Some(pointer) = std::ptr::NonNull::new(self.0) else { return Ok((generation, None)) };
+        let Some(pointer) = NonNull::new(self.0) else { return Ok((generation, None)) };
         // SAFETY: C code passes a context, which is leaked, or a handle of `generation` that it
-        // keeps alive. Each starts with eight initialised bytes, and only a context's are `MARK`.
+        // keeps alive. Each starts with eight aligned bytes, and only a context's are `MARK`.
         let module: Module = unsafe {
-            if pointer.cast::<u64>().read() == MARK {
+            if starts_with_mark(pointer, generation) {
                 let is_ours = pointer.byte_add(8).cast::<u32>().read() == own_mark();
                 ensure!(is_ours, VALUE, "the library was loaded by another copy of packrt");
                 let context = pointer.cast::<LibraryContext>().as_ref();

@@ -198,7 +198,8 @@ pub(super) unsafe fn read_mapped_blob(
     library: &Module,
 ) -> Result<Module> {
     let Some(blob) = blob else { return Ok(library.clone()) };
-    // SAFETY: the caller's contract.
+    // SAFETY: the caller vouches that the length at `blob` counts the bytes after it. They are only
+    // borrowed while the tree is decoded.
     let bytes = unsafe {
         slice::from_raw_parts(blob.cast::<u8>(), 8 + blob.cast::<usize>().read_unaligned())
     };

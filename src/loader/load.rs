@@ -39,7 +39,7 @@ impl Module {
     /// If the file is missing, damaged, built for another machine, needs an unknown symbol, or
     /// embeds a module that is not supported.
     pub unsafe fn load(path: impl AsRef<Path>) -> Result<Self> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller trusts the library's code, which is all that `load_with` asks.
         unsafe { Self::load_with(path, &LoadOptions::default()) }
     }
 

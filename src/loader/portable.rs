@@ -87,7 +87,7 @@ pub(super) unsafe fn map(
         Ok(copy.into_temp_path())
     };
     let copy = (!in_place).then(copy).transpose()?;
-    // SAFETY: the caller's contract.
+    // SAFETY: the caller trusts the file's constructors, and the copy has the same bytes.
     let library = unsafe { open(copy.as_deref().unwrap_or(path)) }.map_err(|cause| {
         let detail = std::error::Error::source(&cause)
             .map_or_else(|| cause.to_string(), ToString::to_string);
@@ -101,7 +101,7 @@ pub(super) unsafe fn map(
 /// # Safety
 /// The library's constructors are trusted.
 unsafe fn open(path: &Path) -> Result<libloading::Library, libloading::Error> {
-    // SAFETY: the caller's contract.
+    // SAFETY: opening runs the library's constructors and nothing else, and the caller trusts those.
     unsafe {
         #[cfg(unix)]
         return libloading::os::unix::Library::open(Some(path), libc::RTLD_NOW | libc::RTLD_LOCAL)

@@ -91,7 +91,7 @@ impl Module {
         let found = system_generation(prefix, Generation::Ffi).ok_or_else(|| {
             error!(KEY, "no system library has the prefix {prefix:?}; were its objects linked whole, so that their constructors ran?")
         });
-        // SAFETY: the caller's contract.
+        // SAFETY: the caller trusts the code that registered under this prefix, in either generation.
         unsafe { Self::system_of(found?, prefix) }
     }
 

@@ -320,7 +320,8 @@ impl Value {
 
     /// A C++ `List` or `Dict` as an array or a map of what it holds now; anything else unchanged.
     ///
-    /// Native code may change those two at any time, so they cannot be read in place.
+    /// Native code may change those two at any time, so they cannot be read in place. They have no
+    /// lock: as in TVM, a library must not change one on another thread after handing it out.
     #[must_use]
     pub fn snapshot(&self) -> Self {
         let list =

@@ -129,13 +129,14 @@ impl Tensor {
         Ok(unsafe { self.derive(0, &shape, Some(&strides), self.dtype()) })
     }
 
-    /// A byte for each element that is narrower, as classic TVM has it, if the pool's block is as long.
+    /// Whole bytes for each packed element, as classic TVM has it, if the pool's block is as long.
     pub(crate) fn unpacked_bytes(&self) -> Option<Self> {
         let storage = self.storage();
         let lead = self.0.raw.data.addr().checked_sub(storage.data().addr())?;
-        let offset =
-            lead.checked_add(self.byte_offset()).filter(|_| self.dtype().item_bits() < 8)?;
-        Self::in_storage(storage.clone(), offset, &[self.len()], DataType::U8).ok()
+        let (dtype, offset) = (self.dtype(), lead.checked_add(self.byte_offset())?);
+        let len = self.len().checked_mul(dtype.item_bits().div_ceil(8))?;
+        let view = || Self::in_storage(storage.clone(), offset, &[len], DataType::U8).ok();
+        dtype.item_size().is_none().then(view)?
     }
 
     fn whole_bytes(&self, operation: &str) -> Result<usize> {

@@ -81,7 +81,7 @@ fn the_deleter_runs_once_after_the_last_view_and_never_on_failure() {
     };
     type Fault = (fn(&mut Versioned), &'static str);
     let faults: [Fault; 8] = [
-        (|managed| managed.tensor.data = ptr::without_provenance_mut(16), "null data"),
+        (|managed| managed.tensor.data = ptr::without_provenance_mut(16), "no memory"),
         (|managed| managed.version = [2, 0], "2.0"),
         (|managed| managed.tensor.dtype[0] = 200, "code 200"),
         (|managed| managed.tensor.rank = -1, "-1"),
@@ -178,7 +178,8 @@ fn the_types_of_dlpack_rs_cross_without_a_copy() {
 #[test]
 fn every_device_type_of_dlpack_can_be_passed_on() {
     let data = &mut [1.0];
-    for kind in (1..=20).filter(|kind| ![5, 6].contains(kind)) {
+    // 5 and 6 are unassigned. OpenCL's, Vulkan's and Metal's handles need their drivers.
+    for kind in (1..=20).filter(|kind| !(4..=8).contains(kind)) {
         let mut managed = offer(data, &[1], &[]);
         managed.tensor.device = [kind, 0];
         assert_eq!(import(&managed).unwrap().device().kind().code(), kind);

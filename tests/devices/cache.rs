@@ -37,7 +37,7 @@ unsafe impl DeviceApi for Compiling {
     }
 
     unsafe fn free(&self, handle: NonNull<c_void>, bytes: usize, kind: MemoryKind) -> Result<()> {
-        // SAFETY: the caller's contract.
+        // SAFETY: `allocate` passes on the inner device's handles, so this is one of those.
         unsafe { self.0.free(handle, bytes, kind) }
     }
 
@@ -56,7 +56,7 @@ unsafe impl DeviceApi for Compiling {
             Some(binary) if binary == compiled => {}
             Some(_) => return Err(Error::new(ErrorKind::VALUE, "a foreign binary")),
         }
-        // SAFETY: the caller's contract.
+        // SAFETY: the program that the caller trusts is passed on unchanged, with no binary.
         Ok(Box::new(Compiled(unsafe { self.0.load_program(program, None) }?, compiled)))
     }
 }

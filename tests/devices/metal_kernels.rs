@@ -19,7 +19,7 @@ impl Arguments<'_> {
     }
 
     fn fill(&self, position: usize, len: usize, value: impl Fn(usize) -> f32) {
-        // SAFETY: as above.
+        // SAFETY: each kernel is launched with buffers of at least the `len` that it fills.
         (0..len).for_each(|at| unsafe { *self.buffer(position).add(at) = value(at) });
     }
 

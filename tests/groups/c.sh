@@ -53,6 +53,10 @@ cc -O1 -Wall -Werror -Wno-unused -pthread -I"$prefix/include" "$tests/service.c"
 printed=$(timeout 300 "$SCRATCH/service")
 [[ $printed == 'service: ok' ]]
 
+cc -I"$ffi_package/include" "$tests/two_copies.c" -ldl -o "$SCRATCH/two_copies"
+cp "$prefix/lib/libpackrt_c.so" "$SCRATCH/second.so"
+"$SCRATCH/two_copies" "$prefix/lib/libpackrt_c.so" "$SCRATCH/second.so"
+
 # Another package's files in the prefix are left alone.
 echo '/* theirs */' >"$prefix/include/dlpack/dlpack.h"
 ln -sf libtheirs.so "$prefix/lib/libtvm_runtime.so"

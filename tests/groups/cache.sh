@@ -9,6 +9,7 @@ export OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd
 
 port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
 "$SCRATCH/redis-server" --bind 127.0.0.1 --port "$port" --requirepass 'p@ss' --save '' \
+    --user reader on '>reads' '~*' +@read +@connection \
     --dir "$SCRATCH" >"$SCRATCH/server.log" &
 server=$!
 trap 'kill "$server"; wait "$server"' EXIT

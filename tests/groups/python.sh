@@ -15,7 +15,7 @@ flock "$PACKRT_TOOLS/.pytorch.lock" "${pip[@]}" install "${requirements[@]}"
 
 cargo fmt --manifest-path ffi/python/Cargo.toml --check
 cargo clippy --manifest-path ffi/python/Cargo.toml -- -D warnings
-cargo build --example tutorial
+cargo build --locked --example tutorial --bin packrt
 
 PATH=$prefix/bin:$PATH "${pip[@]}" wheel --no-build-isolation --wheel-dir "$SCRATCH" ./ffi/python
 "${pip[@]}" install --no-index --target "$SCRATCH/site" "$SCRATCH"/packrt-*.whl
@@ -32,7 +32,7 @@ gcc -shared -fPIC -Wl,-Bsymbolic -isystem "$nvidia"/lib/python3*/site-packages/n
     tests/doubles/driver/{core,memory,streams,modules,cuda}.c -o "$PACKRT_CUDA_DOUBLE"
 
 export PYTHONPATH=$SCRATCH/site PACKRT_MODELS=$PACKRT_TOOLS/models
-export PACKRT_TUTORIAL=$CARGO_TARGET_DIR/debug/examples/tutorial
+export PACKRT_TUTORIAL=$CARGO_TARGET_DIR/debug/examples/tutorial PACKRT_TEST_COMMAND=$CARGO_TARGET_DIR/debug/packrt
 cd "$SCRATCH"
 "$python" -m mypy.stubtest packrt
 "$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests"

@@ -15,7 +15,7 @@ import pytest
 import packrt
 
 from dlpack_structs import COPIED, OnStream, flags_of
-from support import GPU, TESTS, Producer, run_python
+from support import GPU, MODERN, TESTS, Producer, run_python
 
 CONTEXT, STATUS, COMPLETE = 0x1090, 0x11D3, 0
 PATIENCE = 0.3
@@ -176,3 +176,11 @@ def test_work_goes_to_an_adopted_stream() -> None:
 def test_cudas_stream_numbers(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("PACKRT_CUDA_LIBRARY", os.environ["PACKRT_CUDA_DOUBLE"])
     assert run_python((TESTS / "cuda_streams.py").read_text()) == "ordered\n"
+
+
+def test_a_model_on_a_gpu_updates_a_host_array():
+    model = packrt.Model(packrt.load_module(MODERN / "in_place_opencl.so"), "opencl:0")
+    state = np.zeros(4, "f4")
+    for count in (1, 2, 3):
+        model["main"](state)
+        assert state.tolist() == [count] * 4

@@ -159,6 +159,7 @@ impl ClassicObject {
 
     #[inline]
     pub(super) fn from_tensor(mut tensor: Tensor) -> Result<Self> {
+        super::values::expect_room_for_unpacking(tensor.as_ref())?;
         // SAFETY: the claim goes into the box with the tensor, and `Boxed` drops it first.
         let claim = unsafe { tensor.claim_owned(Use::Native)?.unbound() };
         let visible = Visible {

@@ -160,16 +160,16 @@ enum Backing {
 
 /// Classic code gives a whole byte to an element that is narrower, and takes `uint1` for bool.
 #[inline]
-fn expect_room_for_unpacking(tensor: crate::TensorRef<'_>) -> Result<()> {
+pub(super) fn expect_room_for_unpacking(tensor: crate::TensorRef<'_>) -> Result<()> {
     let (dtype, len) = (tensor.dtype(), || tensor.len());
     let pooled = |owner: &&crate::Tensor| !owner.storage().data().is_null();
     let is_short =
         || tensor.owner().filter(pooled).is_some_and(|own| own.unpacked_bytes().is_none());
     crate::base::ensure!(
-        dtype.item_bits() >= 8 || !is_short(),
+        dtype.item_size().is_some() || !is_short(),
         VALUE,
-        "classic code needs a byte for each of {} {dtype} elements, got packed ones; view a uint8 \
-         tensor of that length",
+        "classic code needs whole bytes for each of {} {dtype} elements, got packed ones; view a \
+         uint8 tensor of that length",
         len()
     );
     Ok(())

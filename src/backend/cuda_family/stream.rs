@@ -142,7 +142,7 @@ impl<V: Vendor> Drop for Event<V> {
 
 impl<V: Vendor> EventApi for Event<V> {
     fn is_complete(&self) -> Result<bool> {
-        // SAFETY: the event is live.
+        // SAFETY: `self` holds the event, and releases it only when dropped.
         self.device.with(|calls| match unsafe { calls.query_event(self.handle.0) } {
             Err(failure) if failure.status == sys::NOT_READY => Ok(false),
             outcome => outcome.map(|()| true),
@@ -150,7 +150,7 @@ impl<V: Vendor> EventApi for Event<V> {
     }
 
     fn synchronize(&self) -> Result<()> {
-        // SAFETY: the event is live.
+        // SAFETY: `self` holds the event, and releases it only when dropped.
         self.device.with(|calls| unsafe { calls.synchronize_event(self.handle.0) })
     }
 

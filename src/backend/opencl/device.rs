@@ -30,12 +30,12 @@ impl DeviceId {
     }
 
     fn number<T: bytemuck::Pod>(self, name: u32) -> Result<T> {
-        // SAFETY: the device is live.
+        // SAFETY: the handle is a root device, which the driver never frees.
         unsafe { query!(scalar, clGetDeviceInfo(self.0, name)) }
     }
 
     pub(super) fn text(self, name: u32) -> Result<String> {
-        // SAFETY: the device is live.
+        // SAFETY: the handle is a root device, which the driver never frees.
         unsafe { query!(text, clGetDeviceInfo(self.0, name)) }
     }
 

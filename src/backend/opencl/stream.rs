@@ -255,12 +255,12 @@ struct Marker(Owned);
 impl Marker {
     fn status(&self) -> Result<i32> {
         let name = cl::CL_EVENT_COMMAND_EXECUTION_STATUS;
-        // SAFETY: the event is live.
+        // SAFETY: `self` holds the event, and releases it only when dropped.
         let status: i32 = unsafe { query!(scalar, clGetEventInfo(self.0.raw(), name)) }?;
         check("an earlier command", status.min(0)).map(|()| status)
     }
     fn nanoseconds(&self) -> Result<u64> {
-        // SAFETY: the event is live.
+        // SAFETY: `self` holds the event, and releases it only when dropped.
         unsafe {
             query!(scalar, clGetEventProfilingInfo(self.0.raw(), cl::CL_PROFILING_COMMAND_END))
         }
@@ -277,7 +277,7 @@ impl EventApi for Marker {
     }
 
     fn synchronize(&self) -> Result<()> {
-        // SAFETY: the event is live.
+        // SAFETY: `self` holds the event, and releases it only when dropped.
         let outcome = unsafe { cl::clWaitForEvents(1, &self.0.raw()) };
         // The event's own status says more than the wait's.
         outcome.or_else(|error| self.status().and(Err(error)))

@@ -25,7 +25,7 @@ impl Semaphore {
     }
 
     pub(super) fn value(&self) -> Result<u64> {
-        // SAFETY: the semaphore is live.
+        // SAFETY: `self` destroys the semaphore only when dropped, and keeps its device.
         unsafe { self.context.device.get_semaphore_counter_value(self.raw) }
             .check("vkGetSemaphoreCounterValue")
     }
@@ -33,7 +33,7 @@ impl Semaphore {
     pub(super) fn wait(&self, value: u64) -> Result<()> {
         let (semaphores, values) = ([self.raw], [value]);
         let info = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
-        // SAFETY: the semaphore is live.
+        // SAFETY: `self` destroys the semaphore only when dropped, and keeps its device.
         unsafe { self.context.device.wait_semaphores(&info, u64::MAX) }.check("vkWaitSemaphores")
     }
 }
@@ -55,7 +55,7 @@ impl Timestamp {
     pub(super) fn new(context: &'static Context) -> Result<Self> {
         let info =
             vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(1);
-        // SAFETY: the device is live.
+        // SAFETY: `context` keeps the device, and `info` points to nothing.
         let pool = unsafe { context.device.create_query_pool(&info, None) };
         Ok(Self { context, pool: pool.check("vkCreateQueryPool")? })
     }

@@ -161,9 +161,26 @@ fn narrow_elements_need_the_byte_that_classic_code_gives_each() {
     let fill = try_load(folder.path().join("fill.so")).unwrap().function("fill").unwrap();
     for dtype in ["uint1", "int4"].map(|name| name.parse().unwrap()) {
         let packed = Tensor::empty([4096], dtype, Device::CPU).unwrap();
-        assert_fails(fill.run((&packed,)), "ValueError", &["a byte for each of 4096"]);
+        assert_fails(fill.run((&packed,)), "ValueError", &["whole bytes for each of 4096"]);
         let bytes = Tensor::zeros::<u8>([4096], Device::CPU).unwrap();
         fill.run((bytes.view([4096], dtype, 0).unwrap(),)).unwrap();
         assert_eq!(bytes.to_bytes().unwrap(), [1; 4096]);
+    }
+}
+
+#[test]
+fn classic_code_is_never_handed_a_packed_array() {
+    const SOURCE: &str = r#"
+        int TVMFuncCall(void*, void*, int*, int, void*, int*);
+        int ask(void** args, int* codes, int count, void* result, int* code) {
+          return TVMFuncCall(args[0], 0, 0, 0, result, code);
+        }"#;
+    let folder = tempfile::tempdir().unwrap();
+    compile_c(SOURCE, &folder.path().join("ask.so"), &[]);
+    let ask = try_load(folder.path().join("ask.so")).unwrap().function("ask").unwrap();
+    for name in ["uint1", "int4", "int4x3"] {
+        let packed =
+            packrt::Function::new(move || Tensor::empty([4096], name.parse()?, Device::CPU));
+        assert_fails(ask.run((packed,)), "ValueError", &["whole bytes for each of 4096"]);
     }
 }

@@ -35,7 +35,7 @@ fn a_native_object_is_only_its_own_type_and_goes_with_its_last_holder() {
     let take = Function::new(|token: Native<Token>| token);
     let again: Value = take.call((&token,)).unwrap();
     assert_fails(token.get::<Native<Impostor>>(), "TypeError", &["test.Token"]);
-    assert_fails(take.run((floats(&[]),)), "TypeError", &["test.Token", "tensor"]);
+    assert_fails(take.run((floats(&[]),)), "TypeError", &["test.Token", "Tensor"]);
     assert_fails(Native::new(Reserved), "ValueError", &["ffi.Tensor"]);
     drop(token);
     assert_eq!(Arc::strong_count(&holders), 2);

@@ -79,7 +79,7 @@ fn offsets_are_folded_and_misaligned_tensors_are_staged() {
 
         let mut options = LoadOptions::default();
         options.forbid_staging = true;
-        // SAFETY: the fixture is ours.
+        // SAFETY: the library was compiled from this project's own sources.
         let strict = unsafe { Module::load_with(fixture("modern/kernels.so"), &options) }.unwrap();
         assert_fails(
             strict.function("add_f32").unwrap().run((&whole, &input, &whole)),
@@ -93,7 +93,7 @@ fn offsets_are_folded_and_misaligned_tensors_are_staged() {
 fn unused_strides_do_not_upset_a_kernel() {
     let mut options = packrt::LoadOptions::default();
     options.forbid_staging = true;
-    // SAFETY: the fixture is ours.
+    // SAFETY: the library was compiled from this project's own sources.
     let library = unsafe {
         packrt::Module::load_with(crate::support::fixture("modern/kernels.so"), &options)
     };

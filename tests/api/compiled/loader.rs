@@ -196,7 +196,7 @@ fn without_memory_files_a_folder_serves_or_the_error_says_why_not() {
         unsafe { std::env::set_var("TMPDIR", "/nonexistent") };
         try_load(&path).unwrap();
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
-        // SAFETY: the fixture is ours.
+        // SAFETY: the library was compiled from this project's own sources.
         assert_fails(
             unsafe { Module::from_bytes(&bytes) },
             "OSError",

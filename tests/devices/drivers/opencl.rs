@@ -17,7 +17,7 @@ use packrt::{
 
 use crate::plain_opencl::{self as plain, Application, Handle};
 use crate::support::{
-    assert_close, assert_fails, cases, fixture, floats, leaves, load, npy, try_load,
+    assert_close, assert_fails, cases, fixture, floats, leaves, load, npy, try_load, unaligned,
 };
 
 const DEVICE: Device = Device::opencl(0);
@@ -123,6 +123,51 @@ mod refusals {
         let outcome =
             kernel(source, &[DataType::I32], &[&format!("-DSIZE={}", 2 * limit)]).run((0, 1, 1));
         assert_fails(outcome, "ValueError", &["`k`", &(2 * limit).to_string(), &limit.to_string()]);
+    }
+}
+
+mod models {
+    use super::*;
+
+    fn model(path: &str) -> Model {
+        Model::new(&load(path), DEVICE).unwrap()
+    }
+
+    #[test]
+    fn state_accumulates_on_the_host_as_on_the_device() {
+        let (model, zeros) = (model("modern/in_place_opencl.so"), || floats(&[0.0; 4]));
+        let strided = floats(&[0.0; 8]).as_strided([4], [2], 0).unwrap();
+        for state in [zeros(), unaligned(&zeros()), strided, zeros().copy_to(DEVICE).unwrap()] {
+            for count in [1.0, 2.0, 3.0] {
+                let result: Tensor = model.call("main", (&state,)).unwrap();
+                assert_eq!(state.to_vec::<f32>().unwrap(), [count; 4]);
+                assert_eq!(result.to_vec::<f32>().unwrap(), [count; 4]);
+            }
+        }
+    }
+
+    #[test]
+    fn each_input_goes_to_the_device_that_its_parameter_names() {
+        let (model, host) = (model("modern/two_devices.so"), floats(&[1.0, 2.0, 3.0, 4.0]));
+        let ports = &model.signature("main").unwrap().inputs;
+        assert_eq!((ports[0].device, ports[1].device), (Some(Device::CPU), Some(DEVICE)));
+        for second in [host.clone(), host.copy_to(DEVICE).unwrap()] {
+            let result: Tensor = model.call("main", (&host, second)).unwrap();
+            assert_eq!(result.to_vec::<f32>().unwrap(), [2.0, 8.0, 18.0, 32.0]);
+        }
+    }
+
+    #[test]
+    fn a_graph_for_the_cpu_says_where_it_runs() {
+        let model = model("classic/mlp_factory.so");
+        assert_eq!(model.device(), Device::CPU);
+        assert!(model.warnings()[0].contains("not on opencl:0"), "{:?}", model.warnings());
+        let cache = tempfile::tempdir().unwrap();
+        let mut run = command::packrt(cache.path());
+        run.current_dir(fixture("classic")).args(["run", "mlp_factory.so", "data/mlp.data.npy"]);
+        let output = run.args(["--device", "opencl:0"]).output().unwrap();
+        let warning = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success() && warning.contains("compiled for cpu"), "{warning}");
     }
 }
 

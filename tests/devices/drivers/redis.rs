@@ -55,6 +55,17 @@ fn the_server_keeps_lists_and_forgets_entries() {
 }
 
 #[test]
+fn a_user_who_may_only_read_gets_hits() {
+    Redis::new(&url(4)).unwrap().put(key(0), b"entry").unwrap();
+    let address = url(4).rsplit_once('@').unwrap().1.to_owned();
+    let reader = Redis::new(&format!("redis://reader:reads@{address}")).unwrap();
+    for _ in 0..2 {
+        assert_eq!(reader.get(key(0)).unwrap().unwrap(), b"entry");
+        assert_fails(reader.put(key(1), b""), "OSError", &["permission"]);
+    }
+}
+
+#[test]
 fn a_wrong_password_is_reported_but_not_shown() {
     let url = format!("redis://:hunter2@{}", url(2).rsplit_once('@').unwrap().1);
     let error = assert_fails(Redis::new(&url).unwrap().get(key(0)), "OSError", &["WRONGPASS"]);

@@ -3,7 +3,7 @@
 use packrt::{Device, Module, Result, Tensor};
 
 fn main() -> Result<()> {
-    // SAFETY: the fixture is ours.
+    // SAFETY: the library was compiled from this project's own sources.
     let add = unsafe { Module::load("modern/kernels.so")? }.function("add_f32")?;
     let (counting, ones) =
         (Tensor::from_slice(&[0f32, 1.0, 2.0, 3.0], [4])?, Tensor::from_slice(&[1f32; 4], [4])?);
