@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use super::graph::{Graph, GraphModel};
 use crate::base::warn_user;
-use crate::base::{Context, Device, FastMap, Result, ensure, error};
+use crate::base::{Context, Device, OrderedMap, Result, ensure, error};
 use crate::function::{Arguments, Function};
 use crate::module::{Executor, Module, Signature, no_such_function};
 use crate::object::{Argument, FromValue};
@@ -25,7 +25,7 @@ pub struct Model(Arc<Inner>);
 
 struct Inner {
     device: Device,
-    functions: FastMap<String, (Function, Signature)>,
+    functions: OrderedMap<String, (Function, Signature)>,
     unused_weights: Vec<String>,
     warnings: Vec<String>,
     executor: Box<dyn Executor>,

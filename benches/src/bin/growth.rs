@@ -98,8 +98,8 @@ fn main() {
     let temporary = tempfile::tempdir().unwrap();
     let folder = temporary.path();
     let cases: [(&str, &dyn Fn(usize) -> PathBuf); 4] = [
-        ("functions", &|scale| program(folder, 1000 * scale, 1)),
-        ("instructions", &|scale| program(folder, 1, 10_000 * scale)),
+        ("functions", &|scale| program(folder, 5000 * scale, 1)),
+        ("instructions", &|scale| program(folder, 1, 50_000 * scale)),
         ("tensors", &|scale| weights(folder, 500 * scale, 1024)),
         ("weight_bytes", &|scale| weights(folder, 10, scale << 20)),
     ];

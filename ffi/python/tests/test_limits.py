@@ -1,6 +1,6 @@
 """Input at and past the limits, and arrays at the edge of what is valid."""
 
-import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -55,9 +55,9 @@ def test_a_frameworks_dtype_is_a_data_type(echo, dtype):
 
 
 def test_modules_hold_no_descriptors():
-    before = len(os.listdir("/proc/self/fd"))
+    before = len(list(Path("/proc/self/fd").iterdir()))
     modules = [packrt.load_module(MODERN / "mlp.so") for _ in range(50)]
-    assert len(os.listdir("/proc/self/fd")) <= before + len(modules) // 10
+    assert len(list(Path("/proc/self/fd").iterdir())) <= before + len(modules) // 10
 
 
 def test_a_daemon_thread_may_be_inside_a_callback_at_exit():

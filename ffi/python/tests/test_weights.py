@@ -37,7 +37,7 @@ def command(*words):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_npz_holds_weights(save, tmp_path):
     odd = {"columns": np.arange(6).reshape(2, 3).T, "big": np.arange(3, dtype=">f8"), "one": True}
-    with open(tmp_path / "w.NPZ", "wb") as file:
+    with (tmp_path / "w.NPZ").open("wb") as file:
         save(file, **LAYERS, **odd)
     weights = packrt.load_weights(tmp_path / "w.NPZ")
     assert result(weights) == RIGHT
