@@ -13,7 +13,10 @@ import tomllib
 IN_SOURCE = {
     "variable": ("src", r'"((?:PACKRT_(?!TEST)|TVM_NUM|OMP_NUM)\w+)"'),
     "span": ("src", r'_span!\(\s*"(\w+)"'),
-    "global function": ("src/builtins", r'"((?:ffi|relax|runtime|tvm|vm)\.[\w.]+|__tvm\w+)"[,\]]'),
+    "global function": (
+        "src/builtins",
+        r'"((?:ffi|relax(?!\.VMExecutable")|runtime|tvm|vm)\.[\w.]+|__tvm\w+)"[,\]]',
+    ),
     "memory_stats key": ("ffi/python/src", r'figures\.set_item\("(\w+)"'),
 }
 

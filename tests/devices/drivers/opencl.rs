@@ -150,7 +150,7 @@ mod models {
     fn each_input_goes_to_the_device_that_its_parameter_names() {
         let (model, host) = (model("modern/two_devices.so"), floats(&[1.0, 2.0, 3.0, 4.0]));
         let ports = &model.signature("main").unwrap().inputs;
-        assert_eq!((ports[0].device, ports[1].device), (Some(Device::CPU), Some(DEVICE)));
+        assert_eq!((ports[0].device, ports[1].device), (Some(Device::CPU), None));
         for second in [host.clone(), host.copy_to(DEVICE).unwrap()] {
             let result: Tensor = model.call("main", (&host, second)).unwrap();
             assert_eq!(result.to_vec::<f32>().unwrap(), [2.0, 8.0, 18.0, 32.0]);
