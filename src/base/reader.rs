@@ -108,7 +108,15 @@ impl<'a> Reader<'a> {
         item_bytes: u64,
         mut item: impl FnMut(&mut Self) -> Result<T>,
     ) -> Result<Vec<T>> {
-        (0..self.count(item_bytes)?).map(|_| item(self)).collect()
+        let count = self.count(item_bytes)?;
+        let mut items = Vec::new();
+        items
+            .try_reserve_exact(count)
+            .map_err(|_| error!(OUT_OF_MEMORY, "cannot allocate a list of {count} items"))?;
+        for _ in 0..count {
+            items.push(item(self)?);
+        }
+        Ok(items)
     }
 
     /// `count` plain numbers. Every supported target has the files' byte order.

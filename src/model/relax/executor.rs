@@ -32,8 +32,8 @@ impl RelaxModel {
             |at: usize| declaration.parameter_names.get(at).cloned().unwrap_or(at.to_string());
         let homes = self.vm.annotations.homes(&declaration.name, &self.vm.devices);
         let elsewhere = |at| Some(homes.of(at, 0)).filter(|home| *home != self.device());
-        let inputs: Vec<_> =
-            free.map(|at| Port { device: elsewhere(at), ..Port::new(name(at)) }).collect();
+        let mut inputs = Vec::with_capacity(declaration.arity);
+        inputs.extend(free.map(|at| Port { device: elsewhere(at), ..Port::new(name(at)) }));
         let function = match bound {
             Some(bound) => with_bound(whole, bound.clone(), &declaration.name, &inputs),
             None => whole,
