@@ -1,0 +1,38 @@
+"""What a library says about itself, as the JSON that its `_metadata` function returns."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from .graph import dims
+from .graph.builder import Graph
+from .shapes import Axis, Port
+
+VERSION = 1
+
+
+def describe(graph: Graph, inputs: list[Port], weight_names: Iterable[str]) -> str:
+    names = {symbol: name for name, symbol in graph.axes.items()}
+    bounds = {axis.name: axis for port in inputs for axis in port.axes if isinstance(axis, Axis)}
+
+    def port(name: str, tensor: Any) -> dict[str, object]:
+        shape = [extent if dims.is_static(extent) else names.get(extent) for extent in tensor.shape]
+        return {"name": name, "dtype": tensor.dtype, "shape": shape}
+
+    machine = graph.machine
+    description = {
+        "version": VERSION,
+        "target": json.loads(str(machine.target)),
+        "device": machine.device,
+        "architecture": machine.architecture,
+        "cpu_features": machine.features,
+        "axes": {name: {"min": axis.low, "max": axis.high} for name, axis in bounds.items()},
+        "functions": {
+            "main": {
+                "inputs": [port(node.name, node) for node in graph.inputs],
+                "outputs": [port(name, view) for name, view in graph.outputs.items()],
+            }
+        },
+    }
+    # The runtime knows the text by its first key. `params` is where TVM's tools look for weights.
+    return json.dumps({"packrt": description, "params": [{"name": name} for name in weight_names]})

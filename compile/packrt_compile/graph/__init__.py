@@ -1,0 +1,1 @@
+"""The compiler's own form of a model: a few kinds of node, read through strided views."""

@@ -1,0 +1,124 @@
+"""One node of an ONNX graph, as its converter sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+from ..errors import CompileError
+from ..graph.builder import Graph
+from ..graph.dims import Dim, Shape
+from ..graph.view import View
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A small tensor whose elements are sizes, some of which vary."""
+
+    array: np.ndarray  # of objects
+    dtype: str
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+
+Value: TypeAlias = View | np.ndarray | Sizes
+
+
+class Declined(Exception):
+    """The converter does not cover this form of its operator."""
+
+
+def dtype_name(onnx_type: int) -> str:
+    name = onnx.helper.tensor_dtype_to_np_dtype(onnx_type).name
+    if name not in ("bool", "float16", "bfloat16", "float32", "float64") and not (
+        name.removeprefix("u") in ("int8", "int16", "int32", "int64")
+    ):
+        raise CompileError(f"the type {onnx.TensorProto.DataType.Name(onnx_type)} is not supported")
+    return name
+
+
+def as_view(graph: Graph, value: Value) -> View:
+    if isinstance(value, View):
+        return value
+    if isinstance(value, np.ndarray):
+        return graph.constant(value)
+    pieces = [
+        (graph.lift(size, value.dtype).insert(0, 1), lambda whole, at=at: whole.slice(0, at, 1))
+        for at, size in enumerate(value.array.flat)
+    ]
+    flat = pieces[0][0] if len(pieces) == 1 else graph.assemble((len(pieces),), [0], pieces)
+    return graph.reshape(flat, value.shape)
+
+
+@dataclass
+class Call:
+    graph: Graph
+    node: onnx.NodeProto
+    opset: int
+    inputs: list[Value | None]
+
+    def has(self, position: int) -> bool:
+        return position < len(self.inputs) and self.inputs[position] is not None
+
+    def value(self, position: int) -> Value:
+        if not self.has(position):
+            raise CompileError(f"input number {position} is missing")
+        value = self.inputs[position]
+        assert value is not None
+        return value
+
+    def tensor(self, position: int) -> View:
+        return as_view(self.graph, self.value(position))
+
+    def tensors(self) -> list[View]:
+        return [self.tensor(position) for position in range(len(self.inputs))]
+
+    def constant(self, position: int) -> np.ndarray:
+        value = self.value(position)
+        if not isinstance(value, np.ndarray):
+            raise Declined(f"input number {position} must be a constant")
+        return value
+
+    def sizes(self, position: int) -> list[Dim]:
+        value = self.value(position)
+        if isinstance(value, View):
+            return self.graph.read_sizes(value)
+        return list(value.array.flat) if isinstance(value, Sizes) else [int(n) for n in value.flat]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        for attribute in self.node.attribute:
+            if attribute.name == name:
+                value = onnx.helper.get_attribute_value(attribute)
+                return value.decode() if isinstance(value, bytes) else value
+        return default
+
+    def numbers(self, name: str, position: int) -> list[int] | None:
+        """What was an attribute in early versions of ONNX, and is an input now."""
+        if self.has(position):
+            return [int(number) for number in self.constant(position).flat]
+        return self.attribute(name)
+
+    def axis(self, rank: int, default: int = 0) -> int:
+        return within(self.attribute("axis", default), rank)
+
+
+def within(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise CompileError(f"expected an axis from {-rank} to {rank - 1}, got {axis}")
+    return axis % rank
+
+
+Converter: TypeAlias = Callable[[Call], Value | list[Value]]
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*operators: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(operators, converter))
+        return converter
+
+    return register

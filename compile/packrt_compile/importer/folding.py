@@ -1,0 +1,142 @@
+"""Works out, while compiling, what depends only on constants and on the inputs' shapes."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+from ..graph import dims
+from ..graph.dims import Dim
+from ..graph.view import View
+from .call import Call, Sizes, Value, dtype_name
+
+# These would draw once for all calls, or turn a small constant into a large one.
+_NEVER = ("Random", "Bernoulli", "Multinomial", "Dropout", "DequantizeLinear")
+_GROWING = {"ConstantOfShape": 0, "Expand": 1}
+_LARGEST_GROWN = 1024
+# For each operator that only moves elements, how many of its inputs it takes them from.
+_MOVING = {
+    **dict.fromkeys("Gather Slice Unsqueeze Squeeze Reshape Flatten Transpose".split(), 1),
+    **dict.fromkeys("Expand Tile Split Identity".split(), 1),
+    "Concat": None,
+}
+
+
+def _less(a: Dim, b: Dim) -> Dim:
+    return dims.if_negative(a - b, 1, 0)
+
+
+def _truncated_quotient(a: Dim, b: Dim) -> Dim:
+    return dims.if_negative(a, -dims.floor_div(-a, b), dims.floor_div(a, b))
+
+
+_ARITHMETIC: dict[str, Callable[..., Dim]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "And": operator.mul,
+    "Neg": operator.neg,
+    "Div": _truncated_quotient,
+    "Mod": lambda a, b: a - b * dims.floor_div(a, b),
+    "Min": lambda *all: reduce(dims.minimum, all),
+    "Max": lambda *all: reduce(dims.maximum, all),
+    "Abs": lambda a: dims.if_negative(a, -a, a),
+    "Less": _less,
+    "Greater": lambda a, b: _less(b, a),
+    "LessOrEqual": lambda a, b: 1 - _less(b, a),
+    "GreaterOrEqual": lambda a, b: 1 - _less(a, b),
+    "Equal": lambda a, b: 1 - _less(a, b) - _less(b, a),
+    "Not": lambda a: 1 - a,
+    "Or": lambda a, b: a + b - a * b,
+    "Where": lambda test, a, b: test * a + (1 - test) * b,
+}
+_COMPARISONS = ("Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Equal")
+
+
+def sizes(elements: object, dtype: str = "int64") -> Value:
+    """A plain array, if none of the elements varies."""
+    array = np.asarray(np.frompyfunc(dims.tidy, 1, 1)(np.asarray(elements, object)), object)
+    return array.astype(dtype) if all(map(dims.is_static, array.flat)) else Sizes(array, dtype)
+
+
+def fold(call: Call) -> list[Value] | None:
+    op, given = call.node.op_type, [value for value in call.inputs if value is not None]
+    if op.startswith(_NEVER) or any(isinstance(value, View) for value in given):
+        return None
+    if op in _GROWING:
+        size = math.prod(call.sizes(_GROWING[op]))
+        if not dims.is_static(size) or size > _LARGEST_GROWN:
+            return None
+    if all(isinstance(value, np.ndarray) for value in given):
+        return _evaluate(call, call.inputs)
+    if op in _MOVING:
+        return _move(call, _MOVING[op])
+    dtype = str(given[-1].dtype)
+    if "float" in dtype:
+        return None
+    arrays = [_objects(value) for value in given]
+    if op == "Cast":
+        dtype = dtype_name(call.attribute("to"))
+        return [sizes(arrays[0], dtype)] if dtype in ("int32", "int64", "float32") else None
+    if op == "ReduceProd" and arrays[0].ndim == 1:
+        return [sizes(np.prod(arrays[0], keepdims=bool(call.attribute("keepdims", 1))), dtype)]
+    divides = op in ("Div", "Mod")
+    if op not in _ARITHMETIC or (divides and not all(dims.is_nonnegative(n - 1) for n in arrays[1].flat)) or call.attribute("fmod"):
+        return None
+    result = np.frompyfunc(_ARITHMETIC[op], len(arrays), 1)(*arrays)
+    return [sizes(result, "bool" if op in _COMPARISONS else dtype)]
+
+
+def _objects(value: Value) -> np.ndarray:
+    assert not isinstance(value, View)
+    if isinstance(value, Sizes):
+        return value.array
+    return value.astype("int64" if value.dtype == bool else value.dtype).astype(object)
+
+
+def _move(call: Call, sources: int | None) -> list[Value] | None:
+    """Runs the operator on the elements' numbers, and then looks those up."""
+    moved, others = call.inputs[:sources], call.inputs[len(call.inputs[:sources]) :]
+    dtype = str(call.value(0).dtype)
+    if any(isinstance(value, Sizes) for value in others) or ("float" in dtype and len(moved) > 1):
+        return None
+    arrays = [_objects(call.value(position)) for position in range(len(moved))]
+    elements = np.concatenate([array.reshape(-1) for array in arrays])
+    ends = np.cumsum([array.size for array in arrays])
+    numbers = [np.arange(end - a.size, end).reshape(a.shape) for a, end in zip(arrays, ends, strict=True)]
+    results = _evaluate(call, [*numbers, *others])
+    return results and [sizes(elements[np.asarray(result)], dtype) for result in results]
+
+
+def session_options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    return options
+
+
+def _evaluate(call: Call, inputs: list[Value | None]) -> list[Value] | None:
+    node = onnx.NodeProto()
+    node.CopyFrom(call.node)
+    node.input[:] = ["" if value is None else f"in{at}" for at, value in enumerate(inputs)]
+    node.output[:] = [f"out{at}" for at in range(len(node.output))]
+    feed = {f"in{at}": value for at, value in enumerate(inputs) if isinstance(value, np.ndarray)}
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+        for name, a in feed.items()
+    ]
+    results = [helper.make_empty_tensor_value_info(name) for name in node.output]
+    opsets = [helper.make_opsetid(node.domain, call.opset)]
+    model = helper.make_model(helper.make_graph([node], "fold", declared, results), opset_imports=opsets, ir_version=10)
+    options = session_options()
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        values = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
+    except Exception:  # ONNX Runtime's errors have no base class; the converter gets its turn
+        return None
+    return values if all(isinstance(value, np.ndarray) for value in values) else None

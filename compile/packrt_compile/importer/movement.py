@@ -1,0 +1,255 @@
+"""Operators that read shapes or rearrange elements."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+from onnx import numpy_helper
+
+from ..errors import CompileError
+from ..graph import dims
+from ..graph.builder import Graph, Operand
+from ..graph.dims import Dim
+from ..graph.view import View
+from .call import Call, Declined, Value, converts, within
+from .folding import sizes
+
+_ENDLESS = 2**31 - 1  # exporters write "to the end" as the highest integer of 32 or 64 bits
+
+
+@converts("Shape")
+def _shape(call: Call) -> Value:
+    return sizes(list(call.value(0).shape[call.attribute("start") : call.attribute("end")]))
+
+
+@converts("Size")
+def _size(call: Call) -> Value:
+    return sizes(dims.product(call.value(0).shape))
+
+
+@converts("Identity", "Dropout")
+def _identity(call: Call) -> Value | list[Value]:
+    if call.has(2) and call.constant(2).item():
+        raise CompileError("it is in training mode; export the model after calling eval()")
+    x = call.value(0)
+    return [x, call.graph.lift(True, "bool").broadcast(x.shape)]
+
+
+def _extents(graph: Graph, shape: Sequence[Dim]) -> list[Dim]:
+    for extent in shape:
+        graph.require(extent, ("expected a size of zero or more, got ", extent))
+    return [dims.maximum(extent, 0) for extent in shape]
+
+
+@converts("Reshape")
+def _reshape(call: Call) -> Value:
+    graph, x, shape = call.graph, call.tensor(0), call.sizes(1)
+    for axis, extent in enumerate(shape[: 0 if call.attribute("allowzero") else x.rank]):
+        if extent == 0 or dims.is_nonnegative(extent) is None:
+            shape[axis] = dims.if_negative(extent, extent, dims.if_negative(-extent, extent, x.shape[axis]))
+    inferred = dims.floor_div(x.size, dims.product(dims.if_negative(n, 1, n) for n in shape))
+    return graph.reshape(x, [dims.if_negative(extent, inferred, extent) for extent in shape])
+
+
+@converts("Flatten")
+def _flatten(call: Call) -> Value:
+    x, axis = call.tensor(0), call.attribute("axis", 1)
+    return call.graph.reshape(x, [dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
+
+
+@converts("Transpose")
+def _transpose(call: Call) -> Value:
+    x = call.tensor(0)
+    order = call.attribute("perm", range(x.rank)[::-1])
+    if sorted(order) != list(range(x.rank)):
+        raise CompileError(f"expected an order of {x.rank} axes, got {order}")
+    return x.permute(order)
+
+
+@converts("Squeeze")
+def _squeeze(call: Call) -> Value:
+    x, axes = call.tensor(0), call.numbers("axes", 1)
+    if axes is None:
+        axes = [axis for axis, extent in enumerate(x.shape) if extent == 1]
+        for extent in (extent for extent in x.shape if not dims.is_static(extent)):
+            call.graph.require(extent - 2, ("the model drops this axis if it is 1; got ", extent))
+    axes = [within(axis, x.rank) for axis in axes]
+    for axis in axes:
+        call.graph.equate(x.shape[axis], 1)
+    return x.permute([axis for axis in range(x.rank) if axis not in axes])
+
+
+@converts("Unsqueeze")
+def _unsqueeze(call: Call) -> Value:
+    x, axes = call.tensor(0), call.numbers("axes", 1) or []
+    for axis in sorted([within(axis, x.rank + len(axes)) for axis in axes]):
+        x = x.insert(axis, 1)
+    return x
+
+
+@converts("Expand")
+def _expand(call: Call) -> Value:
+    graph, x, shape = call.graph, call.tensor(0), call.sizes(1)
+    for axis in range(-min(x.rank, len(shape)), 0):
+        # A size that was computed from values may well turn out to be 1.
+        if dims.is_nonnegative(shape[axis] - 1) is None and x.shape[axis] not in (1, shape[axis]):
+            shape[axis] = dims.if_negative(-((shape[axis] - 1) ** 2), shape[axis], x.shape[axis])
+    return x.broadcast(graph.common_shape(x.shape, _extents(graph, shape)))
+
+
+@converts("ConstantOfShape")
+def _filled(call: Call) -> Value:
+    given = call.attribute("value")
+    value = np.zeros((), "float32") if given is None else numpy_helper.to_array(given).reshape(())
+    return call.graph.constant(value).broadcast(_extents(call.graph, call.sizes(0)))
+
+
+@converts("Range")
+def _range(call: Call) -> Value:
+    graph, dtype, step = call.graph, str(call.value(0).dtype), call.value(2)
+
+    def is_whole_number(value: Value) -> bool:
+        if isinstance(value, np.ndarray):
+            return bool(value % 1 == 0)
+        return not isinstance(value, View) or "int" in dtype
+
+    if isinstance(step, np.ndarray) and step != 0 and all(is_whole_number(call.value(i)) for i in range(3)):
+        (start,), (end,), (stride,) = (call.sizes(position) for position in range(3))
+        span = end - start if stride > 0 else start - end
+        return graph.cast(graph.count(dims.maximum(dims.ceil_div(span, abs(stride)), 0), start, stride), dtype)
+    first, last, delta = call.tensors()
+    span = graph.cast(graph.map("sub", last, first), "float64")
+    [count] = graph.read_sizes(graph.map("ceil", graph.map("div", span, graph.cast(delta, "float64"))))
+    return graph.map("add", graph.map("mul", graph.cast(graph.count(dims.maximum(count, 0)), dtype), delta), first)
+
+
+def _bound(position: Dim, extent: Dim, low: Dim, high: Dim) -> Dim:
+    if dims.is_static(position) and abs(position) >= _ENDLESS:
+        return high if position > 0 else low
+    from_end = dims.minimum(dims.maximum(position + extent, low), high)
+    return dims.if_negative(position, from_end, dims.minimum(position, high))
+
+
+@converts("Slice")
+def _slice(call: Call) -> Value:
+    x, is_new = call.tensor(0), call.has(1)
+    starts = call.sizes(1) if is_new else call.attribute("starts")
+    ends = call.sizes(2) if is_new else call.attribute("ends")
+    axes, steps = call.numbers("axes", 3) or range(len(starts)), call.numbers("steps", 4)
+    for start, end, axis, step in zip(starts, ends, axes, steps or [1] * len(starts), strict=True):
+        axis = within(axis, x.rank)
+        extent = x.shape[axis]
+        if step == 0:
+            raise CompileError("expected a step that is not zero")
+        first = _bound(start, extent, 0, extent - (step < 0))
+        last = _bound(end, extent, -(step < 0), extent - (step < 0))
+        span = last - first if step > 0 else first - last
+        count = dims.ceil_div(span, abs(step))
+        x = x.slice(axis, first, count if first == 0 and step > 0 and dims.is_nonnegative(end) else dims.maximum(count, 0), step)
+    return x
+
+
+@converts("Split")
+def _split(call: Call) -> list[Value]:
+    x, parts = call.tensor(0), len(call.node.output)
+    axis = call.axis(x.rank)
+    lengths = call.sizes(1) if call.has(1) else call.attribute("split")
+    if lengths is None:
+        each = dims.ceil_div(x.shape[axis], parts)
+        lengths = [*[each] * (parts - 1), x.shape[axis] - each * (parts - 1)]
+    call.graph.equate(x.shape[axis], dims.tidy(sum(lengths)))
+    starts = accumulate(lengths, initial=0)
+    return [x.slice(axis, start, n) for start, n in zip(starts, _extents(call.graph, lengths), strict=False)]
+
+
+def concatenate(graph: Graph, parts: Sequence[View], axis: int) -> View:
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    shape, pieces = list(parts[0].shape), []
+    shape[axis] = 0
+    for part in parts:
+        if part.rank != len(shape):
+            raise CompileError(f"expected parts of {len(shape)} axes, got one of {part.rank}")
+        pieces.append((part, partial(View.slice, axis=axis, start=shape[axis], count=part.shape[axis])))
+        shape = [
+            dims.tidy(a + b) if number == axis else graph.equate(a, b)
+            for number, (a, b) in enumerate(zip(shape, part.shape, strict=True))
+        ]
+    largest = max(parts, key=lambda part: dims.typical(part.size))
+    return graph.assemble(shape, largest.stored_order(), pieces)
+
+
+@converts("Concat")
+def _concat(call: Call) -> Value:
+    parts = [part for part in call.tensors() if part.shape != (0,)] or call.tensors()[:1]
+    return concatenate(call.graph, parts, call.axis(parts[0].rank))
+
+
+def pad(graph: Graph, x: View, before: Sequence[Dim], after: Sequence[Dim], fill: Operand, order: Sequence[int] | None = None) -> View:
+    """Widths are zero or more. The result is stored in `order`, or like `x`."""
+    order, filler = order or x.stored_order(), graph.lift(fill, x.dtype).permute([])
+    shape = [dims.tidy(a + n + b) for a, n, b in zip(before, x.shape, after, strict=True)]
+    if tuple(shape) == x.shape:
+        return x
+
+    def part(whole: View, depth: int, is_after: bool = False) -> View:
+        """The inside of the first `depth` axes, and one border of the next if there is a next."""
+        for axis in order[:depth]:
+            whole = whole.slice(axis, before[axis], x.shape[axis])
+        for axis in order[depth : depth + 1]:
+            end = before[axis] + x.shape[axis]
+            whole = whole.slice(axis, end, after[axis]) if is_after else whole.slice(axis, 0, before[axis])
+        return whole
+
+    borders = [(filler, partial(part, depth=depth, is_after=side)) for depth in range(x.rank) for side in (False, True)]
+    return graph.assemble(shape, order, [*borders, (x, partial(part, depth=x.rank))])
+
+
+@converts("Pad")
+def _pad(call: Call) -> Value:
+    graph, x, mode = call.graph, call.tensor(0), call.attribute("mode", "constant")
+    widths = call.sizes(1) if call.has(1) else call.attribute("pads")
+    axes = [within(axis, x.rank) for axis in call.numbers("axes", 3) or range(x.rank)]
+    before, after = [0] * x.rank, [0] * x.rank
+    for axis, first, last in zip(axes, widths[: len(axes)], widths[len(axes) :], strict=True):
+        before[axis], after[axis] = dims.maximum(first, 0), dims.maximum(last, 0)
+        cut = before[axis] - first
+        [kept] = _extents(graph, [dims.tidy(x.shape[axis] - cut - (after[axis] - last))])
+        x = x.slice(axis, cut, kept)
+    if mode == "constant":
+        return pad(graph, x, before, after, call.tensor(2) if call.has(2) else call.attribute("value", 0))
+    for axis in (axis for axis in axes if (before[axis], after[axis]) != (0, 0)):
+        n, first, last = x.shape[axis], before[axis], after[axis]
+        widest = dims.maximum(first, last)
+        needed = 1 if mode == "edge" else widest + (mode == "reflect")
+        graph.require(n - needed, ("expected at least ", needed, " elements to pad, got ", n))
+        if mode == "edge":
+            ends = x.slice(axis, 0, first, 0), x.slice(axis, n - 1, last, 0)
+        elif mode == "reflect":
+            ends = x.slice(axis, first, first, -1), x.slice(axis, n - 2, last, -1)
+        elif mode == "wrap":
+            ends = x.slice(axis, n - first, first), x.slice(axis, 0, last)
+        else:
+            raise Declined(f"the mode {mode}")
+        x = concatenate(graph, [ends[0], x, ends[1]], axis)
+    return x
+
+
+@converts("Tile")
+def _tile(call: Call) -> Value:
+    x, repeats = call.tensor(0), _extents(call.graph, call.sizes(1))
+    shape = [extent * count for extent, count in zip(x.shape, repeats, strict=True)]
+    for axis in reversed(range(x.rank)):
+        x = x.insert(axis, repeats[axis])
+    return call.graph.reshape(x, shape)
+
+
+@converts("Trilu")
+def _triangle(call: Call) -> Value:
+    graph, x = call.graph, call.tensor(0)
+    [shift] = call.sizes(1) if call.has(1) else [0]
+    ends = [graph.count(x.shape[-2], shift).insert(1, 1), graph.count(x.shape[-1])]
+    is_kept = graph.map("less_equal", *(ends if call.attribute("upper", 1) else reversed(ends)))
+    return graph.map("where", is_kept, x, 0)

@@ -1,0 +1,179 @@
+"""Convolution and pooling. Their windows are views, and their results have channels last."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import CompileError
+from ..graph import dims
+from ..graph.builder import Graph, Operand
+from ..graph.dims import Dim
+from ..graph.view import View
+from .arithmetic import mean
+from .call import Call, Declined, Value, converts
+from .layers import Multiply, multiply
+from .movement import pad
+
+
+@dataclass
+class Geometry:
+    """For each spatial axis."""
+
+    kernel: Sequence[int]
+    steps: Sequence[int]
+    gaps: Sequence[int]
+    before: list[Dim]
+    after: list[Dim]
+
+    @staticmethod
+    def of(call: Call, x: View, kernel: Sequence[int]) -> "Geometry":
+        rank, mode = len(kernel), call.attribute("auto_pad", "NOTSET")
+        if x.rank != rank + 2:
+            raise CompileError(f"expected an input of {rank + 2} axes, got one of {x.rank}")
+        steps, gaps = (call.attribute(name) or [1] * rank for name in ("strides", "dilations"))
+        pads = (mode == "NOTSET" and call.attribute("pads")) or [0] * 2 * rank
+        geometry = Geometry(kernel, steps, gaps, pads[:rank], pads[rank:])
+        for axis, extent in enumerate(x.shape[2:] if mode.startswith("SAME") else ()):
+            covered = (dims.ceil_div(extent, steps[axis]) - 1) * steps[axis] + geometry.span(axis)
+            geometry.share(axis, dims.maximum(covered - extent, 0), mode)
+        return geometry
+
+    def span(self, axis: int) -> int:
+        return (self.kernel[axis] - 1) * self.gaps[axis] + 1
+
+    def share(self, axis: int, total: Dim, mode: str) -> None:
+        self.before[axis] = dims.floor_div(total + (mode != "SAME_UPPER"), 2)
+        self.after[axis] = dims.tidy(total - self.before[axis])
+
+    def windows(self, graph: Graph, x: View, fill: Operand, channels_last: bool = False) -> View:
+        """(batch, channels, positions..., kernel...)"""
+        order = [0, *range(2, x.rank), 1] if channels_last else None
+        x = pad(graph, x, [0, 0, *self.before], [0, 0, *self.after], fill, order)
+        if channels_last and x.shape[1] != 1 and x.strides[1] != 1:
+            x = graph.copy(x, order)
+        for axis, (size, step, gap) in enumerate(zip(self.kernel, self.steps, self.gaps, strict=True)):
+            extent, span = x.shape[2 + axis], self.span(axis)
+            graph.require(extent - span, ("expected room for a window of ", span, ", got ", extent))
+            x = x.splice(x.rank, [size], [x.strides[2 + axis] * gap], drop=0)
+            x = x.slice(2 + axis, 0, dims.floor_div(extent - span, step) + 1, step)
+        return x
+
+
+def convolve(graph: Graph, x: View, weight: View, groups: int, geometry: Geometry, fill: Operand = 0, kernel: Multiply = multiply) -> View:
+    """`weight` is (filters, channels in a group, kernel...)."""
+    rank, (filters, channels) = x.rank - 2, weight.shape[:2]
+    graph.equate(x.shape[1], channels * groups)
+    is_depthwise = channels == 1 and groups > 1 and kernel is multiply
+    windows, each = geometry.windows(graph, x, fill, is_depthwise), filters // groups
+    stride, filter_stride = windows.strides[1], weight.strides[0]
+    weight = weight.splice(0, [groups, each], [filter_stride * each, filter_stride])
+    positions, taps = list(range(3, 3 + rank)), list(range(3 + rank, 3 + 2 * rank))
+    windows = windows.splice(1, [groups, channels], [stride * channels, stride])
+    if is_depthwise:
+        by_tap = graph.copy(weight, [*positions, 0, 1, 2]).splice(2, [1] * rank, [0] * rank)
+        total = graph.reduce("add", taps, windows, by_tap).permute(range(3 + rank))
+        return graph.reshape(total, (x.shape[0], filters, *total.shape[3:]))
+    depth = sorted([2, *taps], key=lambda axis: -abs(dims.typical(windows.strides[axis])))
+    left = windows.permute([1, 0, *positions, *depth])
+    right = weight.permute([0, *(axis if axis == 2 else axis - rank for axis in depth), 1])
+    total = kernel(graph, left, right, 1).move(0, -2)
+    return graph.reshape(total, (*total.shape[:-2], filters)).move(-1, 1)
+
+
+def per_channel(view: View, like: View) -> View:
+    return view.insert(view.rank, *[1] * (like.rank - 2)) if view.rank else view
+
+
+def _with_bias(call: Call, result: View) -> View:
+    return call.graph.map("add", result, per_channel(call.tensor(2), result)) if call.has(2) else result
+
+
+@converts("Conv")
+def _conv(call: Call) -> Value:
+    x, weight = call.tensor(0), call.tensor(1)
+    geometry = Geometry.of(call, x, weight.shape[2:])
+    return _with_bias(call, convolve(call.graph, x, weight, call.attribute("group", 1), geometry))
+
+
+@converts("ConvTranspose")
+def _conv_transpose(call: Call) -> Value:
+    """Each phase of the stride is a filter of an ordinary convolution, so no product is wasted."""
+    graph, x, weight, groups = call.graph, call.tensor(0), call.tensor(1), call.attribute("group", 1)
+    rank, mode = x.rank - 2, call.attribute("auto_pad", "NOTSET")
+    given = Geometry.of(call, x, weight.shape[2:])
+    steps, spans = given.steps, [given.span(axis) for axis in range(rank)]
+    extra = call.attribute("output_padding") or [0] * rank
+    full = [(x.shape[2 + a] - 1) * steps[a] + spans[a] + extra[a] for a in range(rank)]
+    wanted = call.attribute("output_shape")
+    if wanted or mode.startswith("SAME"):
+        for axis in range(rank):
+            size = wanted[axis - rank] if wanted else x.shape[2 + axis] * steps[axis]
+            given.share(axis, dims.maximum(full[axis] - size, 0), mode)
+            given.after[axis] = dims.tidy(full[axis] - size - given.before[axis])
+
+    for axis, gap in enumerate(given.gaps, 2):
+        spaced = pad(graph, weight.insert(axis + 1, 1), [0] * (rank + 3), [(gap - 1) * (a == axis + 1) for a in range(rank + 3)], 0)
+        weight = graph.reshape(spaced, (*weight.shape[:axis], weight.shape[axis] * gap, *weight.shape[axis + 1 :])).slice(axis, 0, spans[axis - 2])
+    taps = [-(-span // step) for span, step in zip(spans, steps, strict=True)]
+    weight = pad(graph, weight, [0] * (rank + 2), [0, 0, *(taps[a] * steps[a] - spans[a] for a in range(rank))], 0)
+    channels, each = weight.shape[0] // groups, weight.shape[1]
+    weight = graph.reshape(weight, (groups, channels, each, *(n for a in range(rank) for n in (taps[a], steps[a]))))
+    tap_axes = range(3, 3 + 2 * rank, 2)
+    for axis, count in zip(tap_axes, taps, strict=True):
+        weight = weight.slice(axis, count - 1, count, -1)
+    weight = weight.permute([0, *(axis + 1 for axis in tap_axes), 2, 1, *tap_axes])
+    weight = graph.reshape(weight, (groups * math.prod(steps) * each, channels, *taps))
+
+    # One more position at the end has room for any output padding.
+    ends = [taps[a] + extra[a] // steps[a] for a in range(rank)]
+    geometry = Geometry(taps, [1] * rank, [1] * rank, [count - 1 for count in taps], list(ends))
+    phases = convolve(graph, x, weight, groups, geometry)
+    batch, _, *positions = phases.shape
+    phases = graph.reshape(phases, (batch, groups, *steps, each, *positions))
+    order = [0, *(n for a in range(rank) for n in (3 + rank + a, 2 + a)), 1, 2 + rank]
+    sizes = [count * step for count, step in zip(positions, steps, strict=True)]
+    result = graph.reshape(phases.permute(order), (batch, *sizes, groups * each)).move(-1, 1)
+    for axis in range(rank):
+        size = dims.tidy(full[axis] - given.before[axis] - given.after[axis])
+        for margin in (size, sizes[axis] - given.before[axis] - size):
+            graph.require(margin, ("the padding leaves a result of the size ", size))
+        result = result.slice(2 + axis, given.before[axis], size)
+    return _with_bias(call, result)
+
+
+@converts("MaxPool", "AveragePool")
+def _pool(call: Call) -> Value:
+    graph, x = call.graph, call.tensor(0)
+    if any(call.node.output[1:]):
+        raise Declined("the positions of the maxima")
+    geometry = Geometry.of(call, x, call.attribute("kernel_shape"))
+    declared = list(geometry.after)
+    for axis, extent in enumerate(x.shape[2:] if call.attribute("ceil_mode") else ()):
+        step, span, reach = geometry.steps[axis], geometry.span(axis), extent + geometry.before[axis]
+        # A last window that would start in the padding is left out.
+        last = dims.minimum(dims.ceil_div(reach + declared[axis] - span, step), dims.floor_div(reach - 1, step))
+        geometry.after[axis] = dims.maximum(last * step + span - reach, 0)
+    taps, kept = list(range(x.rank, 2 * x.rank - 2)), range(x.rank)
+    if call.node.op_type == "MaxPool":
+        lowest = -math.inf if "float" in x.dtype else np.iinfo(x.dtype).min
+        return graph.reduce("max", taps, geometry.windows(graph, x, lowest)).permute(kept)
+    windows = geometry.windows(graph, x, 0)
+    if not any(geometry.before + geometry.after):
+        return mean(graph, taps, windows).permute(kept)
+    counted = list(x.shape[2:])
+    if call.attribute("count_include_pad"):
+        for axis in range(len(counted)):
+            inside = dims.minimum(declared[axis], geometry.after[axis])
+            counted[axis] += geometry.before[axis] + inside
+            geometry.before[axis], geometry.after[axis] = 0, geometry.after[axis] - inside
+    ones = geometry.windows(graph, graph.lift(1, x.dtype).broadcast((1, 1, *counted)), 0)
+    return graph.map("div", graph.reduce("add", taps, windows), graph.reduce("add", taps, ones)).permute(kept)
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool(call: Call) -> Value:
+    x = call.tensor(0)
+    axes = list(range(2, x.rank))
+    return call.graph.reduce("max", axes, x) if "Max" in call.node.op_type else mean(call.graph, axes, x)

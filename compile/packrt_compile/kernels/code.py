@@ -1,0 +1,254 @@
+"""A small builder of TVM's loop programs."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import sympy
+import tvm
+from tvm import tirx
+
+from ..graph import dims, nodes
+from ..graph.dims import Dim
+from ..graph.nodes import Node
+from ..graph.view import View, merged_axes
+from ..targets import Machine
+
+Expr: TypeAlias = Any  # one of TVM's expressions
+Index: TypeAlias = Any  # an int, or an int64 expression
+Cursor: TypeAlias = dict[View, Index]  # where each view has got to
+
+LOWERED = "packrt.lowered"  # marks a function that needs none of TVM's scheduling passes
+_STACK_ELEMENTS = 4096
+_GPU_THREADS = 64
+
+
+def index(value: Index) -> Expr:
+    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+def quotient(a: Index, b: Index) -> Index:
+    """For operands that are not negative."""
+    return a // b if isinstance(a, int) and isinstance(b, int) else tirx.truncdiv(index(a), index(b))
+
+
+def ceiling(a: Index, b: Index) -> Index:
+    return quotient(a + b - 1, b)
+
+
+def least(a: Index, b: Index) -> Index:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.Min(index(a), index(b))
+
+
+def greatest(a: Index, b: Index) -> Index:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.Max(index(a), index(b))
+
+
+def lanes_of(value: Expr) -> int:
+    return int(tvm.DataType(value.ty.dtype).lanes)
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def spread(value: Expr, lanes: int) -> Expr:
+    return value if lanes_of(value) == lanes else tirx.Broadcast(value, lanes)
+
+
+def ramp(start: Index, lanes: int, stride: Index = 1) -> Expr:
+    if lanes == 1 or (isinstance(stride, int) and stride == 0):
+        return index(start)
+    return tirx.Ramp(index(start), index(stride), lanes)
+
+
+def stored_type(dtype: str) -> str:
+    """TVM cannot load or store vectors of bool."""
+    return "int8" if dtype == "bool" else dtype
+
+
+def translate(dim: Dim, atom: Callable[[Dim], Expr]) -> Index:
+    """A polynomial, given a translation of the things that it is made of."""
+    if isinstance(dim, int) or dim.is_Integer:
+        return int(dim)
+    if dim.is_Add or dim.is_Mul:
+        parts = [translate(part, atom) for part in dim.args]
+        return sum(parts) if dim.is_Add else math.prod(parts)
+    if dim.is_Pow:
+        return math.prod([translate(dim.base, atom)] * int(dim.exp))
+    return atom(dim)
+
+
+class Code:
+    """One kernel. Its parameters are the nodes and the sizes that it turns out to use."""
+
+    def __init__(self, machine: Machine, on_host: bool = False) -> None:
+        self.machine = machine
+        self.is_gpu = machine.is_gpu and not on_host
+        self.parameters: dict[Node, Expr] = {}
+        self.sizes: dict[sympy.Expr, Expr] = {}
+        self._buffers: dict[Node, tuple[Expr, Index]] = {}
+        self._aliases: dict[tuple[Node, str], Expr] = {}
+        self._blocks: list[list[Any]] = [[]]
+
+    def finish(self, result: Node | None) -> Any:
+        """The function, which takes `parameters` but for the result, `sizes`, and the result."""
+        if result:
+            self.buffer(result)
+        last = [self.parameters.pop(result)] if result else []
+        parameters = [*self.parameters.values(), *self.sizes.values(), *last]
+        attributes = {LOWERED: True, "tirx.noalias": True, "tirx.is_scheduled": True}
+        if self.machine.is_gpu and not self.is_gpu:
+            attributes["tirx.is_host_func"] = True
+        return tirx.PrimFunc(parameters, _sequence(self._blocks[0])).with_attr(attributes)
+
+    def size(self, dim: Dim) -> Index:
+        return translate(dim, lambda atom: self.sizes.setdefault(atom, tirx.Var("size", "int64")))
+
+    def buffer(self, node: Node) -> tuple[Expr, Index]:
+        """Where a node's elements are: a buffer, and the position of the first in it."""
+        if node not in self._buffers:
+            length = tirx.Var("length", "int64")
+            self.parameters[node] = tirx.decl_buffer((length,), node.dtype, "tensor")
+            is_bool = node.dtype == "bool"
+            self._buffers[node] = (self.alias(node, "int8") if is_bool else self.parameters[node], 0)
+        return self._buffers[node]
+
+    def alias(self, node: Node, dtype: str) -> Expr:
+        """A node's memory as elements of another type."""
+        if (node, dtype) not in self._aliases:
+            if node not in self.parameters:
+                self.buffer(node)
+            own = self.parameters[node]
+            alias = self._aliases[node, dtype] = tirx.decl_buffer(own.shape, dtype, "alias")
+            self._blocks[0].insert(0, tirx.DeclBuffer(alias, data=own.data))
+        return self._aliases[node, dtype]
+
+    def hold(self, node: Node, buffer: Expr, first: Index) -> None:
+        """Keeps a node's elements from number `first` on in a buffer of the kernel's own."""
+        self._buffers[node] = (buffer, self.let(0 - first))
+
+    def read(self, node: Node, at: Index) -> Expr:
+        """`at` may be a vector of offsets."""
+        if isinstance(node, nodes.Counter):
+            return index(at)
+        if isinstance(node, nodes.Constant) and node.size == 1:
+            return constant(node.array.item(), node.dtype)
+        buffer, origin = self.buffer(node)
+        value = tirx.BufferLoad(buffer, [_shifted(at, origin)])
+        if node.dtype == "bool":
+            return tirx.NE(value, spread(constant(0, "int8"), lanes_of(value)))
+        return value
+
+    def write(self, node: Node, at: Index, value: Expr) -> None:
+        buffer, origin = self.buffer(node)
+        if node.dtype == "bool":
+            value = tirx.Cast(vector_type("int8", lanes_of(value)), value)
+        self.store(buffer, _shifted(at, origin), value)
+
+    def store(self, buffer: Expr, at: Index, value: Expr) -> None:
+        self.add(tirx.BufferStore(buffer, spread(value, lanes_of(index(at))), [index(at)]))
+
+    def add(self, statement: Any) -> None:
+        self._blocks[-1].append(statement)
+
+    def let(self, value: Index) -> Index:
+        if isinstance(value, int | tirx.Var | tirx.IntImm | tirx.FloatImm):
+            return value
+        variable = tirx.Var("v", value.ty)
+        self.add(tirx.Bind(variable, value))
+        return variable
+
+    def scratch(self, length: Index, dtype: str) -> Expr:
+        """Small ones are on the stack, and in registers if all their indices are constants."""
+        is_small = isinstance(length, int) and length <= _STACK_ELEMENTS
+        scope = "local" if self.is_gpu else "global"
+        buffer = tirx.decl_buffer((index(greatest(length, 1)),), dtype, "scratch", scope=scope)
+        self.add(tirx.AllocBuffer(buffer, {"disable_lower_builtin": constant(True, "bool")} if is_small else {}))
+        return buffer
+
+    @contextmanager
+    def _nested(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        body = _sequence(self._blocks.pop())
+        self.add(wrap(body))
+
+    @contextmanager
+    def loop(self, extent: Index, kind: Any = tirx.ForKind.SERIAL) -> Iterator[Index]:
+        counter = tirx.Var("i", "int64")
+        with self._nested(lambda body: tirx.For(counter, index(0), index(extent), kind, body)):
+            yield counter
+
+    def short_loop(self, extent: Index, unrolled_up_to: int) -> Any:
+        is_short = isinstance(extent, int) and extent <= unrolled_up_to
+        return self.loop(extent, tirx.ForKind.UNROLLED if is_short else tirx.ForKind.SERIAL)
+
+    def when(self, condition: Expr) -> Any:
+        condition = constant(condition, "bool") if isinstance(condition, bool) else condition
+        return self._nested(lambda body: tirx.IfThenElse(condition, body, None))
+
+    @contextmanager
+    def parallel(self, extent: Index, is_worth_it: bool = True) -> Iterator[Index]:
+        """A loop whose steps are independent. On a GPU it is a launch."""
+        if not self.is_gpu:
+            is_shared = is_worth_it and not (isinstance(extent, int) and extent < 2)
+            with self.loop(extent, tirx.ForKind.PARALLEL if is_shared else tirx.ForKind.SERIAL) as i:
+                yield i
+            return
+        blocks = greatest(ceiling(extent, _GPU_THREADS), 1)
+        with self._thread("blockIdx.x", blocks) as block:
+            with self._thread("threadIdx.x", _GPU_THREADS) as thread:
+                position = self.let(block * _GPU_THREADS + thread)
+                with self.when(position < extent):
+                    yield position
+
+    @contextmanager
+    def _thread(self, tag: str, extent: Index) -> Iterator[Index]:
+        variable, count = tirx.Var(tag.replace(".", "_"), "int32"), tirx.Cast("int32", index(extent))
+        count = tirx.const(extent, "int32") if isinstance(extent, int) else count
+        axis = tirx.IterVar(tvm.ir.Range(0, count), variable, tirx.IterVar.ThreadIndex, tag)
+        with self._nested(lambda body: tirx.AttrStmt(axis, "thread_extent", count, body)):
+            yield tirx.Cast("int64", variable)
+
+    def start(self, views: Sequence[View]) -> Cursor:
+        return {view: self.size(view.offset) for view in views}
+
+    def advance(self, cursor: Cursor, axes: Sequence[int], position: Index) -> Cursor:
+        """Moves each view to element number `position` of `axes`."""
+        views, moved = list(cursor), dict(cursor)
+        runs = merged_axes(views, axes)
+        while runs:
+            extent, strides = runs.pop()
+            step = position
+            if runs:
+                position = self.let(quotient(position, greatest(self.size(extent), 1)))
+                step = self.let(step - position * self.size(extent))
+            for view, stride in zip(views, strides, strict=True):
+                if stride != 0:
+                    moved[view] = moved[view] + step * self.size(stride)
+        return {view: self.let(offset) for view, offset in moved.items()}
+
+    def count(self, shape: Sequence[Dim]) -> Index:
+        return self.size(dims.product(shape))
+
+
+def constant(value: float, dtype: str) -> Expr:
+    if "float" in dtype:
+        return tirx.FloatImm(dtype, float(value))
+    return tirx.const(bool(value) if dtype == "bool" else int(value), dtype)
+
+
+def _shifted(at: Index, origin: Index) -> Expr:
+    if isinstance(origin, int) and origin == 0:
+        return index(at)
+    if isinstance(at, tirx.Ramp):
+        return tirx.Ramp(at.base + origin, at.stride, at.lanes)
+    return index(at) + origin
+
+
+def _sequence(statements: list[Any]) -> Any:
+    if len(statements) < 2:
+        return statements[0] if statements else tirx.Evaluate(0)
+    return tirx.SeqStmt(statements)

@@ -1,0 +1,126 @@
+"""Stages with no product: work on elements, on windows, and along rows, such as softmax."""
+
+import math
+from collections.abc import Iterable
+
+from tvm import tirx
+
+from ..graph import dims, nodes
+from ..graph.nodes import Node
+from ..graph.view import View, merged_axes
+from . import scalar
+from .code import Code, Cursor, Expr, Index, ceiling, least, ramp, spread
+from .elements import Run, reduce_windows, sweep
+from .fusion import Stage
+
+_PIECE = 4096  # elements of a long row for one step of the parallel loop
+_WORTH_THREADS = 8192  # elements
+
+
+def write_stage(code: Code, stage: Stage) -> None:
+    windows = stage.anchor if isinstance(stage.anchor, nodes.Reduce) else None
+    if not windows and not stage.reduces_rows:
+        runs = merged_axes(stage.views(), range(len(stage.shape)))
+        stage.reshape(tuple(extent for extent, _ in runs) or (1,))
+    *rows, columns = stage.shape
+    length, axes = code.size(columns), range(len(rows))
+    work = dims.product(windows.operands[0].shape if windows else stage.shape)
+    is_large = not dims.is_static(work) or work >= _WORTH_THREADS
+
+    if stage.reduces_rows:
+        with code.parallel(code.count(rows), is_large) as row:
+            write_row(code, stage, code.advance(code.start(stage.views()), axes, row))
+        return
+    piece = 1 if code.is_gpu else _PIECE
+    pieces = ceiling(length, piece)
+    with code.parallel(code.count(rows) * pieces, is_large) as step:
+        is_split = not isinstance(pieces, int) or pieces > 1
+        row = code.let(tirx.truncdiv(step, pieces)) if is_split else step
+        first = code.let((step - row * pieces) * piece) if is_split else 0
+        cursor = code.advance(code.start(stage.views()), axes, row)
+        starts = code.advance(code.start(windows.operands), axes, row) if windows else {}
+
+        def body(column: Index, lanes: int) -> None:
+            run = Run(code, stage, cursor, first + column, lanes)
+            if windows:
+                run.known[windows] = reduce_windows(code, windows, starts, run.column, lanes)
+            run.store()
+
+        if code.is_gpu:
+            body(0, 1)
+        else:
+            count = code.let(least(length - first, piece))
+            sweep(code, count, code.machine.lanes * (2 if windows else 1), body)
+
+
+def write_row(code: Code, stage: Stage, cursor: Cursor) -> None:
+    """Makes one pass over the row for each reduction, and one for the result."""
+    length, widest = code.size(stage.shape[-1]), 2 * code.machine.lanes
+    reductions = [node for node in reversed(stage.members) if isinstance(node, nodes.Reduce)]
+    keep = _worth_keeping(stage, [*(stage.members[node] for node in reductions), (stage.source,)])
+    buffers = {node: code.scratch(length, node.dtype) for node in keep}
+    totals: dict[Node, Expr] = {}
+    kept: dict[Node, Expr] = {}
+
+    def begin(column: Index, lanes: int) -> Run:
+        return Run(code, stage, cursor, column, lanes, dict(totals), dict(kept))
+
+    for number, node in enumerate(reductions):
+        partial: dict[int, Expr] = {}
+        for lanes in (widest >> shift for shift in range(widest.bit_length())):
+            partial[lanes] = code.scratch(lanes, node.dtype)
+            code.store(partial[lanes], ramp(0, lanes), scalar.identity(node.op, node.dtype))
+        fresh = {member: buffers[member] for member, made_in in keep.items() if made_in == number}
+
+        def body(column: Index, lanes: int, node: nodes.Reduce = node, partial: dict[int, Expr] = partial, fresh: dict[Node, Expr] = fresh) -> None:
+            run = begin(column, lanes)
+            factors = [spread(run.value(view), lanes) for view in stage.members[node]]
+            term = code.let(math.prod(factors[1:], start=factors[0]))
+            so_far = code.let(tirx.BufferLoad(partial[lanes], [ramp(0, lanes)]))
+            code.store(partial[lanes], ramp(0, lanes), scalar.combine(node.op, so_far, term))
+            for member, buffer in fresh.items():
+                code.store(buffer, ramp(column, lanes), run.known[member])
+
+        sweep(code, length, widest, body)
+        totals[node] = _gather_lanes(code, node.op, partial)
+        kept.update(fresh)
+    if stage.destination.strides[-1] == 0:
+        begin(0, 1).store()
+    else:
+        sweep(code, length, widest, lambda column, lanes: begin(column, lanes).store())
+
+
+def _gather_lanes(code: Code, op: str, partial: dict[int, Expr]) -> Expr:
+    """Folds each vector's halves into the next narrower one."""
+    for lanes in sorted(partial, reverse=True)[1:]:
+        low, high, own = (
+            code.let(tirx.BufferLoad(partial[source], [ramp(start, lanes)]))
+            for source, start in ((2 * lanes, 0), (2 * lanes, lanes), (lanes, 0))
+        )
+        halves = code.let(scalar.combine(op, low, high))
+        code.store(partial[lanes], ramp(0, lanes), scalar.combine(op, own, halves))
+    return code.let(tirx.BufferLoad(partial[1], [ramp(0, 1)]))
+
+
+def _worth_keeping(stage: Stage, passes: list[tuple[View, ...]]) -> dict[Node, int]:
+    """The members that a pass needs and an earlier one has computed, with that one's number."""
+    made_in: dict[Node, int] = {}
+    keep: dict[Node, int] = {}
+
+    def visit(views: Iterable[View], number: int) -> None:
+        for view in views:
+            node = view.base
+            if not isinstance(node, nodes.Map) or node not in stage.members or not view.strides[-1]:
+                continue
+            if node not in made_in:
+                made_in[node] = number
+            elif made_in[node] == number:
+                continue
+            elif node.dtype != "bool":
+                keep[node] = made_in[node]
+                continue
+            visit(stage.members[node], number)
+
+    for number, views in enumerate(passes):
+        visit(views, number)
+    return keep

@@ -1,0 +1,223 @@
+"""Joins the kernels into a Relax program, and has TVM build it."""
+
+from typing import Any
+
+import numpy as np
+import sympy
+import tvm
+from tvm import relax, s_tir, tirx
+
+from .graph import dims, nodes
+from .graph.builder import Graph
+from .graph.dims import Dim
+from .graph.nodes import Node
+from .graph.view import View
+from .kernels import checks, fusion, products, rows, sequential
+from .kernels.code import LOWERED, Code, index, translate
+from .targets import Machine
+
+_SMALLEST_WEIGHT = 256  # elements; smaller constants stay in the library
+
+
+class Symbols:
+    """Sizes as Relax writes them."""
+
+    def __init__(self) -> None:
+        self.variables: dict[sympy.Symbol, Any] = {}
+
+    def __call__(self, dim: Dim) -> Any:
+        return index(translate(dim, self._atom))
+
+    def _atom(self, atom: Dim) -> Any:
+        if atom.is_Symbol:
+            return self.variables.setdefault(atom, tirx.Var(atom.name, "int64"))
+        first, *rest = (self(part) for part in atom.args)
+        if isinstance(atom, dims.IfNegative):
+            return tirx.Select(first < 0, *rest)
+        if isinstance(atom, dims.FloorDiv):
+            is_zero = tirx.EQ(rest[0], index(0))
+            return tirx.Select(is_zero, index(0), first // tirx.Select(is_zero, index(1), rest[0])) if not atom.args[1].is_positive else first // rest[0]
+        for other in rest:
+            first = (tirx.Min if isinstance(atom, sympy.Min) else tirx.Max)(first, other)
+        return first
+
+    def type_of(self, shape: dims.Shape, dtype: str) -> Any:
+        return relax.TensorType([self(extent) for extent in shape], dtype)
+
+
+class Program:
+    """Between kernels, each node is a tensor of one axis."""
+
+    def __init__(self, graph: Graph, weights_apart: bool) -> None:
+        self.graph, self.machine = graph, graph.machine
+        self.plan = fusion.plan(graph)
+        self.weights: dict[str, np.ndarray] = {}
+        # Multiply-adds in each call, by kernel, with sizes still symbolic.
+        self.work: dict[str, Dim] = {}
+        self._builder, self._size = relax.BlockBuilder(), Symbols()
+        self._values: dict[Node, Any] = {}
+        self._weight_variables: dict[Node, Any] = {}
+        self._kernels = 0
+        if weights_apart:
+            self._name_weights()
+
+    def _name_weights(self) -> None:
+        read = [view.base for node in self.plan for view in self._reads(node)]
+        for node in dict.fromkeys(read):
+            if isinstance(node, nodes.Constant) and node.size >= _SMALLEST_WEIGHT:
+                # With the layout in the name, weights that were packed for another target are refused.
+                name = f"w{len(self.weights)}_{node.layout}"
+                self.weights[name] = np.ascontiguousarray(node.array).reshape(-1)
+                self._weight_variables[node] = None
+
+    def _reads(self, node: Node) -> list[View]:
+        stages = [part for stage in self.plan[node] for part in (*stage.feeders, stage)]
+        anchored = [view for stage in stages if stage.anchor for view in stage.anchor.operands]
+        return [*node.operands, *anchored, *(view for stage in stages for view in stage.views())]
+
+    def module(self, description: str) -> tvm.IRModule:
+        builder, size, inputs = self._builder, self._size, self.graph.inputs
+        parameters = [relax.Var(node.name, size.type_of(node.shape, node.dtype)) for node in inputs]
+        if self.weights:
+            types = [size.type_of((w.size,), w.dtype.name) for w in self.weights.values()]
+            parameters.append(relax.Var("packed_params", relax.TupleType(types)))
+        with builder.function("main", parameters, {"num_input": len(inputs)}, pure=False):
+            for position, node in enumerate(self._weight_variables):
+                self._weight_variables[node] = relax.TupleGetItem(parameters[-1], position)
+            known = dims.symbols_in(*(extent for node in inputs for extent in node.shape))
+            early = [n for n in self.plan if isinstance(n, nodes.Require) and _needs(n) <= known]
+            self._check(early)
+            for node, parameter in zip(inputs, parameters, strict=False):
+                self._values[node] = self._reshape(parameter, (node.size,))
+            for node in self.plan:
+                if node not in early and not isinstance(node, nodes.Input):
+                    self._emit(node)
+            results = [self._shaped(view) for view in self.graph.outputs.values()]
+            builder.emit_func_output(results[0] if len(results) == 1 else relax.Tuple(results))
+        with builder.function("_metadata", []):
+            builder.emit_func_output(tvm.ir.StringImm(description))
+        return builder.get()
+
+    def _reshape(self, tensor: Any, shape: dims.Shape) -> Any:
+        # Relax's own operator wants to prove that the sizes agree.
+        extents = relax.ShapeExpr([self._size(extent) for extent in shape])
+        result = relax.TensorType(extents, tensor.ty.dtype)
+        return self._builder.emit(relax.call_pure_packed("vm.builtin.reshape", tensor, extents, ty_args=result))
+
+    def _shaped(self, view: View) -> Any:
+        return self._reshape(self._value(view.base), view.shape)
+
+    def _value(self, node: Node) -> Any:
+        if node not in self._values:
+            assert isinstance(node, nodes.Constant)
+            given = self._weight_variables.get(node)
+            flat = np.ascontiguousarray(node.array).reshape(-1)
+            self._values[node] = relax.const(flat, node.dtype) if given is None else self._builder.emit(given)
+        return self._values[node]
+
+    def _on_host(self, node: Node) -> Any:
+        value = self._value(node)
+        if not self.machine.is_gpu:
+            return value
+        return self._builder.emit(relax.call_packed("vm.builtin.to_device", value, 1, 0, "global", ty_args=value.ty))
+
+    def _emit(self, node: Node) -> None:
+        builder = self._builder
+        if isinstance(node, nodes.Require | nodes.CheckValues):
+            self._check([node])
+        elif isinstance(node, nodes.ReadSizes):
+            found = relax.ShapeType(ndim=len(node.symbols))
+            source = self._on_host(node.operands[0].base)
+            sizes = builder.emit(relax.call_packed("vm.builtin.tensor_to_shape", source, ty_args=found))
+            builder.match_cast(sizes, relax.ShapeType([self._size(n) for n in node.symbols]))
+        elif isinstance(node, nodes.Foreign):
+            self._values[node] = node.convert(builder, [self._shaped(v) for v in node.operands])
+        elif isinstance(node, nodes.ForeignResult):
+            result = builder.emit(self._values[node.source][node.position])
+            result = builder.match_cast(result, self._size.type_of(node.shape, node.dtype))
+            self._values[node] = self._reshape(result, (node.size,))
+        else:
+            self._compute(node)
+
+    def _check(self, checked: list[Any]) -> None:
+        if not checked:
+            return
+        code = Code(self.machine, on_host=True)
+        for node in checked:
+            is_size = isinstance(node, nodes.Require)
+            (checks.write_requirement if is_size else checks.write_value_check)(code, node)
+        kernel = self._add(code.finish(None), "check")
+        arguments = [*map(self._on_host, code.parameters), *map(self._size, code.sizes)]
+        self._builder.emit(relax.Call(kernel, arguments))
+
+    def _add(self, function: Any, name: str) -> Any:
+        self._kernels += 1
+        return self._builder.add_func(function, f"{name}_{self._kernels}")
+
+    def _compute(self, node: Node) -> None:
+        code, name, work = Code(self.machine), "elements", 0
+        if isinstance(node, nodes.Panels):
+            name = "pack"
+            products.write_panels(code, node)
+        elif isinstance(node, nodes.Sequential):
+            name = node.op
+            sequential.write(code, node)
+        for stage in self.plan[node]:
+            if isinstance(stage.anchor, nodes.Product):
+                name = "attention" if stage.feeders else "product"
+                for anchor in (part.anchor for part in (stage, *stage.feeders) if part.anchor):
+                    work += anchor.operands[0].size * anchor.shape[-1]
+                products.write_stage(code, stage)
+            else:
+                name = "rows" if stage.reduces_rows else "windows" if stage.anchor else name
+                rows.write_stage(code, stage)
+        kernel = self._add(code.finish(node), name)
+        self.work[kernel.name_hint] = self.work.get(kernel.name_hint, 0) + work
+        arguments = [*map(self._value, code.parameters), *map(self._size, code.sizes)]
+        result = self._size.type_of((node.size,), node.dtype)
+        self._values[node] = self._builder.emit(relax.call_tir(kernel, relax.Tuple(arguments), result))
+
+
+def _needs(node: nodes.Require) -> set[sympy.Symbol]:
+    return dims.symbols_in(node.margin, *(part for part in node.message if not isinstance(part, str)))
+
+
+def build(module: tvm.IRModule, machine: Machine) -> Any:
+    """Memory is not planned ahead: a runtime's pool hands the block that was just freed back."""
+    steps = relax.transform
+    passes = [
+        relax.backend.DispatchSortScan(),
+        steps.DecomposeOpsForInference(),
+        steps.LegalizeOps(),
+        *([s_tir.dlight.ApplyDefaultSchedule(s_tir.dlight.gpu.Fallback())] if machine.is_gpu else []),
+        steps.ToNonDataflow(),
+        steps.RemovePurityChecking(),
+        steps.CallTIRRewrite(),
+        steps.LowerAllocTensor(),
+        steps.KillAfterLastUse(),
+        steps.LowerRuntimeBuiltin(),
+        steps.ComputePrimValue(),
+        steps.VMShapeLower(),
+        steps.AttachGlobalSymbol(),
+    ]
+    pipeline = tvm.transform.Sequential(passes)
+    return relax.build(module, machine.target, relax_pipeline=pipeline, tir_pipeline="packrt")
+
+
+def _lowering() -> tuple[Any, Any, Any]:
+    """TVM's usual passes for its own operators, and only the last of them for our kernels."""
+    usual, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
+    steps = tirx.transform
+    ours = tvm.transform.Sequential([steps.UnrollLoop(), steps.ConvertSSA(), steps.BF16ComputeLegalize(), steps.SplitHostDevice(), steps.MakePackedAPI(), steps.BF16StorageLegalize()])
+
+    def lower(module: tvm.IRModule) -> tvm.IRModule:
+        lowered = tvm.IRModule(attrs=module.attrs)
+        for passes, is_ours in ((ours, True), (usual, False)):
+            part = {name: f for name, f in module.functions.items() if (LOWERED in f.attrs) == is_ours}
+            lowered.update(passes(tvm.IRModule(part, attrs=module.attrs)))
+        return lowered
+
+    return lower, finish_host, finish_device
+
+
+tirx.register_tir_pipeline("packrt", _lowering)
