@@ -18,6 +18,7 @@
 //! |---|---|
 //! | load a compiled library and call its kernels | [`Module`], [`Function`] |
 //! | run a Relax or graph model | [`Model`], [`Weights`] |
+//! | stop a call, or give it a deadline | [`Cancellation`] |
 //! | hold, view, copy and exchange data | [`Tensor`] |
 //! | offer your own functions to kernels, C and Python | [`register`], [`registry`] |
 //! | add stateful built-ins, module kinds or executors | [`Native`], [`ModuleKind`], [`Executor`] |
@@ -72,7 +73,7 @@ pub use abi::symbols::prelude as __abi;
 pub use backend::opencl::interop as opencl;
 #[cfg(feature = "vulkan")]
 pub use backend::vulkan::interop as vulkan;
-pub use base::{DataType, Device, DeviceKind, Element, Error, ErrorKind, Result};
+pub use base::{Cancellation, DataType, Device, DeviceKind, Element, Error, ErrorKind, Result};
 pub use device::memory::MemoryStats;
 pub use device::stream::{Event, Stream};
 #[doc(no_inline)]
@@ -83,7 +84,7 @@ pub use function::{Arguments, Function, IntoFunction};
 pub use half::{bf16, f16};
 pub use loader::LoadOptions;
 pub use model::{Model, RunningModel};
-pub use module::{Executor, Module, ModuleKind, Port, Signature};
+pub use module::{Axis, Executor, Module, ModuleKind, Port, Signature};
 #[doc(no_inline)]
 pub use num_complex::Complex;
 pub use object::{

@@ -3,10 +3,10 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use packrt::{Result, Stream};
+use packrt::{ErrorKind, Result, Stream, Value};
 use serde_json::json;
 
-use crate::{call, mebibytes, profile};
+use crate::{call, inputs, invalid, mebibytes, profile};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(2);
 const FEWEST_RUNS: usize = 10;
@@ -19,6 +19,10 @@ pub struct Options {
     /// How many calls to time [default: as many as take two seconds, and at least ten]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     runs: Option<u32>,
+    /// The size of an axis of the inputs that are made up when none is given [default: 1 for an
+    /// input's first axis, and 64 for the others]
+    #[arg(long, value_name = "AXIS=SIZE", value_parser = inputs::axis_size)]
+    shape: Vec<(String, usize)>,
     /// Also show the time in each kernel, from as many calls again
     #[arg(long)]
     profile: bool,
@@ -39,16 +43,40 @@ fn peak_memory() -> Option<u64> {
     Some(kibibytes.parse::<u64>().ok()? << 10)
 }
 
+/// Gives the call ones or zeros, if the model says what it takes.
+fn make_up(options: &Options, call: &mut call::Call, ones: bool) -> Result<bool> {
+    let Some(tensors) = inputs::made_up(&call.input_ports, &options.shape, ones, call.device)?
+    else {
+        return Ok(false);
+    };
+    for (port, tensor) in call.input_ports.iter().zip(&tensors).filter(|_| ones) {
+        eprintln!("packrt: made up {}: {}{:?}", port.name, tensor.dtype(), tensor.shape());
+    }
+    call.arguments = tensors.into_iter().map(Value::from).collect();
+    Ok(true)
+}
+
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let start = Instant::now();
     let loaded = options.call.load()?;
-    let (load, call) = (start.elapsed(), options.call.bind(loaded)?);
+    let (load, mut call) = (start.elapsed(), options.call.bind(loaded)?);
     let stream = Stream::current(call.device)?;
-    let timed = || {
+    let time = |call: &call::Call| {
         let start = Instant::now();
         call.invoke().and_then(|_| stream.synchronize()).map(|()| start.elapsed())
     };
-    let (first, start, mut times) = (timed()?, Instant::now(), Vec::new());
+    let is_made_up = call.arguments.is_empty() && make_up(options, &mut call, true)?;
+    if !is_made_up && !options.shape.is_empty() {
+        return invalid("--shape is for inputs that are made up");
+    }
+    let first = match time(&call) {
+        // A table may have only one row.
+        Err(error) if is_made_up && error.kind() == ErrorKind::INPUT => {
+            make_up(options, &mut call, false).and_then(|_| time(&call))
+        }
+        first => first,
+    }?;
+    let (timed, start, mut times) = (|| time(&call), Instant::now(), Vec::new());
     let wants_more = |done: usize| match options.runs {
         Some(runs) => done < runs as usize,
         None => done < FEWEST_RUNS || done < MOST_RUNS && start.elapsed() < DEFAULT_TIME,

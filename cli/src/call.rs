@@ -6,7 +6,8 @@ use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use packrt::{
-    Device, ErrorKind, Function, Model, Module, Port, Result, Tensor, Value, Weights, npy,
+    Device, ErrorKind, Function, Model, Module, Port, Result, Signature, Tensor, Value, Weights,
+    npy,
 };
 
 use crate::argument::Argument;
@@ -35,6 +36,7 @@ pub struct Options {
     /// Each is one of: x.npy; x.npy:DTYPE (the same bits as that type); x.npz (all its arrays);
     /// x.npz:NAME; an integer or a float; true or false; out:DTYPE:3x4 (a zeroed output; out:DTYPE: has
     /// no axes); params (the weights as one tuple); or params:NAME,NAME,... (the same, in that order).
+    /// NAME=ARG gives a model's input by its name.
     #[arg(value_name = "ARG")]
     arguments: Vec<OsString>,
 }
@@ -43,6 +45,7 @@ pub struct Loaded {
     function: Function,
     /// Its parameters, if it is a model's.
     inputs: Vec<Port>,
+    outputs: Vec<Port>,
     /// Where it really runs.
     device: Device,
     /// `None` if there are none, or the model has them already.
@@ -51,10 +54,12 @@ pub struct Loaded {
 
 pub struct Call {
     function: Function,
-    arguments: Vec<Value>,
+    pub arguments: Vec<Value>,
     /// The `out:` arguments.
     pub outputs: Vec<Tensor>,
     pub device: Device,
+    pub input_ports: Vec<Port>,
+    pub output_ports: Vec<Port>,
 }
 
 const RELAX: &str = "relax.VMExecutable";
@@ -106,10 +111,11 @@ impl Options {
                 model.unused_weights().join(", ")
             );
         }
-        let inputs = model.signature(&self.function)?.inputs.clone();
+        let Signature { inputs, outputs, .. } = model.signature(&self.function)?.clone();
         Ok(Loaded {
             function: model.function(&self.function)?,
             inputs,
+            outputs,
             device: model.device(),
             weights,
         })
@@ -121,7 +127,13 @@ impl Options {
                 "--params is unused: give `params` as the ARG in the weights' position",
             );
         }
-        Ok(Loaded { function, inputs: Vec::new(), device: self.device, weights })
+        Ok(Loaded {
+            function,
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            device: self.device,
+            weights,
+        })
     }
 
     /// The position of `params`, and whether it gives an order.
@@ -149,10 +161,18 @@ impl Options {
     }
 
     pub fn bind(&self, loaded: Loaded) -> Result<Call> {
-        let Loaded { function, inputs, device, weights } = loaded;
+        let Loaded { function, inputs, outputs, device, weights } = loaded;
+        let ordered = crate::inputs::in_order(&self.arguments, &inputs)?;
         let (parameters, homes): (Vec<_>, Vec<_>) =
-            inputs.into_iter().map(|port| (port.name, port.device)).unzip();
-        let mut call = Call { function, arguments: Vec::new(), outputs: Vec::new(), device };
+            inputs.iter().map(|port| (port.name.clone(), port.device)).unzip();
+        let mut call = Call {
+            function,
+            arguments: Vec::new(),
+            outputs: Vec::new(),
+            device,
+            input_ports: inputs,
+            output_ports: outputs,
+        };
         let place = |tensor: Tensor, position: usize| match homes
             .get(position)
             .copied()
@@ -198,7 +218,7 @@ impl Options {
             call.arguments.extend(values);
             Ok(())
         };
-        for text in &self.arguments {
+        for text in &ordered {
             add(text).map_err(|error| {
                 error.context(format!("the argument `{}`", text.to_string_lossy().trim_start()))
             })?;

@@ -60,9 +60,9 @@ fn print_tree(
 }
 
 fn ports(ports: &[Port]) -> String {
-    let describe = |port: &Port| match (port.dtype, &port.shape) {
-        (Some(dtype), Some(shape)) => format!("{}: {dtype}{shape:?}", port.name),
-        _ => port.name.clone(),
+    let describe = |port: &Port| match port.type_name() {
+        Some(declared) => format!("{}: {declared}", port.name),
+        None => port.name.clone(),
     };
     ports.iter().map(describe).collect::<Vec<_>>().join(", ")
 }

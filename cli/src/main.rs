@@ -5,6 +5,7 @@ mod bench;
 mod cache;
 mod call;
 mod devices;
+mod inputs;
 mod inspect;
 mod out_folder;
 mod profile;

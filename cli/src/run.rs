@@ -27,7 +27,9 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         out_folder::replace_results(folder, &tensors)?;
     }
     for (index, tensor) in tensors.iter().enumerate() {
-        writeln!(out, "{index}: {}{:?} {tensor}", tensor.dtype(), tensor.shape())?;
+        let port = call.output_ports.get(index).filter(|port| port.axes.is_some());
+        let name = port.map(|port| format!(" {}", port.name)).unwrap_or_default();
+        writeln!(out, "{index}{name}: {}{:?} {tensor}", tensor.dtype(), tensor.shape())?;
     }
     for other in &others {
         writeln!(out, "not a tensor: {other:?}")?;

@@ -7,6 +7,7 @@ import sympy
 import tvm
 from tvm import relax, s_tir, tirx
 
+from .errors import CompileError
 from .graph import dims, nodes
 from .graph.builder import Graph
 from .graph.dims import Dim
@@ -102,7 +103,7 @@ class Program:
         # Relax's own operator wants to prove that the sizes agree.
         extents = relax.ShapeExpr([self._size(extent) for extent in shape])
         result = relax.TensorType(extents, tensor.ty.dtype)
-        return self._builder.emit(relax.call_pure_packed("vm.builtin.reshape", tensor, extents, ty_args=result))
+        return self._builder.emit(_call_builtin("vm.builtin.reshape", tensor, extents, result=result))
 
     def _shaped(self, view: View) -> Any:
         return self._reshape(self._value(view.base), view.shape)
@@ -119,7 +120,7 @@ class Program:
         value = self._value(node)
         if not self.machine.is_gpu:
             return value
-        return self._builder.emit(relax.call_packed("vm.builtin.to_device", value, 1, 0, "global", ty_args=value.ty))
+        return self._builder.emit(_call_builtin("vm.builtin.to_device", value, index(1), index(0), tvm.ir.StringImm("global"), result=value.ty))
 
     def _emit(self, node: Node) -> None:
         builder = self._builder
@@ -128,7 +129,7 @@ class Program:
         elif isinstance(node, nodes.ReadSizes):
             found = relax.ShapeType(ndim=len(node.symbols))
             source = self._on_host(node.operands[0].base)
-            sizes = builder.emit(relax.call_packed("vm.builtin.tensor_to_shape", source, ty_args=found))
+            sizes = builder.emit(_call_builtin("vm.builtin.tensor_to_shape", source, result=found))
             builder.match_cast(sizes, relax.ShapeType([self._size(n) for n in node.symbols]))
         elif isinstance(node, nodes.Foreign):
             self._values[node] = node.convert(builder, [self._shaped(v) for v in node.operands])
@@ -178,6 +179,10 @@ class Program:
         self._values[node] = self._builder.emit(relax.call_tir(kernel, relax.Tuple(arguments), result))
 
 
+def _call_builtin(name: str, *arguments: Any, result: Any) -> Any:
+    return relax.Call(relax.ExternFunc(name), arguments, ty_args=[result])
+
+
 def _needs(node: nodes.Require) -> set[sympy.Symbol]:
     return dims.symbols_in(node.margin, *(part for part in node.message if not isinstance(part, str)))
 
@@ -201,14 +206,17 @@ def build(module: tvm.IRModule, machine: Machine) -> Any:
         steps.AttachGlobalSymbol(),
     ]
     pipeline = tvm.transform.Sequential(passes)
-    return relax.build(module, machine.target, relax_pipeline=pipeline, tir_pipeline="packrt")
+    try:
+        return relax.build(module, machine.target, relax_pipeline=pipeline, tir_pipeline="packrt")
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise CompileError(f"TVM cannot generate code for {machine.name}: {error}") from error
 
 
 def _lowering() -> tuple[Any, Any, Any]:
     """TVM's usual passes for its own operators, and only the last of them for our kernels."""
     usual, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
     steps = tirx.transform
-    ours = tvm.transform.Sequential([steps.UnrollLoop(), steps.ConvertSSA(), steps.BF16ComputeLegalize(), steps.SplitHostDevice(), steps.MakePackedAPI(), steps.BF16StorageLegalize()])
+    ours = tvm.transform.Sequential([steps.UnrollLoop(), steps.ConvertSSA(), steps.SplitHostDevice(), steps.MakePackedAPI()])
 
     def lower(module: tvm.IRModule) -> tvm.IRModule:
         lowered = tvm.IRModule(attrs=module.attrs)

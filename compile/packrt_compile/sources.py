@@ -111,7 +111,7 @@ def _read_external(tensor: onnx.TensorProto, model: Path) -> None:
         raise CompileError(f"expected the data of `{tensor.name}` beside the model, got {location}")
     if not (model.parent / location).is_file():
         raise CompileError(f"{model} keeps its weights in {location}, which is not beside it")
-    size = int(np.prod(tensor.dims)) * np.dtype(dtype_name(tensor.data_type)).itemsize
+    size = int(np.prod(tensor.dims)) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
     with (model.parent / location).open("rb") as file:
         file.seek(int(entries.get("offset", 0)))
         tensor.raw_data = file.read(size)

@@ -20,7 +20,7 @@ Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
 # Differences that are allowed, as shares of the largest expected value.
 _TOLERANCE = 2e-3
 _COARSE_TOLERANCE = 0.1  # rounding to 8 or 16 bits turns a last digit's difference into a step
-_COARSE = ("int8", "uint8", "float16", "bfloat16")
+_COARSE = ("int8", "uint8", "float16")
 # Sizes for the first axis and for the others. The second pair fills no tile evenly.
 _SIZES = ((1, 64), (2, 37), (2, 9), (1, 224), (1, 1024), (1, 16000), (1, 1))
 

@@ -51,7 +51,8 @@ def run(number):
                 coarse = {"float16": 4e-3, "bfloat16": 3e-2}.get(got.dtype.name, 0)
                 np.testing.assert_allclose(got.astype("f8"), want.astype("f8"), case.rtol + coarse, 1e-5 + coarse)
         except packrt_compile.CompileError as error:
-            return "refused", str(error).splitlines()[-1].strip()
+            outcome = "FAILED" if "cannot generate" in str(error) else "refused"
+            return outcome, str(error).splitlines()[-1].strip()
         except Exception:
             lines = [line.strip() for line in traceback.format_exc().splitlines() if "<unknown>" not in line]
             places = [line for line in lines if "packrt_compile" in line]

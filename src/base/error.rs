@@ -34,6 +34,13 @@ impl ErrorKind {
     pub const RECURSION: Self = Self(Cow::Borrowed("RecursionError"));
     /// The operating system refused an operation.
     pub const IO: Self = Self(Cow::Borrowed("OSError"));
+    /// The request is at fault: a model from `packrt-compile` refused the names, types, shapes or
+    /// values of its inputs.
+    pub const INPUT: Self = Self(Cow::Borrowed("InputError"));
+    /// A [`Cancellation`](crate::Cancellation) stopped the call.
+    pub const CANCELLED: Self = Self(Cow::Borrowed("CancelledError"));
+    /// The call passed its deadline.
+    pub const TIMEOUT: Self = Self(Cow::Borrowed("TimeoutError"));
     /// Anything else, including driver faults and panics in callbacks.
     pub const RUNTIME: Self = Self(Cow::Borrowed("RuntimeError"));
 

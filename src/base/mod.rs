@@ -1,5 +1,7 @@
 //! Plain data and small utilities that every other layer uses.
 
+pub(crate) mod cancel;
+pub(crate) mod cpu;
 mod device;
 mod dlpack;
 mod dtype;
@@ -20,6 +22,7 @@ mod table;
 mod thread_slot;
 mod warning;
 
+pub use cancel::Cancellation;
 pub use device::{Device, DeviceKind};
 pub(crate) use dlpack::Description;
 pub use dtype::DataType;

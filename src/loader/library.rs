@@ -5,7 +5,7 @@ use std::{mem, ptr, slice};
 
 use crate::abi::classic::{self, ClassicKernel};
 use crate::abi::lookup::LibraryContext;
-use crate::base::{Reader, Result};
+use crate::base::{Reader, Result, cancel};
 use crate::function::adapt::{self, Copies, Recipient};
 use crate::function::{CallArgs, Callable, Function, SafeCall, call_safe};
 use crate::module::{Generation, blob};
@@ -128,6 +128,7 @@ pub(crate) fn is_compiled(function: &Function) -> bool {
 impl Callable for Kernel {
     #[inline]
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        cancel::check()?;
         for &position in &self.tensors {
             if let Some(arg) = args.get(position).filter(|arg| {
                 arg.raw.type_index != type_index::TENSOR

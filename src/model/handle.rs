@@ -1,12 +1,14 @@
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use super::graph::{Graph, GraphModel};
 use crate::base::warn_user;
-use crate::base::{Context, Device, OrderedMap, Result, ensure, error};
+use crate::base::{Context, Device, Error, ErrorKind, OrderedMap, Result, ensure, error};
 use crate::function::{Arguments, Function};
 use crate::module::{Executor, Module, Signature, no_such_function};
 use crate::object::{Argument, FromValue};
+use crate::tensor::Tensor;
 use crate::weights::Weights;
 
 /// A compiled model that is ready to run on a device.
@@ -145,12 +147,58 @@ impl Model {
             .map(|(_, arg)| arg)
             .collect();
         let given: Vec<_> = args.iter().map(|(name, _)| name).collect();
-        ensure!(
-            ordered.len() == names.len() && given.len() == names.len(),
-            KEY,
-            "{function}: expected the inputs {names:?}, got {given:?}"
-        );
+        if ordered.len() != names.len() || given.len() != names.len() {
+            let is_described = signature.inputs.iter().any(|port| port.axes.is_some());
+            let kind = if is_described { ErrorKind::INPUT } else { ErrorKind::KEY };
+            return Err(Error::new(
+                kind,
+                format!("{function}: expected the inputs {names:?}, got {given:?}"),
+            ));
+        }
         callee.call(ordered.as_slice())
+    }
+
+    /// Calls `main` with its inputs by name, and gives its outputs by name.
+    ///
+    /// Outputs whose names the library does not record are called `0`, `1` and so on.
+    ///
+    /// # Errors
+    /// As for [`call_named`](Self::call_named), and if a result is not a tensor.
+    pub fn run(&self, inputs: &[(&str, impl Argument)]) -> Result<BTreeMap<String, Tensor>> {
+        let (results, ports): (Vec<_>, _) =
+            (self.call_named("main", inputs)?, &self.signature("main")?.outputs);
+        let name =
+            |at: usize| ports.get(at).map_or_else(|| at.to_string(), |port| port.name.clone());
+        let named: BTreeMap<_, _> = (0..).map(name).zip(results.iter().cloned()).collect();
+        ensure!(
+            named.len() == results.len(),
+            VALUE,
+            "main: several outputs have one name; use `call`"
+        );
+        Ok(named)
+    }
+
+    /// Like [`call`](Self::call), and copies each result into the tensor that is given for it.
+    ///
+    /// # Errors
+    /// As for [`call`](Self::call), and if the tensors differ from the results in number, shape or
+    /// type. None of them is then changed.
+    pub fn call_into(
+        &self,
+        function: &str,
+        args: impl Arguments,
+        outputs: &[&Tensor],
+    ) -> Result<()> {
+        let results: Vec<Tensor> = self.call(function, args)?;
+        let form = |tensor: &Tensor| (tensor.dtype(), tensor.shape().to_vec());
+        let (expected, given): (Vec<_>, Vec<_>) =
+            (results.iter().map(form).collect(), outputs.iter().copied().map(form).collect());
+        ensure!(
+            expected == given,
+            VALUE,
+            "{function}: expected the outputs {expected:?}, got {given:?}"
+        );
+        outputs.iter().zip(&results).try_for_each(|(output, result)| output.copy_from(result))
     }
 
     /// One of the model's functions, which keeps the model alive.

@@ -4,6 +4,7 @@ mod callees;
 mod context;
 pub(crate) mod graph;
 mod handle;
+mod inputs;
 pub(crate) mod relax;
 mod scratch;
 

@@ -1,5 +1,7 @@
 //! What a module hands to a [`Model`](crate::Model) to have it run.
 
+use std::fmt;
+
 use crate::base::{DataType, Device, Result, fail};
 use crate::function::Function;
 use crate::weights::Weights;
@@ -40,12 +42,45 @@ pub trait Executor: Send + Sync + 'static {
 pub struct Port {
     /// The name that the compiler recorded.
     pub name: String,
-    /// The shape, which only graphs record.
+    /// The shape, if it is recorded and the same in every call.
     pub shape: Option<Vec<usize>>,
-    /// The type, which only graphs record.
+    /// Each axis, which only libraries from `packrt-compile` record.
+    pub axes: Option<Vec<Axis>>,
+    /// The type, which those libraries and graphs record.
     pub dtype: Option<DataType>,
     /// Where the function wants the tensor, if that is not the model's own device.
     pub device: Option<Device>,
+}
+
+/// One axis of a [`Port`]. In a call, axes of the same name have the same size.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Axis {
+    /// `None` if the size is fixed, or is a result's that the model works out.
+    pub name: Option<String>,
+    /// The least size.
+    pub min: usize,
+    /// The greatest size, if the library states one. A table in the model may set a lower one.
+    pub max: Option<usize>,
+}
+
+impl Axis {
+    /// The size, if it is fixed.
+    pub fn size(&self) -> Option<usize> {
+        self.max.filter(|max| *max == self.min)
+    }
+}
+
+impl fmt::Display for Axis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, min) = (self.name.as_deref().unwrap_or("?"), self.min);
+        match self.max {
+            Some(max) if max == min => write!(f, "{max}"),
+            Some(max) => write!(f, "{name}={min}:{max}"),
+            None if min > 1 => write!(f, "{name}={min}:"),
+            None => f.write_str(name),
+        }
+    }
 }
 
 /// What a model's file says about one of its functions.
@@ -54,14 +89,23 @@ pub struct Port {
 pub struct Signature {
     /// The parameters in order, apart from weights that are already bound.
     pub inputs: Vec<Port>,
-    /// The results in order. Relax programs record none.
+    /// The results in order. Of Relax programs, only those from `packrt-compile` record them.
     pub outputs: Vec<Port>,
 }
 
 impl Port {
     /// A port of unknown shape and type.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), shape: None, dtype: None, device: None }
+        Self { name: name.into(), shape: None, axes: None, dtype: None, device: None }
+    }
+
+    /// The type and shape as text, such as `int64[batch, 128]`, if both are recorded.
+    pub fn type_name(&self) -> Option<String> {
+        let extents: Vec<_> = match &self.axes {
+            Some(axes) => axes.iter().map(Axis::to_string).collect(),
+            None => self.shape.as_ref()?.iter().map(usize::to_string).collect(),
+        };
+        Some(format!("{}[{}]", self.dtype?, extents.join(", ")))
     }
 }
 

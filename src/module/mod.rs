@@ -11,7 +11,7 @@ mod kind;
 pub(crate) mod system_symbols;
 pub(crate) mod table;
 
-pub use executor::{Executor, Port, Signature};
+pub use executor::{Axis, Executor, Port, Signature};
 pub(crate) use generation::Generation;
 pub use handle::Module;
 pub(crate) use handle::{Role, no_such_function};

@@ -326,7 +326,7 @@ fn item<'a, T: sealed::FromValue<'a>>(items: &'a [Value], index: usize) -> Resul
     T::from_value(items[index].view()).context(|| format!("item {index}"))
 }
 
-fn items<'a, T: sealed::FromValue<'a>>(value: &'a ValueRef<'_>) -> Result<Vec<T>> {
+pub(crate) fn items<'a, T: sealed::FromValue<'a>>(value: &'a ValueRef<'_>) -> Result<Vec<T>> {
     let items: &[Value] = value.get()?;
     (0..items.len()).map(|index| item(items, index)).collect()
 }

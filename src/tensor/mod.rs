@@ -11,6 +11,8 @@ mod dlpack;
 mod guard;
 pub(crate) mod layout;
 mod managed;
+#[cfg(feature = "ndarray")]
+mod ndarray;
 pub(crate) mod overlap;
 mod owned;
 mod scalars;

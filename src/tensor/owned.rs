@@ -266,6 +266,14 @@ impl Tensor {
 object_conversions!(Tensor);
 
 impl sealed::FromValue<'_> for Tensor {
+    /// A model with one output returns it bare.
+    fn vec_from_value(value: &ValueRef<'_>) -> Result<Vec<Self>> {
+        match value.kind() {
+            crate::object::ValueKind::Tensor => Ok(vec![value.get()?]),
+            _ => crate::object::convert::items(value),
+        }
+    }
+
     #[inline]
     fn from_value(value: &ValueRef<'_>) -> Result<Self> {
         if let Some(tensor) = value.object().and_then(Self::downcast) {

@@ -136,7 +136,7 @@ class Graph:
         """Combines the product of `factors` over `axes`, which are kept with an extent of 1."""
         dtype, shape = factors[0].dtype, self.common_shape(*(view.shape for view in factors))
         views = [view.broadcast(shape) for view in factors]
-        if dtype in ("float16", "bfloat16"):
+        if dtype == "float16":
             wide = [self.cast(view, "float32") for view in factors]
             return self.cast(self.reduce(op, axes, *wide), dtype)
         order, axes = views[0].stored_order(), [axis % len(shape) for axis in axes]

@@ -9,7 +9,7 @@ import numpy as np
 from ..graph import nodes
 from ..graph.builder import Graph
 from ..graph.view import View, dense_strides
-from .call import Call, Declined, Value, converts, dtype_name, within
+from .call import Call, Value, converts, dtype_name, within
 
 _DIRECT = {
     **{name: name.lower() for name in "Add Sub Mul And Or Xor Not Abs Sqrt Exp Log Tanh".split()},
@@ -48,6 +48,23 @@ def _cast(call: Call) -> Value:
     return value.astype(dtype) if isinstance(value, np.ndarray) else call.graph.cast(call.tensor(0), dtype)
 
 
+@converts("IsInf")
+def _is_infinite(call: Call) -> Value:
+    graph, x = call.graph, call.tensor(0)
+    signs = [sign for name, sign in (("positive", 1), ("negative", -1)) if call.attribute(f"detect_{name}", 1)]
+    tests = (graph.map("equal", x, sign * math.inf) for sign in signs)
+    return reduce(lambda a, b: graph.map("or", a, b), tests, graph.lift(False, "bool").broadcast(x.shape))
+
+
+@converts("BitShift")
+def _shift(call: Call) -> Value:
+    graph, (x, count), is_left = call.graph, call.tensors(), call.attribute("direction") == "LEFT"
+    inside = graph.clamp(count, 0, np.iinfo(x.dtype).bits - 1)
+    shifted = graph.map("shift_left" if is_left else "shift_right", x, inside)
+    emptied = 0 if is_left else graph.map("sub", 0, graph.cast(graph.map("less", x, 0), x.dtype))
+    return graph.map("where", graph.map("equal", inside, count), shifted, emptied)
+
+
 @converts("Neg")
 def _negate(call: Call) -> Value:
     return call.graph.map("mul", call.tensor(0), -1)
@@ -61,18 +78,13 @@ def _reciprocal(call: Call) -> Value:
 @converts("Div", "Mod")
 def _divide(call: Call) -> Value:
     graph, (a, b), is_div = call.graph, call.tensors(), call.node.op_type == "Div"
-    if "float" in a.dtype:
-        if not is_div:
-            raise Declined("a remainder of floats")
+    divisor, is_float = call.value(1), "float" in a.dtype
+    if not is_float and not (isinstance(divisor, np.ndarray) and divisor.all()):
+        graph.check_values(graph.map("equal", b, 0), 0, 0, ("expected no divisor to be zero",))
+    if is_div:
         is_norm = isinstance(b.base, nodes.Map) and b.base.op == "sqrt" and b.size != a.size
         return graph.map("mul", a, graph.map("div", 1, b)) if is_norm else graph.map("div", a, b)
-    divisor = call.value(1)
-    if not isinstance(divisor, np.ndarray) or not divisor.all():
-        graph.check_values(graph.map("equal", b, 0), 0, 0, ("expected no divisor to be zero",))
-    quotient = graph.map("div", a, b)
-    if is_div:
-        return quotient
-    rest = graph.map("sub", a, graph.map("mul", quotient, b))
+    rest = graph.map("fmod", a, b) if is_float else graph.map("sub", a, graph.map("mul", graph.map("div", a, b), b))
     if call.attribute("fmod"):
         return rest
     signs_differ = graph.map("xor", graph.map("less", rest, 0), graph.map("less", b, 0))
@@ -142,7 +154,9 @@ def _hard(call: Call) -> Value:
 def _softplus(call: Call) -> Value:
     graph, x = call.graph, call.tensor(0)
     small = graph.map("exp", graph.map("mul", graph.map("abs", x), -1))
-    return graph.map("add", graph.map("max", x, 0), graph.map("log1p", small))
+    # Adding 1 to a very small number would lose it.
+    logarithm = graph.map("where", graph.map("less", small, 3e-4), small, graph.map("log", graph.map("add", small, 1)))
+    return graph.map("add", graph.map("max", x, 0), logarithm)
 
 
 @converts("Gelu")

@@ -1,5 +1,6 @@
 """One node of an ONNX graph, as its converter sees it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -33,18 +34,20 @@ class Declined(Exception):
 
 
 def dtype_name(onnx_type: int) -> str:
-    name = onnx.helper.tensor_dtype_to_np_dtype(onnx_type).name
-    if name not in ("bool", "float16", "bfloat16", "float32", "float64") and not (
-        name.removeprefix("u") in ("int8", "int16", "int32", "int64")
-    ):
-        raise CompileError(f"the type {onnx.TensorProto.DataType.Name(onnx_type)} is not supported")
-    return name
+    return _supported(onnx.helper.tensor_dtype_to_np_dtype(onnx_type).name)
+
+
+def _supported(dtype: str) -> str:
+    if not re.fullmatch("bool|float(16|32|64)|u?int(8|16|32|64)", dtype):
+        raise CompileError(f"the type {dtype.replace('object', 'string')} is not supported")
+    return dtype
 
 
 def as_view(graph: Graph, value: Value) -> View:
     if isinstance(value, View):
         return value
     if isinstance(value, np.ndarray):
+        _supported(value.dtype.name)
         return graph.constant(value)
     pieces = [
         (graph.lift(size, value.dtype).insert(0, 1), lambda whole, at=at: whole.slice(0, at, 1))

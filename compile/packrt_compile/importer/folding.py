@@ -130,7 +130,7 @@ def _evaluate(call: Call, inputs: list[Value | None]) -> list[Value] | None:
         for name, a in feed.items()
     ]
     results = [helper.make_empty_tensor_value_info(name) for name in node.output]
-    opsets = [helper.make_opsetid(node.domain, call.opset)]
+    opsets = [helper.make_opsetid("", onnx.defs.get_schema(node.op_type, call.opset).since_version)]
     model = helper.make_model(helper.make_graph([node], "fold", declared, results), opset_imports=opsets, ir_version=10)
     options = session_options()
     options.intra_op_num_threads = 1

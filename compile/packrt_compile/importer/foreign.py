@@ -13,8 +13,8 @@ from ..graph import dims, nodes
 from ..program import Symbols
 from .call import Call, Value
 
-# These index without a check, or work on values that are not tensors.
-_LEFT_OUT = ("RoiAlign", "MaxRoiPool", "MaxUnpool", "EmbedLayerNormalization", "Scatter")
+# These index without a check, ignore attributes that change the result, or are not on tensors.
+_LEFT_OUT = ("RoiAlign", "MaxRoiPool", "MaxUnpool", "EmbedLayerNormalization", "Scatter", "ScatterElements", "ScatterND", "Resize", "Upsample")
 _NOT_TENSORS = ("Sequence", "Optional")
 
 
@@ -66,7 +66,8 @@ def convert(call: Call) -> list[Value]:
     known = [extent for view in varying.values() for extent in view.shape]
 
     def extent_of(shape: Any, axis: int) -> dims.Dim:
-        if isinstance(shape, relax.ShapeExpr):
+        # For this one, TVM declares the most rows that there could be.
+        if isinstance(shape, relax.ShapeExpr) and (node.op_type, axis) != ("NonMaxSuppression", 0):
             extent = tvm.sym.Analyzer().simplify(shape.values[axis])
             if isinstance(extent, tirx.IntImm):
                 return int(extent)

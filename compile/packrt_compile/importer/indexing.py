@@ -9,7 +9,7 @@ from ..graph import dims, nodes
 from ..graph.builder import Graph
 from ..graph.dims import Dim
 from ..graph.view import View, dense_strides
-from .call import Call, Value, converts
+from .call import Call, Declined, Value, converts
 
 
 def _offsets(graph: Graph, indices: View, extent: Dim, stride: Dim, from_end: bool = True) -> View:
@@ -92,6 +92,8 @@ def _scatter(call: Call) -> Value:
     places = graph.map("add", replace(table, base=graph.count(1).base), offsets)
     graph.equate(places.size, updates.size)
     op = call.attribute("reduction", "none")
+    if op not in ("none", "add", "mul", "min", "max"):
+        raise Declined(f"the reduction {op} is not supported")
     operands = (x, graph.whole(places), graph.whole(updates))
     return graph.add(nodes.Sequential, x.shape, x.dtype, operands, "scatter", (None if op == "none" else op,))
 

@@ -16,7 +16,7 @@ Multiply = Callable[[Graph, View, View, int], View]
 
 def multiply(graph: Graph, left: View, right: View, batch_rank: int) -> View:
     """`products.multiply`, for any type."""
-    if left.dtype in ("float32", "float16", "bfloat16"):
+    if left.dtype in ("float32", "float16"):
         wide = [_widened(graph, view) for view in (left, right)]
         return graph.cast(products.multiply(graph, wide[0], wide[1], batch_rank), left.dtype)
     depth_rank = right.rank - batch_rank - 1
@@ -54,7 +54,7 @@ def _matmul(call: Call) -> Value:
 @converts("Gemm")
 def _gemm(call: Call) -> Value:
     graph = call.graph
-    a, b = (call.tensor(at).permute([1, 0] if call.attribute(flag) else [0, 1]) for at, flag in enumerate(("transA", "transB")))
+    a, b = (call.tensor(at).move(0, -1) if call.attribute(flag) else call.tensor(at) for at, flag in enumerate(("transA", "transB")))
 
     def scaled(view: View, name: str) -> View:
         factor = call.attribute(name, 1.0)
@@ -100,6 +100,14 @@ def _softmax(call: Call) -> Value:
     if call.node.op_type == "LogSoftmax":
         return graph.map("sub", shifted, graph.map("log", total))
     return graph.map("mul", raised, graph.map("div", 1, total))
+
+
+@converts("LpNormalization")
+def _normalise(call: Call) -> Value:
+    graph, x, is_square = call.graph, call.tensor(0), call.attribute("p", 2) == 2
+    total = graph.reduce("add", [call.axis(x.rank, -1)], *((x, x) if is_square else (graph.map("abs", x),)))
+    norm = graph.map("sqrt", total) if is_square else total
+    return graph.map("div", x, graph.map("where", graph.map("equal", norm, 0), 1, norm))
 
 
 def _standardise(call: Call, x: View, axes: list[int]) -> list[View]:

@@ -142,8 +142,9 @@ def _slice(call: Call) -> Value:
         extent = x.shape[axis]
         if step == 0:
             raise CompileError("expected a step that is not zero")
-        first = _bound(start, extent, 0, extent - (step < 0))
-        last = _bound(end, extent, -(step < 0), extent - (step < 0))
+        backwards = int(step < 0)
+        first = _bound(start, extent, 0, extent - backwards)
+        last = _bound(end, extent, -backwards, extent - backwards)
         span = last - first if step > 0 else first - last
         count = dims.ceil_div(span, abs(step))
         x = x.slice(axis, first, count if first == 0 and step > 0 and dims.is_nonnegative(end) else dims.maximum(count, 0), step)
@@ -223,7 +224,7 @@ def _pad(call: Call) -> Value:
     for axis in (axis for axis in axes if (before[axis], after[axis]) != (0, 0)):
         n, first, last = x.shape[axis], before[axis], after[axis]
         widest = dims.maximum(first, last)
-        needed = 1 if mode == "edge" else widest + (mode == "reflect")
+        needed = 1 if mode == "edge" else widest + int(mode == "reflect")
         graph.require(n - needed, ("expected at least ", needed, " elements to pad, got ", n))
         if mode == "edge":
             ends = x.slice(axis, 0, first, 0), x.slice(axis, n - 1, last, 0)

@@ -116,6 +116,9 @@ class _Walk:
                 self.run_node(node, scope, self.opsets)
             except (CompileError, Declined) as error:
                 self.faults.setdefault(f"{node.op_type}: {error}", []).append(_label(node))
+            except (IndexError, KeyError, TypeError, ValueError) as error:
+                fault = f"{node.op_type}: its inputs or attributes are not as expected ({error!r})"
+                self.faults.setdefault(fault, []).append(_label(node))
         for output in body.output:
             if output.name not in scope and not self.faults:
                 raise CompileError(f"no node of the graph gives its output `{output.name}`")
@@ -140,9 +143,11 @@ class _Walk:
             if not isinstance(test := call.value(0), np.ndarray):
                 raise CompileError("its condition depends on the inputs; fix their shapes if it tests those")
             return self.run_graph(call.attribute("then_branch" if test.item() else "else_branch"), scope)
-        if is_standard and node.op_type == "Constant" and call.attribute("value") is not None:
-            return [numpy_helper.to_array(call.attribute("value"))]
-        if is_standard and (folded := folding.fold(call)):
+        if is_standard and node.op_type == "Constant":
+            [(name, value)] = ((a.name, helper.get_attribute_value(a)) for a in node.attribute)
+            is_tensor, dtype = name == "value", "float32" if "float" in name else "int64"
+            return [numpy_helper.to_array(value) if is_tensor else np.array(value, dtype)]
+        if is_standard and _schema(node, call.opset) and (folded := folding.fold(call)):
             return folded
         reason = "this form is not supported"
         if is_standard and node.op_type in CONVERTERS:

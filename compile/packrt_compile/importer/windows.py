@@ -44,7 +44,7 @@ class Geometry:
         return (self.kernel[axis] - 1) * self.gaps[axis] + 1
 
     def share(self, axis: int, total: Dim, mode: str) -> None:
-        self.before[axis] = dims.floor_div(total + (mode != "SAME_UPPER"), 2)
+        self.before[axis] = dims.floor_div(total + int(mode != "SAME_UPPER"), 2)
         self.after[axis] = dims.tidy(total - self.before[axis])
 
     def windows(self, graph: Graph, x: View, fill: Operand, channels_last: bool = False) -> View:

@@ -53,6 +53,15 @@ def vector_type(dtype: str, lanes: int) -> str:
     return dtype if lanes == 1 else f"{dtype}x{lanes}"
 
 
+def element_type(value: Expr) -> str:
+    return str(value.ty.dtype).split("x")[0]
+
+
+def convert(value: Expr, dtype: str) -> Expr:
+    is_same = element_type(value) == dtype
+    return value if is_same else tirx.Cast(vector_type(dtype, lanes_of(value)), value)
+
+
 def spread(value: Expr, lanes: int) -> Expr:
     return value if lanes_of(value) == lanes else tirx.Broadcast(value, lanes)
 
@@ -89,7 +98,6 @@ class Code:
         self.parameters: dict[Node, Expr] = {}
         self.sizes: dict[sympy.Expr, Expr] = {}
         self._buffers: dict[Node, tuple[Expr, Index]] = {}
-        self._aliases: dict[tuple[Node, str], Expr] = {}
         self._blocks: list[list[Any]] = [[]]
 
     def finish(self, result: Node | None) -> Any:
@@ -110,20 +118,12 @@ class Code:
         """Where a node's elements are: a buffer, and the position of the first in it."""
         if node not in self._buffers:
             length = tirx.Var("length", "int64")
-            self.parameters[node] = tirx.decl_buffer((length,), node.dtype, "tensor")
-            is_bool = node.dtype == "bool"
-            self._buffers[node] = (self.alias(node, "int8") if is_bool else self.parameters[node], 0)
+            buffer = self.parameters[node] = tirx.decl_buffer((length,), node.dtype, "tensor")
+            if node.dtype == "bool":
+                buffer = tirx.decl_buffer((length,), stored_type("bool"), "bytes")
+                self._blocks[0].insert(0, tirx.DeclBuffer(buffer, data=self.parameters[node].data))
+            self._buffers[node] = (buffer, 0)
         return self._buffers[node]
-
-    def alias(self, node: Node, dtype: str) -> Expr:
-        """A node's memory as elements of another type."""
-        if (node, dtype) not in self._aliases:
-            if node not in self.parameters:
-                self.buffer(node)
-            own = self.parameters[node]
-            alias = self._aliases[node, dtype] = tirx.decl_buffer(own.shape, dtype, "alias")
-            self._blocks[0].insert(0, tirx.DeclBuffer(alias, data=own.data))
-        return self._aliases[node, dtype]
 
     def hold(self, node: Node, buffer: Expr, first: Index) -> None:
         """Keeps a node's elements from number `first` on in a buffer of the kernel's own."""
@@ -136,16 +136,11 @@ class Code:
         if isinstance(node, nodes.Constant) and node.size == 1:
             return constant(node.array.item(), node.dtype)
         buffer, origin = self.buffer(node)
-        value = tirx.BufferLoad(buffer, [_shifted(at, origin)])
-        if node.dtype == "bool":
-            return tirx.NE(value, spread(constant(0, "int8"), lanes_of(value)))
-        return value
+        return convert(tirx.BufferLoad(buffer, [_shifted(at, origin)]), node.dtype)
 
     def write(self, node: Node, at: Index, value: Expr) -> None:
         buffer, origin = self.buffer(node)
-        if node.dtype == "bool":
-            value = tirx.Cast(vector_type("int8", lanes_of(value)), value)
-        self.store(buffer, _shifted(at, origin), value)
+        self.store(buffer, _shifted(at, origin), convert(value, stored_type(node.dtype)))
 
     def store(self, buffer: Expr, at: Index, value: Expr) -> None:
         self.add(tirx.BufferStore(buffer, spread(value, lanes_of(index(at))), [index(at)]))
@@ -156,7 +151,14 @@ class Code:
     def let(self, value: Index) -> Index:
         if isinstance(value, int | tirx.Var | tirx.IntImm | tirx.FloatImm):
             return value
-        variable = tirx.Var("v", value.ty)
+        variable, is_before_launch = tirx.Var("v", value.ty), self.is_gpu and len(self._blocks) == 1
+        dtype, lanes = element_type(value), lanes_of(value)
+        if "float" not in dtype and not is_before_launch:
+            # TVM reasons about each integer that it can see through: for minutes on chains of
+            # divisions, and wrongly on vectors of bool. LLVM removes this detour through memory.
+            cell = self.scratch(lanes, stored_type(dtype))
+            self.store(cell, ramp(0, lanes), convert(value, stored_type(dtype)))
+            value = convert(tirx.BufferLoad(cell, [ramp(0, lanes)]), dtype)
         self.add(tirx.Bind(variable, value))
         return variable
 

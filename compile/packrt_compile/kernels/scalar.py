@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import tirx
 
-from .code import Code, Expr, constant, lanes_of, spread, vector_type
+from .code import Code, Expr, constant, convert, element_type, lanes_of, spread, vector_type
 
 # Rational functions of x², to be multiplied by x. Fitted for a relative error of 3e-7 in float32.
 _ERF = (
@@ -21,10 +21,6 @@ _TANH = (
 )
 _LN2_HIGH = 355 / 512  # few bits, so that its multiples are exact
 _ROUNDER = 1.5 * 2**23  # adding this leaves a float's nearest integer in its low bits
-
-
-def element_type(value: Expr) -> str:
-    return str(value.ty.dtype).split("x")[0]
 
 
 def _like(value: Expr, number: float) -> Expr:
@@ -65,20 +61,22 @@ _OPERATIONS: dict[str, Callable[..., Expr]] = {
     "div": _divide,
     "max": _extreme(tirx.Max),
     "min": _extreme(tirx.Min),
-    "equal": tirx.EQ,
+    "equal": _boolean(lambda a, b: tirx.Select(a, b, tirx.Not(b)), tirx.EQ),
     "less": tirx.LT,
     "less_equal": tirx.LE,
     "and": _boolean(tirx.And, tirx.bitwise_and),
     "or": _boolean(tirx.Or, tirx.bitwise_or),
-    "xor": _boolean(tirx.NE, tirx.bitwise_xor),
+    "xor": _boolean(lambda a, b: tirx.Select(a, tirx.Not(b), b), tirx.bitwise_xor),
     "not": _boolean(tirx.Not, tirx.bitwise_not),
     "shift_right": tirx.shift_right,
+    "shift_left": tirx.shift_left,
     "where": tirx.Select,
     "is_nan": tirx.isnan,
     "round": tirx.nearbyint,
+    "fmod": tirx.Mod,
     "pow": tirx.pow,
     "abs": lambda x: tirx.abs(x) if "float" in element_type(x) else tirx.Max(x, _like(x, 0) - x),
-    **{name: getattr(tirx, name) for name in "sqrt log log1p floor ceil sin cos exp erf tanh".split()},
+    **{name: getattr(tirx, name) for name in "sqrt log floor ceil sin cos exp erf tanh".split()},
 }
 
 
@@ -88,14 +86,18 @@ def apply(code: Code, op: str, dtype: str, operands: Sequence[Expr]) -> Expr:
     if op == "cast":
         [value] = args
         is_test = dtype == "bool"
-        return tirx.NE(value, _like(value, 0)) if is_test else tirx.Cast(vector_type(dtype, lanes), value)
+        return tirx.Not(tirx.EQ(value, _like(value, 0))) if is_test else convert(value, dtype)
     # The C library's functions take one number at a time.
     if op in ("exp", "erf", "tanh") and dtype in ("float32", "float16") and not code.is_gpu:
-        x = code.let(tirx.Cast(vector_type("float32", lanes), args[0]))
+        x = code.let(convert(args[0], "float32"))
         result = _exp(code, x) if op == "exp" else _odd(code, x, *(_ERF if op == "erf" else _TANH))
-        return tirx.Cast(vector_type(dtype, lanes), result)
+        return convert(result, dtype)
     if op == "erf" and dtype == "float32":  # which Metal and Vulkan lack
         return _odd(code, args[0], *_ERF)
+    if op == "erf" and not code.is_gpu:
+        each = [tirx.Shuffle(args, [lane]) for lane in range(lanes)] if lanes > 1 else args
+        results = [tirx.call_pure_extern(dtype, "erf", x) for x in each]
+        return tirx.Shuffle(results, list(range(lanes))) if lanes > 1 else results[0]
     return _OPERATIONS[op](*args)
 
 

@@ -27,14 +27,16 @@ pub struct PyTensor(pub Tensor);
 
 /// A compiled kernel, a model's function, or a registered callable.
 ///
-/// Arguments are positional. Arrays are passed without a copy, so a kernel's outputs land in the
-/// caller's arrays. The GIL is released during the call.
+/// A model's inputs may be given as keywords. Arrays are passed without a copy, so a kernel's outputs
+/// land in the caller's arrays. The GIL is released during the call.
 #[pyclass(name = "Function", module = "packrt", frozen, immutable_type)]
 pub struct PyFunction {
     /// Where CPython looks for the entry that takes arguments without a tuple.
     pub entry: Option<ffi::vectorcallfunc>,
     pub function: Function,
     pub name: Box<str>,
+    /// Their names, if it is a model's.
+    pub parameters: Option<Vec<String>>,
 }
 
 /// Every function's `entry`. It is set under the GIL, when the module is imported.
@@ -42,7 +44,7 @@ pub static VECTORCALL: OnceLock<ffi::vectorcallfunc> = OnceLock::new();
 
 impl PyFunction {
     pub fn new(function: Function, name: &str) -> Self {
-        Self { entry: VECTORCALL.get().copied(), function, name: name.into() }
+        Self { entry: VECTORCALL.get().copied(), function, name: name.into(), parameters: None }
     }
 }
 

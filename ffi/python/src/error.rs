@@ -8,6 +8,7 @@ use pyo3::exceptions::{PyException, PyOSError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
+use crate::classes::class;
 use crate::owner::Owner;
 
 /// An exception on its way through native frames, as the source of an [`Error`].
@@ -41,6 +42,10 @@ fn cause<T: StdError + 'static>(error: &Error) -> Option<&T> {
 fn to_exception(py: Python<'_>, error: &Error) -> PyErr {
     if let Some(Raised(exception)) = cause(error) {
         return PyErr::from_value(exception.bind(py).clone());
+    }
+    if error.kind() == ErrorKind::INPUT {
+        let raised = class!(py, "packrt._values", "InputError").and_then(|class| class.call1((error.message(),)));
+        return raised.map_or_else(|failure| failure, PyErr::from_value);
     }
     // From the number, Python picks a subclass such as `FileNotFoundError`.
     if let Some(number) = cause(error).and_then(io::Error::raw_os_error) {

@@ -7,14 +7,14 @@ use packrt::{Function, Value, ValueKind, ValueRef, registry};
 use pyo3::exceptions::{PyKeyError, PyOverflowError, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::classes::{PyFunction, PyTensor, VECTORCALL};
 use crate::error::{OrRaise, class_of};
 use crate::from_python::{from_callable, from_python};
 use crate::stream::Lenders;
 use crate::to_python::to_python;
-use crate::warnings;
+use crate::{signals, warnings};
 
 /// Calls with no more arguments than this allocate nothing for them.
 const ON_STACK: usize = 8;
@@ -59,7 +59,7 @@ impl PyFunction {
         }
         let lent = Lent(&lent[..args.len()]);
         // Even the shortest kernel may wait for a worker thread that calls Python.
-        let result = py.detach(|| self.function.call_packed({ lent }.0));
+        let result = py.detach(|| signals::interruptible(|| self.function.call_packed({ lent }.0)));
         if !lenders.is_empty() {
             let ordered = lenders.hand_back(py);
             if result.is_ok() {
@@ -72,6 +72,22 @@ impl PyFunction {
             ValueKind::None => Ok(py.None()),
             _ => to_python(py, result.as_ref()).map(Bound::unbind),
         }
+    }
+
+    /// The last of `args` are those that `keywords` names.
+    pub fn call_named<'py>(&self, py: Python<'py>, args: &[Bound<'py, PyAny>], keywords: &[String]) -> PyResult<Py<PyAny>> {
+        let Some(names) = &self.parameters else {
+            return Err(PyTypeError::new_err(format!("{} takes no keyword arguments", self.name)));
+        };
+        let (unnamed, named) = args.split_at(args.len() - keywords.len());
+        let left = names.get(unnamed.len()..).unwrap_or_default();
+        let find = |name: &String| Some(&named[keywords.iter().position(|given| given == name)?]);
+        let ordered: Vec<_> = unnamed.iter().chain(left.iter().filter_map(find)).cloned().collect();
+        if ordered.len() != names.len() || args.len() != names.len() {
+            let message = format!("{}: expected the inputs {left:?} by name, got {keywords:?}", self.name);
+            return Err(packrt::Error::new(packrt::ErrorKind::INPUT, message)).or_raise(py);
+        }
+        self.call(py, &ordered)
     }
 
     /// Says which argument could not be converted. A producer's own exception is left alone.
@@ -89,9 +105,11 @@ impl PyFunction {
 
 #[pymethods]
 impl PyFunction {
-    #[pyo3(signature = (*args))]
-    fn __call__(&self, args: &Bound<'_, PyTuple>) -> PyResult<Py<PyAny>> {
-        self.call(args.py(), args.as_slice())
+    #[pyo3(signature = (*args, **inputs))]
+    pub fn __call__(&self, args: &Bound<'_, PyTuple>, inputs: Option<&Bound<'_, PyDict>>) -> PyResult<Py<PyAny>> {
+        let Some(inputs) = inputs else { return self.call(args.py(), args.as_slice()) };
+        let all: Vec<_> = args.iter().chain(inputs.values()).collect();
+        self.call_named(args.py(), &all, &inputs.keys().extract::<Vec<String>>()?)
     }
 
     fn __repr__(&self) -> String {
@@ -110,20 +128,20 @@ unsafe extern "C" fn vectorcall(
     let body = |py: Python<'_>| {
         // SAFETY: the caller lends all of these for the call, and `Bound` is a transparent wrapper
         // of an object's address.
-        let (this, args, has_keywords) = unsafe {
-            let args: &[Bound<'_, PyAny>] = match ffi::PyVectorcall_NARGS(count) {
+        let (this, args, keywords) = unsafe {
+            let named = if keywords.is_null() { 0 } else { ffi::PyTuple_GET_SIZE(keywords) };
+            let args: &[Bound<'_, PyAny>] = match ffi::PyVectorcall_NARGS(count) + named {
                 0 => &[],
                 count => slice::from_raw_parts(args.cast(), count as usize),
             };
             let this = Borrowed::from_ptr(py, callable).cast_unchecked::<PyFunction>().get();
-            (this, args, !keywords.is_null() && ffi::PyTuple_GET_SIZE(keywords) > 0)
+            (this, args, (named > 0).then(|| Borrowed::from_ptr(py, keywords)))
         };
-        let result = if has_keywords {
-            Err(PyTypeError::new_err(format!("{} takes no keyword arguments", this.name)))
-        } else {
-            catch_unwind(AssertUnwindSafe(|| this.call(py, args)))
-                .unwrap_or_else(|_| Err(PyRuntimeError::new_err("the call panicked")))
+        let call = || match keywords {
+            None => this.call(py, args),
+            Some(keywords) => this.call_named(py, args, &keywords.extract::<Vec<String>>()?),
         };
+        let result = catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| Err(PyRuntimeError::new_err("the call panicked")));
         result.map(Py::into_ptr).unwrap_or_else(|error| {
             error.restore(py);
             ptr::null_mut()

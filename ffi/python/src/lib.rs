@@ -14,6 +14,7 @@ mod warnings;
 
 mod device;
 
+mod signals;
 mod stream;
 
 mod library_file;
@@ -85,6 +86,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         super::warnings::collect();
+        crate::signals::remember_main_thread(module.py())?;
         super::function::enable_vectorcall(module.py())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }

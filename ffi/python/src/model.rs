@@ -1,8 +1,10 @@
 //! Whole models: Relax programs and graphs.
 
-use packrt::{Model, Weights};
+use packrt::{Axis, Model, Port, Weights};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyMapping;
+use pyo3::types::{IntoPyDict, PyDict, PyMapping, PyTuple};
 
 use crate::classes::{Library, PyFunction};
 use crate::device::{DeviceLike, PyDevice};
@@ -78,8 +80,38 @@ impl PyModel {
         Ok(inputs.iter().map(|port| port.name.as_str()).collect())
     }
 
+    /// The `inputs` and `outputs` of a function, each as a dictionary of names and types.
+    ///
+    /// A type is a dtype and a shape, in which an axis that varies is its name or `None`. Either is
+    /// `None` if the library does not record it.
+    #[pyo3(signature = (function = "main"))]
+    fn signature<'py>(&self, py: Python<'py>, function: &str) -> PyResult<Bound<'py, PyDict>> {
+        let signature = self.model.signature(function).or_raise(py)?;
+        let describe = |ports: &[Port]| {
+            let types = ports.iter().map(|port| Ok((&port.name, (port.dtype.map(|dtype| dtype.to_string()), shape_of(py, port)?))));
+            types.collect::<PyResult<Vec<_>>>()?.into_py_dict(py)
+        };
+        [("inputs", describe(&signature.inputs)?), ("outputs", describe(&signature.outputs)?)].into_py_dict(py)
+    }
+
+    /// Calls `main`, and gives its outputs by name: `"0"`, `"1"` and so on if the library has none.
+    #[pyo3(signature = (*args, **inputs))]
+    fn run<'py>(&self, args: &Bound<'py, PyTuple>, inputs: Option<&Bound<'py, PyDict>>) -> PyResult<Bound<'py, PyDict>> {
+        let py = args.py();
+        let result = self.__getitem__(py, "main")?.__call__(args, inputs)?.into_bound(py);
+        let results = result.cast_exact::<PyTuple>().map_or_else(|_| vec![result.clone()], |all| all.iter().collect());
+        let ports = &self.model.signature("main").or_raise(py)?.outputs;
+        let name = |at: usize| ports.get(at).map_or_else(|| at.to_string(), |port| port.name.clone());
+        let named = (0..).map(name).zip(&results).into_py_dict(py)?;
+        if named.len() != results.len() {
+            return Err(PyValueError::new_err("main: several outputs have one name; call model[\"main\"]"));
+        }
+        Ok(named)
+    }
+
     fn __getitem__(&self, py: Python<'_>, name: &str) -> PyResult<PyFunction> {
-        Ok(PyFunction::new(self.model.function(name).or_raise(py)?, name))
+        let parameters = Some(self.input_names(py, name)?.into_iter().map(str::to_owned).collect());
+        Ok(PyFunction { parameters, ..PyFunction::new(self.model.function(name).or_raise(py)?, name) })
     }
 
     fn __contains__(&self, name: &str) -> bool {
@@ -96,4 +128,13 @@ impl PyModel {
         let names = summary(&self.model.function_names());
         format!("<packrt.Model on {}: {names}>", self.model.device())
     }
+}
+
+fn shape_of<'py>(py: Python<'py>, port: &Port) -> PyResult<Option<Bound<'py, PyTuple>>> {
+    let Some(axes) = &port.axes else { return port.shape.as_ref().map(|shape| PyTuple::new(py, shape)).transpose() };
+    let extent = |axis: &Axis| match axis.size() {
+        Some(size) => size.into_bound_py_any(py),
+        None => axis.name.as_deref().into_bound_py_any(py),
+    };
+    PyTuple::new(py, axes.iter().map(extent).collect::<PyResult<Vec<_>>>()?).map(Some)
 }

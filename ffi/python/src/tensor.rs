@@ -74,6 +74,16 @@ impl PyTensor {
         numpy::export(py, &self.0)
     }
 
+    /// The elements as nested lists of Python numbers, like NumPy's `tolist`.
+    fn tolist<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        scalar::nested(py, &self.0)
+    }
+
+    fn __len__(&self) -> PyResult<usize> {
+        let no_axes = || pyo3::exceptions::PyTypeError::new_err("a tensor with no axes has no len()");
+        self.0.shape().first().copied().ok_or_else(no_axes)
+    }
+
     /// The one element, as a Python number. `int`, `float`, `bool` and `==` with a number use it too.
     fn item<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         scalar::item(py, &self.0)

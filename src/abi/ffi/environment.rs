@@ -158,7 +158,7 @@ pub(crate) unsafe fn extents<'a>(shape: *const i64, rank: i32) -> Result<&'a [us
 }
 
 pub extern "C" fn TVMFFIEnvCheckSignals() -> i32 {
-    python::check_signals()
+    if crate::base::cancel::check().is_err() { -1 } else { python::check_signals() }
 }
 
 /// # Safety

@@ -112,6 +112,7 @@ impl GraphModel {
         let port = |(name, entry): &(String, usize)| {
             let (device, entry) = (self.plan.devices[*entry], &self.plan.graph.entries[*entry]);
             Port {
+                axes: None,
                 name: name.clone(),
                 shape: Some(entry.shape.clone()),
                 dtype: Some(entry.dtype),

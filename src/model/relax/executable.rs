@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::bytecode::{Code, Decoder};
+use super::description::Description;
 use super::executor::RelaxModel;
 use super::{Vm, session};
 use crate::base::{Context, DataType, Device, Reader, Result, ensure, fail, limits};
@@ -38,6 +39,7 @@ pub(super) struct Declaration {
 pub(super) struct Program {
     pub(super) functions: Vec<Declaration>,
     pub(super) code: Code,
+    pub(super) description: Option<Description>,
 }
 
 pub(super) struct Executable {
@@ -79,7 +81,8 @@ pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
         null_value,
     };
     let code = Code { instructions: Vec::with_capacity(offsets.len()), operands: Vec::new() };
-    let mut program = Program { functions: Vec::with_capacity(declared.len()), code };
+    let description = Description::among(&constants)?;
+    let mut program = Program { functions: Vec::with_capacity(declared.len()), code, description };
     for (mut function, range) in declared {
         if let Body::Bytecode(start) = &mut function.body {
             *start = decoder

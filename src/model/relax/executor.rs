@@ -7,8 +7,9 @@ use smallvec::SmallVec;
 use super::Vm;
 use super::binding::Binding;
 use super::executable::Body;
-use crate::base::{Device, Result, ensure};
+use crate::base::{Device, DeviceKind, Result, ensure};
 use crate::function::Function;
+use crate::model::inputs;
 use crate::module::{Executor, Port, Signature};
 use crate::object::Value;
 use crate::weights::Weights;
@@ -33,14 +34,44 @@ impl RelaxModel {
         let homes = self.vm.annotations.homes(&declaration.name, &self.vm.devices);
         let elsewhere = |at| Some(homes.of(at, 0)).filter(|home| *home != self.device());
         let mut inputs = Vec::with_capacity(declaration.arity);
-        inputs.extend(free.map(|at| Port { device: elsewhere(at), ..Port::new(name(at)) }));
-        let function = match bound {
+        let description = self.vm.program.description.as_ref();
+        let described = description.and_then(|all| all.functions.get(&declaration.name));
+        let port = |at| described.and_then(|signature| signature.inputs.get(at)).cloned();
+        inputs.extend(free.map(|at| Port {
+            device: elsewhere(at),
+            ..port(at).unwrap_or_else(|| Port::new(name(at)))
+        }));
+        let mut function = match bound {
             Some(bound) => with_bound(whole, bound.clone(), &declaration.name, &inputs),
             None => whole,
         };
-        let signature = Signature::new(inputs, Vec::new());
-        (declaration.name.clone(), function, signature)
+        if let Some(description) = description.filter(|_| described.is_some()) {
+            function =
+                checked(function, &declaration.name, &inputs, description.device, self.device());
+        }
+        let outputs = described.map(|signature| signature.outputs.clone()).unwrap_or_default();
+        (declaration.name.clone(), function, Signature::new(inputs, outputs))
     }
+}
+
+/// `function`, with its device and its inputs checked in the library's own terms.
+fn checked(
+    function: Function,
+    name: &str,
+    ports: &[Port],
+    wanted: DeviceKind,
+    device: Device,
+) -> Function {
+    let (name, ports) = (name.to_owned(), ports.to_vec());
+    Function::packed(move |args| {
+        ensure!(
+            device.kind() == wanted,
+            VALUE,
+            "{name}: the library is compiled for {wanted}, and the model is on {device}"
+        );
+        inputs::check(&name, &ports, args)?;
+        function.call_packed(args)
+    })
 }
 
 /// `whole` with only the parameters that have no value in `bound`.

@@ -6,7 +6,7 @@ use super::bytecode::Instruction;
 use super::executable::Body;
 use super::stack::Entered;
 use super::vm::{REGISTER, Vm};
-use crate::base::{Context, Result, ensure, limits};
+use crate::base::{Context, Result, cancel, ensure, limits};
 
 use crate::model::scratch::Scratch;
 use crate::object::{RawValue, Value, ValueRef};
@@ -60,6 +60,8 @@ impl Vm {
                     };
                     let declaration = &self.program.functions[callee];
                     if let Body::Bytecode(start) = declaration.body {
+                        // A loop need not have a kernel in it.
+                        cancel::check()?;
                         self.check_arity(callee, args.len())?;
                         let (depth, end) =
                             (frames.len() + 1, registers.len() + declaration.registers);

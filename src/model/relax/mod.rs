@@ -5,6 +5,7 @@ mod annotations;
 mod binding;
 mod bytecode;
 mod closure;
+mod description;
 mod executable;
 mod executor;
 mod heap;

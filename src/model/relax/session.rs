@@ -12,10 +12,12 @@ use crate::tensor::TensorRef;
 
 type Method = fn(&Session, CallArgs<'_>) -> Result<Value>;
 
-const METHODS: [(&str, Method); 9] = [
+const METHODS: [(&str, Method); 11] = [
     ("vm_initialization", Session::initialise),
     ("set_input", Session::set_input),
     ("set_input_with_param_module", Session::set_input_with_weights),
+    ("set_named_inputs", Session::set_named_inputs),
+    ("get_named_output", Session::named_output),
     ("invoke_stateful", Session::invoke_stateful),
     ("get_output", Session::output),
     ("get_output_arity", |session, args| {
@@ -88,6 +90,34 @@ impl Session {
         let inputs = args.rest(1)?.iter().map(keep).collect::<Result<_>>()?;
         locked(&self.state).inputs.insert(name.to_owned(), inputs);
         Ok(Value::NONE)
+    }
+
+    /// Takes a function's name, and then a name and a value for each of its inputs.
+    fn set_named_inputs(&self, args: CallArgs<'_>) -> Result<Value> {
+        let (function, mut ordered) = (args.get::<&str>(0)?, args.values[..1].to_vec());
+        let ports = self.entry(function)?.1.inputs;
+        let names: Vec<_> = ports.iter().map(|port| port.name.as_str()).collect();
+        let given =
+            (1..args.len()).step_by(2).map(|at| args.get(at)).collect::<Result<Vec<&str>>>()?;
+        let value_of =
+            |name: &&str| args.values.get(2 + 2 * given.iter().position(|other| other == name)?);
+        ordered.extend(names.iter().filter_map(value_of));
+        ensure!(
+            ordered.len() == 1 + names.len() && given.len() == names.len(),
+            INPUT,
+            "{function}: expected the inputs {names:?}, each with a value, got {given:?}"
+        );
+        self.set_input(CallArgs { values: &ordered, ..args })
+    }
+
+    fn named_output(&self, args: CallArgs<'_>) -> Result<Value> {
+        let (ports, name) = (self.entry(args.get(0)?)?.1.outputs, args.get::<&str>(1)?);
+        let names: Vec<_> = ports.iter().map(|port| port.name.as_str()).collect();
+        let position = names.iter().position(|other| *other == name);
+        let position = position
+            .ok_or_else(|| error!(KEY, "{}: expected one of {names:?}, got `{name}`", args.name))?;
+        let whole = self.output(CallArgs { values: &args.values[..1], ..args })?;
+        if names.len() == 1 { Ok(whole) } else { whole.view().item(position as i64).cloned() }
     }
 
     /// The last argument is a module, whose `get_params` gives the last input.

@@ -34,11 +34,12 @@ from ._native import (
     use_raw_stream,
 )
 from ._registry import register_global_func
-from ._values import Shape, Weights, dtype
+from ._values import InputError, Shape, Weights, dtype
 
 __all__ = [
     "Device",
     "Function",
+    "InputError",
     "Model",
     "Module",
     "Object",

@@ -1,4 +1,4 @@
-"""Subclasses that mark a tuple, a string or a dictionary as one of the runtime's other types."""
+"""Subclasses of Python's own types that stand for the runtime's."""
 
 import warnings
 from collections.abc import Mapping
@@ -6,6 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._native import Tensor
+
+
+class InputError(TypeError, ValueError):
+    """The request is at fault: a model refused the names, types, shapes or values of its inputs."""
+
+    __module__ = "packrt"
 
 
 class Shape(tuple[int, ...]):

@@ -1,0 +1,121 @@
+//! What `packrt-compile` records about a program: its ports, and the machine that it needs.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::base::{Context, DeviceKind, Result, cpu, ensure, error, json};
+use crate::module::{Axis, Port, Signature};
+use crate::object::Value;
+
+const VERSION: u32 = 1;
+/// How the text starts that the program's `_metadata` function returns.
+const OPENING: &[u8] = br#"{"packrt":"#;
+
+pub(super) struct Description {
+    pub(super) device: DeviceKind,
+    pub(super) functions: BTreeMap<String, Signature>,
+}
+
+#[derive(Deserialize)]
+struct Metadata<T> {
+    packrt: T,
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    version: u32,
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    device: String,
+    cpu_features: Vec<String>,
+    axes: BTreeMap<String, Bounds>,
+    functions: BTreeMap<String, StoredFunction>,
+}
+
+#[derive(Deserialize)]
+struct Bounds {
+    min: usize,
+    max: Option<usize>,
+}
+
+#[derive(Deserialize)]
+struct StoredFunction {
+    inputs: Vec<StoredPort>,
+    outputs: Vec<StoredPort>,
+}
+
+#[derive(Deserialize)]
+struct StoredPort {
+    name: String,
+    dtype: String,
+    shape: Vec<Option<Extent>>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Extent {
+    Fixed(usize),
+    Named(String),
+}
+
+impl Description {
+    /// Reads it without running anything, since the code may be for another processor.
+    pub(super) fn among(constants: &[Value]) -> Result<Option<Self>> {
+        let mut texts = constants.iter().filter_map(|constant| constant.view().text_bytes());
+        let Some(text) = texts.find(|text| text.starts_with(OPENING)) else { return Ok(None) };
+        let stored = parse(text).context(|| "the library's description")?;
+        let lacking = stored.cpu_features.iter().filter(|name| cpu::has(name) == Some(false));
+        let lacking: Vec<_> = lacking.map(String::as_str).collect();
+        ensure!(
+            lacking.is_empty(),
+            UNSUPPORTED,
+            "the library needs instructions that this CPU lacks ({}); compile it again on this machine, or with a lower --target",
+            lacking.join(", ")
+        );
+        let ports = |ports: &[StoredPort]| {
+            ports.iter().map(|port| stored.port(port)).collect::<Result<_>>()
+        };
+        let functions = stored.functions.iter().map(|(name, function)| {
+            Ok((name.clone(), Signature::new(ports(&function.inputs)?, ports(&function.outputs)?)))
+        });
+        Ok(Some(Self {
+            device: stored.device.parse()?,
+            functions: functions.collect::<Result<_>>()?,
+        }))
+    }
+}
+
+fn parse(text: &[u8]) -> Result<Stored> {
+    let version = json::parse::<Metadata<Versioned>>(text)?.packrt.version;
+    ensure!(
+        version == VERSION,
+        UNSUPPORTED,
+        "expected version {VERSION}, got {version}; use a newer packrt"
+    );
+    Ok(json::parse::<Metadata<Stored>>(text)?.packrt)
+}
+
+impl Stored {
+    fn port(&self, port: &StoredPort) -> Result<Port> {
+        let axis = |extent: &Option<Extent>| match extent {
+            None => Ok(Axis { name: None, min: 0, max: None }),
+            Some(Extent::Fixed(size)) => Ok(Axis { name: None, min: *size, max: Some(*size) }),
+            Some(Extent::Named(name)) => {
+                let bounds = self.axes.get(name);
+                let Bounds { min, max } = *bounds
+                    .ok_or_else(|| error!(VALUE, "the description lacks the axis `{name}`"))?;
+                Ok(Axis { name: Some(name.clone()), min, max })
+            }
+        };
+        let axes = port.shape.iter().map(axis).collect::<Result<Vec<_>>>()?;
+        Ok(Port {
+            shape: axes.iter().map(Axis::size).collect(),
+            dtype: Some(port.dtype.parse()?),
+            axes: Some(axes),
+            ..Port::new(&port.name)
+        })
+    }
+}
