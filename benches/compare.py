@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from report import Row, publish, table
 
@@ -20,6 +21,7 @@ TARGET = Path(os.environ["CARGO_TARGET_DIR"])
 PACKAGES = next(TVM.glob("lib/python3*/site-packages"))
 FIXTURES = ROOT / "tests/fixtures/modern"
 OURS = WORK / "lib/libpackrt_c.so"
+ONNX_WORK = WORK / "onnx"
 ROUNDS = 5
 
 Figures = dict[str, float]
@@ -192,6 +194,27 @@ def growth() -> Iterator[Row]:
         yield Row(f"ten times the {name.replace('_', ' ')}", *times, 10)
 
 
+def onnx() -> Iterator[Row]:
+    """Libraries from packrt-compile, against ONNX Runtime."""
+    prefix, site = Path(os.environ["BENCH_PYTORCH"]), ONNX_WORK / "site"
+    python, path = prefix / "bin/python", f"{prefix}/bin:{os.environ['PATH']}"
+    install = ["--quiet", "install", "--upgrade", "--no-build-isolation", "--no-deps", "--target"]
+    output(
+        [python, "-m", "pip", *install, site, "./ffi/python", "./compile"],
+        PATH=path,
+        PYO3_PYTHON=str(python),
+    )
+    output(["cargo", "build", "-q", "--release", "-p", "packrt-cli"])
+    output(
+        [python, "benches/onnx_peer.py", ONNX_WORK, TARGET / "release/packrt"], PYTHONPATH=str(site)
+    )
+    yield from (Row(*fields) for fields in onnx_results()["rows"])
+
+
+def onnx_results() -> Any:
+    return json.loads((ONNX_WORK / "results.json").read_text())
+
+
 def footprint() -> str:
     with tempfile.TemporaryDirectory() as folder:
         start = time.monotonic()
@@ -208,13 +231,19 @@ def footprint() -> str:
 
 
 def main() -> None:
-    sections = {f.__name__: f for f in (calls, models, front_ends, throughput, devices, growth)}
+    sections = {
+        f.__name__: f for f in (onnx, calls, models, front_ends, throughput, devices, growth)
+    }
     results = {}
     for name in sys.argv[1:] or sections:
         results[name] = list(sections[name]())
         print(table(results[name]), flush=True)
     if not sys.argv[1:]:
-        publish(ROOT / "docs/performance.md", results, footprint())
+        publish(
+            ROOT / "docs/performance.md",
+            results,
+            {"footprint": footprint(), "kernels": onnx_results()["kernels"]},
+        )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ const SENTENCES: [&str; 5] = [
     "Rust programs call compiled kernels.",
     "A dog is running in the garden.",
 ];
-/// The model's positions end at 512, and kernels do not check indices.
+/// The model's positions end at 512.
 const MOST_TOKENS: usize = 256;
 
 /// BERT's WordPiece, without its stripping of accents.
@@ -68,7 +68,7 @@ fn main() -> Result<()> {
         serde_json::from_slice(&std::fs::read(folder.join("tokenizer.json"))?)?;
     let vocabulary = serde_json::from_value(tokenizer["model"]["vocab"].take())?;
 
-    // SAFETY: we compiled this library, and give it only ids from its own vocabulary.
+    // SAFETY: we compiled this library.
     let model = Model::new(&unsafe { Module::load(folder.join("minilm.so"))? }, Device::CPU)?;
     let embeddings = thread::scope(|scope| {
         let (model, vocabulary) = (&model, &vocabulary);

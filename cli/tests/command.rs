@@ -321,3 +321,39 @@ fn endless_files_and_lying_headers_are_refused() {
     }
     expect("run classic/mlp.so --graph /dev/zero", 1, &["bytes of JSON"]);
 }
+
+#[test]
+fn a_described_model_takes_names_and_bench_makes_its_inputs_up() {
+    let folder = tempfile::tempdir().unwrap();
+    let save = |name: &str, tensor: Tensor| {
+        let path = folder.path().join(name);
+        packrt::npy::write(&tensor, &mut File::create(&path).unwrap()).unwrap();
+        path.display().to_string()
+    };
+    let (ids, two) = (
+        save("a=b.npy", Tensor::from_slice(&[3i64], [1, 1]).unwrap()),
+        save("two.npy", floats(&[2.0])),
+    );
+    let run = "run modern/described.so";
+    for inputs in [
+        format!("weights={two} input.1={ids}"),
+        format!("weights={two} {ids}"),
+        format!("{ids} {two}"),
+    ] {
+        expect(&format!("{run} {inputs}"), 0, &["1 total: float32[] 66"]);
+    }
+    expect(&format!("{run} ids={ids} weights={two}"), 1, &["\"input.1\"", "got `ids`"]);
+    expect(&format!("{run} weights={two}"), 1, &["`input.1` is missing"]);
+    expect(&format!("{run} weights={two} weights={two}"), 1, &["given twice"]);
+    expect(
+        "inspect modern/described.so",
+        0,
+        &["main(input.1: int64[batch, length=1:8], weights: float32[batch]) -> rows: "],
+    );
+    expect(
+        "bench modern/described.so --runs 1 --shape batch=3",
+        0,
+        &["input.1: int64[3, 8]", "weights: float32[3]", "median"],
+    );
+    expect("bench modern/described.so --shape width=3", 1, &["got `width`"]);
+}

@@ -11,14 +11,37 @@ from . import CompileError, compile, shapes
 
 
 def _options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="packrt-compile", description="Compile a model to a library that packrt and TVM run.")
+    parser = argparse.ArgumentParser(
+        prog="packrt-compile", description="Compile a model to a library that packrt and TVM run."
+    )
     add = parser.add_argument
     add("model", help="an ONNX file, a torch.export archive, or a Hugging Face name or folder")
     add("-o", "--output", metavar="FILE", help="the library [default: the model's name with .so]")
-    add("--target", help="x86-64-v3, x86-64-v4, aarch64, opencl, cuda, rocm, metal, vulkan or a TVM target [default: this machine's CPU]")
-    add("--shape", action="append", default=[], metavar="NAME=SIZE", help="fix an axis (batch=1), bound it (length=1:512), or shape an input (image=1x3x224x224)")
-    add("--weights-apart", action="store_true", help="put the weights in a safetensors file beside the library")
-    add("--example", action="append", default=[], metavar="INPUT=FILE.npy", help="an input to check the library with, in place of a made-up one")
+    add(
+        "--target",
+        help="x86-64-v3, x86-64-v4, aarch64, opencl, cuda, rocm, metal, vulkan or a TVM target "
+        "[default: this machine's CPU]",
+    )
+    add(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="NAME=SIZE",
+        help="fix an axis (batch=1), bound it (length=1:512), or shape an input "
+        "(image=1x3x224x224)",
+    )
+    add(
+        "--weights-apart",
+        action="store_true",
+        help="put the weights in a safetensors file beside the library",
+    )
+    add(
+        "--example",
+        action="append",
+        default=[],
+        metavar="INPUT=FILE.npy",
+        help="an input to check the library with, in place of a made-up one",
+    )
     add("--no-check", action="store_true", help="do not compare the library with the source")
     add("-q", "--quiet", action="store_true", help="show no progress")
     return parser.parse_args()

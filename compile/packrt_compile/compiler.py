@@ -45,7 +45,7 @@ def compile(
     `model` is an ONNX file, a `torch.export` archive or program, a Hugging Face name or folder, or
     a `torch.nn.Module`. A module needs `example_inputs`, and takes `dynamic_shapes` as
     `torch.export.export` does. For the others, `example_inputs` may hold arrays by name, to check
-    the library with. `shapes` gives an axis a size or a tuple of bounds, or an input a list of axes.
+    the library with. `shapes` gives an axis a size or a tuple of bounds, or an input its axes.
     """
     say, library = progress or (lambda _: None), Path(output)
     if library.suffix != ".so":
@@ -74,7 +74,11 @@ def compile(
         difference = None
         if check:
             say(f"comparing with {source.framework}")
-            examples = example_inputs if isinstance(example_inputs, Mapping) and not source.examples else {}
+            examples = (
+                example_inputs
+                if isinstance(example_inputs, Mapping) and not source.examples
+                else {}
+            )
             arrays = {name: np.asarray(array) for name, array in examples.items()}
             try:
                 difference = verify.compare(staged, graph, planned.weights, source, inputs, arrays)
@@ -103,7 +107,9 @@ def _expect_replaceable(weights: Path) -> None:
                 return
     except (safetensors.SafetensorError, OSError):
         pass
-    raise CompileError(f"{weights} exists, and packrt-compile did not write it; choose another output name")
+    raise CompileError(
+        f"{weights} exists, and packrt-compile did not write it; choose another output name"
+    )
 
 
 def _linker(machine: targets.Machine) -> str:

@@ -37,7 +37,11 @@ class Symbols:
             return tirx.Select(first < 0, *rest)
         if isinstance(atom, dims.FloorDiv):
             is_zero = tirx.EQ(rest[0], index(0))
-            return tirx.Select(is_zero, index(0), first // tirx.Select(is_zero, index(1), rest[0])) if not atom.args[1].is_positive else first // rest[0]
+            return (
+                tirx.Select(is_zero, index(0), first // tirx.Select(is_zero, index(1), rest[0]))
+                if not atom.args[1].is_positive
+                else first // rest[0]
+            )
         for other in rest:
             first = (tirx.Min if isinstance(atom, sympy.Min) else tirx.Max)(first, other)
         return first
@@ -66,7 +70,7 @@ class Program:
         read = [view.base for node in self.plan for view in self._reads(node)]
         for node in dict.fromkeys(read):
             if isinstance(node, nodes.Constant) and node.size >= _SMALLEST_WEIGHT:
-                # With the layout in the name, weights that were packed for another target are refused.
+                # The layout is in the name, so weights packed for another target are refused.
                 name = f"w{len(self.weights)}_{node.layout}"
                 self.weights[name] = np.ascontiguousarray(node.array).reshape(-1)
                 self._weight_variables[node] = None
@@ -103,7 +107,9 @@ class Program:
         # Relax's own operator wants to prove that the sizes agree.
         extents = relax.ShapeExpr([self._size(extent) for extent in shape])
         result = relax.TensorType(extents, tensor.ty.dtype)
-        return self._builder.emit(_call_builtin("vm.builtin.reshape", tensor, extents, result=result))
+        return self._builder.emit(
+            _call_builtin("vm.builtin.reshape", tensor, extents, result=result)
+        )
 
     def _shaped(self, view: View) -> Any:
         return self._reshape(self._value(view.base), view.shape)
@@ -113,14 +119,25 @@ class Program:
             assert isinstance(node, nodes.Constant)
             given = self._weight_variables.get(node)
             flat = np.ascontiguousarray(node.array).reshape(-1)
-            self._values[node] = relax.const(flat, node.dtype) if given is None else self._builder.emit(given)
+            self._values[node] = (
+                relax.const(flat, node.dtype) if given is None else self._builder.emit(given)
+            )
         return self._values[node]
 
     def _on_host(self, node: Node) -> Any:
         value = self._value(node)
         if not self.machine.is_gpu:
             return value
-        return self._builder.emit(_call_builtin("vm.builtin.to_device", value, index(1), index(0), tvm.ir.StringImm("global"), result=value.ty))
+        return self._builder.emit(
+            _call_builtin(
+                "vm.builtin.to_device",
+                value,
+                index(1),
+                index(0),
+                tvm.ir.StringImm("global"),
+                result=value.ty,
+            )
+        )
 
     def _emit(self, node: Node) -> None:
         builder = self._builder
@@ -176,7 +193,9 @@ class Program:
         self.work[kernel.name_hint] = self.work.get(kernel.name_hint, 0) + work
         arguments = [*map(self._value, code.parameters), *map(self._size, code.sizes)]
         result = self._size.type_of((node.size,), node.dtype)
-        self._values[node] = self._builder.emit(relax.call_tir(kernel, relax.Tuple(arguments), result))
+        self._values[node] = self._builder.emit(
+            relax.call_tir(kernel, relax.Tuple(arguments), result)
+        )
 
 
 def _call_builtin(name: str, *arguments: Any, result: Any) -> Any:
@@ -184,7 +203,9 @@ def _call_builtin(name: str, *arguments: Any, result: Any) -> Any:
 
 
 def _needs(node: nodes.Require) -> set[sympy.Symbol]:
-    return dims.symbols_in(node.margin, *(part for part in node.message if not isinstance(part, str)))
+    return dims.symbols_in(
+        node.margin, *(part for part in node.message if not isinstance(part, str))
+    )
 
 
 def build(module: tvm.IRModule, machine: Machine) -> Any:
@@ -194,7 +215,11 @@ def build(module: tvm.IRModule, machine: Machine) -> Any:
         relax.backend.DispatchSortScan(),
         steps.DecomposeOpsForInference(),
         steps.LegalizeOps(),
-        *([s_tir.dlight.ApplyDefaultSchedule(s_tir.dlight.gpu.Fallback())] if machine.is_gpu else []),
+        *(
+            [s_tir.dlight.ApplyDefaultSchedule(s_tir.dlight.gpu.Fallback())]
+            if machine.is_gpu
+            else []
+        ),
         steps.ToNonDataflow(),
         steps.RemovePurityChecking(),
         steps.CallTIRRewrite(),
@@ -216,12 +241,16 @@ def _lowering() -> tuple[Any, Any, Any]:
     """TVM's usual passes for its own operators, and only the last of them for our kernels."""
     usual, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
     steps = tirx.transform
-    ours = tvm.transform.Sequential([steps.UnrollLoop(), steps.ConvertSSA(), steps.SplitHostDevice(), steps.MakePackedAPI()])
+    ours = tvm.transform.Sequential(
+        [steps.UnrollLoop(), steps.ConvertSSA(), steps.SplitHostDevice(), steps.MakePackedAPI()]
+    )
 
     def lower(module: tvm.IRModule) -> tvm.IRModule:
         lowered = tvm.IRModule(attrs=module.attrs)
         for passes, is_ours in ((ours, True), (usual, False)):
-            part = {name: f for name, f in module.functions.items() if (LOWERED in f.attrs) == is_ours}
+            part = {
+                name: f for name, f in module.functions.items() if (LOWERED in f.attrs) == is_ours
+            }
             lowered.update(passes(tvm.IRModule(part, attrs=module.attrs)))
         return lowered
 

@@ -36,7 +36,9 @@ def parse(text: str) -> tuple[str, Bounds | list[int | str]]:
         return name, int(value)
     if name and (bounds := re.fullmatch(r"(\d*)\s*(?::|\.\.|-)\s*(\d*)", value)):
         return name, (int(bounds[1] or 1), int(bounds[2]) if bounds[2] else None)
-    parts = [part.strip() for part in re.split(r",|(?<=\d)\s*[xX]|[xX](?=\s*\d)", value.rstrip(","))]
+    parts = [
+        part.strip() for part in re.split(r",|(?<=\d)\s*[xX]|[xX](?=\s*\d)", value.rstrip(","))
+    ]
     if name and all(part.isdecimal() or part.isidentifier() for part in parts):
         return name, [int(part) if part.isdecimal() else part for part in parts]
     raise CompileError(f"expected AXIS=SIZE, AXIS=LOW:HIGH or INPUT=SIZE,SIZE,..., got {text!r}")
@@ -58,7 +60,11 @@ def constrain(ports: list[Port], shapes: Shapes) -> list[Port]:
         given = shapes[axis.name]
         if isinstance(given, int) and given >= 0:
             return given
-        if not isinstance(given, tuple) or given[0] < 0 or (given[1] is not None and given[1] < given[0]):
+        if (
+            not isinstance(given, tuple)
+            or given[0] < 0
+            or (given[1] is not None and given[1] < given[0])
+        ):
             raise CompileError(f"expected a size or rising bounds for `{axis.name}`, got {given}")
         return given[0] if given[0] == given[1] else Axis(axis.name, *given)
 
@@ -72,5 +78,7 @@ def _reshaped(port: Port, given: Bounds | list[int | str]) -> Port:
     axes = tuple(size if isinstance(size, int) else Axis(str(size)) for size in sizes)
     for number, (old, new) in enumerate(zip(port.axes, axes, strict=True)):
         if isinstance(old, int) and old != new:
-            raise CompileError(f"the model fixes axis {number} of `{port.name}` at {old}, got {sizes[number]}")
+            raise CompileError(
+                f"the model fixes axis {number} of `{port.name}` at {old}, got {sizes[number]}"
+            )
     return replace(port, axes=axes)

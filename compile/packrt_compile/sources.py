@@ -53,7 +53,9 @@ def _pytorch() -> Any:
     try:
         from . import pytorch
     except ImportError as error:
-        raise CompileError(f"this model needs `pip install 'packrt-compile[torch]'`: {error}") from error
+        raise CompileError(
+            f"this model needs `pip install 'packrt-compile[torch]'`: {error}"
+        ) from error
     return pytorch
 
 
@@ -65,7 +67,11 @@ def load(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> 
         return _from_folder(path)
     if path.exists():
         return _from_file(path)
-    if path.suffix.lower() in (".onnx", ".pt2", ".pt") or len(path.parts) > 2 or str(model)[:1] in "./~":
+    if (
+        path.suffix.lower() in (".onnx", ".pt2", ".pt")
+        or len(path.parts) > 2
+        or str(model)[:1] in "./~"
+    ):
         raise CompileError(f"no file or folder is called {model}")
     return _from_hub(str(model))
 
@@ -82,7 +88,9 @@ def _from_file(path: Path) -> Source:
     except DecodeError:
         model = onnx.ModelProto()
     if not model.graph.output or not model.opset_import:
-        raise CompileError(f"expected an ONNX model or a torch.export archive in {path}, got {start[:8]!r}...")
+        raise CompileError(
+            f"expected an ONNX model or a torch.export archive in {path}, got {start[:8]!r}..."
+        )
     for tensor in _tensors(model.graph):
         if tensor.data_location == tensor.EXTERNAL:
             _read_external(tensor, path)
@@ -90,7 +98,9 @@ def _from_file(path: Path) -> Source:
 
     def run(inputs: Arrays) -> list[np.ndarray]:
         if not sessions:
-            sessions.append(onnxruntime.InferenceSession(path, session_options(), ["CPUExecutionProvider"]))
+            sessions.append(
+                onnxruntime.InferenceSession(path, session_options(), ["CPUExecutionProvider"])
+            )
         return sessions[0].run(None, inputs)
 
     return Source(model, "ONNX Runtime", run)
@@ -111,12 +121,17 @@ def _read_external(tensor: onnx.TensorProto, model: Path) -> None:
         raise CompileError(f"expected the data of `{tensor.name}` beside the model, got {location}")
     if not (model.parent / location).is_file():
         raise CompileError(f"{model} keeps its weights in {location}, which is not beside it")
-    size = int(np.prod(tensor.dims)) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    size = (
+        int(np.prod(tensor.dims)) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    )
     with (model.parent / location).open("rb") as file:
         file.seek(int(entries.get("offset", 0)))
         tensor.raw_data = file.read(size)
     if len(tensor.raw_data) != size:
-        raise CompileError(f"{location} is cut short: expected {size} bytes for `{tensor.name}`, got {len(tensor.raw_data)}")
+        raise CompileError(
+            f"{location} is cut short: expected {size} bytes for `{tensor.name}`, "
+            f"got {len(tensor.raw_data)}"
+        )
     tensor.data_location = tensor.DEFAULT
 
 
@@ -126,7 +141,9 @@ def _from_folder(folder: Path) -> Source:
     if usual or len(files) == 1:
         return _from_file((usual or files)[0])
     if files and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
-        raise CompileError(f"{folder} has several models; name one of {sorted(p.name for p in files)}")
+        raise CompileError(
+            f"{folder} has several models; name one of {sorted(p.name for p in files)}"
+        )
     if not (folder / "config.json").is_file():
         raise CompileError(f"expected an ONNX file or a config.json in {folder}")
     return _pytorch().from_transformers(str(folder))
@@ -145,7 +162,9 @@ def _from_hub(name: str) -> Source:
         for file in _USUAL_ONNX_FILES:
             if path := fetch(file):
                 for tensor in _tensors(onnx.load(path, load_external_data=False).graph):
-                    for entry in (entry for entry in tensor.external_data if entry.key == "location"):
+                    for entry in (
+                        entry for entry in tensor.external_data if entry.key == "location"
+                    ):
                         if not (path.parent / entry.value).exists():
                             fetch((Path(file).parent / entry.value).as_posix())
                 return _from_file(path)

@@ -24,6 +24,7 @@ _NAMED = {
     "aarch64": {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]},
     **_GPUS,
 }
+_LARGEST_PANEL = 600 << 10  # bytes; this one and the next should both fit the second-level cache
 # LLVM's names for the instructions that it may use unasked, or that our kernels ask for.
 _FEATURES = {
     "x86_64": "sse3 ssse3 sse4.1 sse4.2 sse4a popcnt avx avx2 fma f16c bmi bmi2 lzcnt movbe gfni "
@@ -67,7 +68,7 @@ class Machine:
             return 1
         return 4 if ("avx512vnni" if self.lanes == 16 else "avxvnni") in self.features else 2
 
-    def tile(self, columns: Dim) -> tuple[int, int]:
+    def tile(self, columns: Dim, column_bytes: int) -> tuple[int, int]:
         """The rows and columns of sums that fill the registers with the least padding."""
         if self.is_gpu:
             return 4, 4
@@ -77,6 +78,8 @@ class Machine:
         def cost(choice: tuple[int, int]) -> float:
             width = choice[1] * self.lanes
             slowdown = {1: 1.8, 2: 1.1}.get(choice[1], 1)
+            if width * column_bytes > _LARGEST_PANEL:
+                slowdown = max(slowdown, 1.3)
             return slowdown * (-(-columns // width) * width if is_static(columns) else 1)
 
         rows, vectors = min(choices, key=cost)
@@ -84,7 +87,11 @@ class Machine:
 
 
 def _features(target: Target) -> tuple[str, tuple[str, ...]]:
-    architecture = str(target.attrs.get("mtriple", codegen.llvm_get_system_triple())).split("-")[0].replace("arm64", "aarch64")
+    architecture = (
+        str(target.attrs.get("mtriple", codegen.llvm_get_system_triple()))
+        .split("-")[0]
+        .replace("arm64", "aarch64")
+    )
     present = set(codegen.llvm_get_cpu_features(target))
     return architecture, tuple(f for f in _FEATURES.get(architecture, "").split() if f in present)
 

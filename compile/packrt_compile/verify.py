@@ -1,6 +1,7 @@
 """Runs a new library beside the framework that its model came from."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
 _TOLERANCE = 2e-3
 _COARSE_TOLERANCE = 0.1  # rounding to 8 or 16 bits turns a last digit's difference into a step
 _COARSE = ("int8", "uint8", "float16")
+_LARGEST_MADE_UP = 1 << 24  # elements
 # Sizes for the first axis and for the others. The second pair fills no tile evenly.
 _SIZES = ((1, 64), (2, 37), (2, 9), (1, 224), (1, 1024), (1, 16000), (1, 1))
 
@@ -29,10 +31,20 @@ class Unchecked(Exception):
     """Says why the library could not be compared with its source."""
 
 
-def compare(library: Path, graph: Graph, weights: Arrays, source: Source, inputs: list[Port], examples: Arrays) -> float:
+def compare(
+    library: Path,
+    graph: Graph,
+    weights: Arrays,
+    source: Source,
+    inputs: list[Port],
+    examples: Arrays,
+) -> float:
     """The largest difference. Raises `CompileError` if it is too large."""
     run, largest, compared, refusal = _runner(library, graph, weights), 0.0, 0, ""
-    is_coarse = any(node.dtype in _COARSE and isinstance(node, nodes.Map) and node.op == "cast" for node in graph.nodes)
+    is_coarse = any(
+        node.dtype in _COARSE and isinstance(node, nodes.Map) and node.op == "cast"
+        for node in graph.nodes
+    )
     for case in _cases(graph, inputs, source.examples, examples):
         try:
             expected = source.run(case)
@@ -43,7 +55,9 @@ def compare(library: Path, graph: Graph, weights: Arrays, source: Source, inputs
         try:
             results = run([case[port.name] for port in inputs])
         except Exception as error:
-            raise CompileError(f"the library fails where {source.framework} does not, on {shapes}: {error}") from error
+            raise CompileError(
+                f"the library fails where {source.framework} does not, on {shapes}: {error}"
+            ) from error
         is_random = any(node.op_type.startswith("Random") for node in source.model.graph.node)
         if is_random and not all(map(np.array_equal, expected, source.run(case))):
             raise Unchecked("it runs, but its results are random")
@@ -63,7 +77,9 @@ def compare(library: Path, graph: Graph, weights: Arrays, source: Source, inputs
 
 def _difference(what: str, got: np.ndarray, want: np.ndarray, is_coarse: bool) -> float:
     if (got.shape, got.dtype) != (want.shape, want.dtype):
-        raise CompileError(f"{what}: expected {want.dtype}{list(want.shape)}, got {got.dtype}{list(got.shape)}")
+        raise CompileError(
+            f"{what}: expected {want.dtype}{list(want.shape)}, got {got.dtype}{list(got.shape)}"
+        )
     is_exact = want.dtype.kind in "biu" and not is_coarse
     got, want = got.astype("float64"), want.astype("float64")
     with np.errstate(invalid="ignore"):
@@ -87,7 +103,9 @@ def _runner(library: Path, graph: Graph, weights: Arrays) -> Runner:
         try:
             import packrt
 
-            main = packrt.Model(packrt.load_module(library), machine.device, weights=weights or None)["main"]
+            main = packrt.Model(
+                packrt.load_module(library), machine.device, weights=weights or None
+            )["main"]
         except Exception as error:
             raise Unchecked(f"that needs the packrt package and a device: {error}") from error
         wrap, extra = np.asarray, []
@@ -103,15 +121,19 @@ def _runner(library: Path, graph: Graph, weights: Arrays) -> Runner:
     return run
 
 
-def _cases(graph: Graph, inputs: list[Port], recorded: Arrays, given: Arrays) -> list[Arrays]:
+def _cases(graph: Graph, inputs: list[Port], recorded: Arrays, given: Arrays) -> Iterator[Arrays]:
     """The user's examples, the framework's if they still fit, and then made-up ones."""
     if unknown := set(given) - {port.name for port in inputs}:
-        raise CompileError(f"expected examples for {[port.name for port in inputs]}, got one for {unknown.pop()!r}")
+        raise CompileError(
+            f"expected examples for {[port.name for port in inputs]}, got one for {unknown.pop()!r}"
+        )
     fixed = _sizes(inputs, given)
     if fixed is None:
         raise CompileError(f"the examples do not fit the inputs {inputs}")
-    cases = [recorded] if recorded and not given and _sizes(inputs, recorded) is not None else []
-    random, tried = np.random.default_rng(0), []
+    if recorded and not given and _sizes(inputs, recorded) is not None:
+        yield recorded
+    random = np.random.default_rng(0)
+    tried: list[dict[str, int]] = []
     for first, others in _SIZES:
         sizes = dict(fixed)
         for port in inputs:
@@ -119,10 +141,20 @@ def _cases(graph: Graph, inputs: list[Port], recorded: Arrays, given: Arrays) ->
                 if isinstance(axis, Axis):
                     size = max(others if number else first, axis.low)
                     sizes.setdefault(axis.name, min(size, axis.high or size))
-        if sizes not in tried:
+        shapes = {
+            p.name: [sizes[a.name] if isinstance(a, Axis) else a for a in p.axes] for p in inputs
+        }
+        if not tried or (
+            sizes not in tried
+            and max(map(math.prod, shapes.values()), default=0) <= _LARGEST_MADE_UP
+        ):
             tried.append(sizes)
-            cases.append({p.name: given[p.name] if p.name in given else _made_up(graph, p, sizes, random) for p in inputs})
-    return cases
+            yield {
+                p.name: given[p.name]
+                if p.name in given
+                else _made_up(graph, p, shapes[p.name], random)
+                for p in inputs
+            }
 
 
 def _sizes(inputs: list[Port], arrays: Arrays) -> dict[str, int] | None:
@@ -140,14 +172,21 @@ def _sizes(inputs: list[Port], arrays: Arrays) -> dict[str, int] | None:
     return sizes
 
 
-def _made_up(graph: Graph, port: Port, sizes: dict[str, int], random: np.random.Generator) -> np.ndarray:
-    shape = [sizes[axis.name] if isinstance(axis, Axis) else axis for axis in port.axes]
+def _made_up(graph: Graph, port: Port, shape: list[int], random: np.random.Generator) -> np.ndarray:
     if "float" in port.dtype:
-        return np.asarray(random.uniform(0, 1, shape) if len(shape) < 2 else random.normal(size=shape)).astype(port.dtype)
+        return np.asarray(
+            random.uniform(0, 1, shape) if len(shape) < 2 else random.normal(size=shape)
+        ).astype(port.dtype)
     checks = [node for node in graph.nodes if isinstance(node, nodes.CheckValues)]
-    highs = [c.high for c in checks if dims.is_static(c.high) and getattr(c.operands[0].base, "name", None) == port.name]
+    highs = [
+        c.high
+        for c in checks
+        if dims.is_static(c.high) and getattr(c.operands[0].base, "name", None) == port.name
+    ]
     if highs or port.dtype == "uint8":
-        return np.asarray(random.integers(min(highs, default=255) + 1, size=shape)).astype(port.dtype)
+        return np.asarray(random.integers(min(highs, default=255) + 1, size=shape)).astype(
+            port.dtype
+        )
     # Most likely a mask or a length. The last row gets some padding.
     values = np.ones(shape, port.dtype)
     if values.ndim == 2 and len(values) > 1:

@@ -21,7 +21,7 @@ import packrt_compile
 
 PATTERN, TARGET = [*sys.argv[1:], "", ""][:2]
 # The expected values of these are one particular random draw.
-RANDOM = re.compile("bernoulli|training_dropout")
+RANDOM = re.compile("bernoulli|training_dropout|random")
 
 
 def as_array(value):
@@ -35,26 +35,38 @@ def run(number):
     # Real models have their axes, pads and scales as constants.
     for port, value in list(zip(model.graph.input, inputs, strict=True))[1:]:
         is_array = isinstance(value, np.ndarray | np.generic)
-        if is_array and (value.dtype == "int64" or re.search("resize|upsample|cumsum|batchnorm", case.name)):
+        if is_array and (
+            value.dtype == "int64" or re.search("resize|upsample|cumsum|batchnorm", case.name)
+        ):
             model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(value), port.name))
             inputs = [other for other in inputs if other is not value]
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, f"{folder}/model.onnx")
         try:
-            packrt_compile.compile(f"{folder}/model.onnx", f"{folder}/m.so", target=TARGET or None, check=False)
+            packrt_compile.compile(
+                f"{folder}/model.onnx", f"{folder}/m.so", target=TARGET or None, check=False
+            )
             device = TARGET if TARGET == "opencl" else "cpu"
-            results = packrt.Model(packrt.load_module(f"{folder}/m.so"), device)["main"](*map(np.array, inputs))
+            results = packrt.Model(packrt.load_module(f"{folder}/m.so"), device)["main"](
+                *map(np.array, inputs)
+            )
             results = results if isinstance(results, tuple) else [results]
             for got, want in zip(results, outputs, strict=True):
                 got = got.numpy()
                 assert (got.shape, got.dtype) == (want.shape, want.dtype), (got.shape, want.shape)
                 coarse = {"float16": 4e-3, "bfloat16": 3e-2}.get(got.dtype.name, 0)
-                np.testing.assert_allclose(got.astype("f8"), want.astype("f8"), case.rtol + coarse, 1e-5 + coarse)
+                np.testing.assert_allclose(
+                    got.astype("f8"), want.astype("f8"), case.rtol + coarse, 1e-5 + coarse
+                )
         except packrt_compile.CompileError as error:
             outcome = "FAILED" if "cannot generate" in str(error) else "refused"
             return outcome, str(error).splitlines()[-1].strip()
         except Exception:
-            lines = [line.strip() for line in traceback.format_exc().splitlines() if "<unknown>" not in line]
+            lines = [
+                line.strip()
+                for line in traceback.format_exc().splitlines()
+                if "<unknown>" not in line
+            ]
             places = [line for line in lines if "packrt_compile" in line]
             return "FAILED", " | ".join([*places[-1:], *lines[-2:]])
     return "passed", ""
@@ -65,7 +77,9 @@ with warnings.catch_warnings():
     CASES = [
         case
         for case in collect_testcases()
-        if re.search(PATTERN, case.name) and "expanded" not in case.name and not RANDOM.search(case.name)
+        if re.search(PATTERN, case.name)
+        and "expanded" not in case.name
+        and not RANDOM.search(case.name)
     ]
 counts = collections.Counter()
 with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:

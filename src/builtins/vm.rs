@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::containers::{array, array_item};
 use super::scope::GlobalScope;
-use crate::base::{Context, DataType, Device, Result, fail};
+use crate::base::{Context, DataType, Device, Result, cancel, fail};
 use crate::device::KERNEL_ALIGNMENT;
 use crate::device::pool::Purpose;
 use crate::function::registry::BuiltIns;
@@ -52,6 +52,8 @@ fn alloc_tensor(
     shape: Extents<'_>,
     dtype: DataType,
 ) -> Result<Tensor> {
+    // Compiled-mode code calls its kernels directly, but comes here for each one's result.
+    cancel::check()?;
     let shape = layout::unsigned(shape.0)?;
     let tensor = Tensor::in_storage(Storage::of(&storage)?.clone(), offset, shape, dtype)?;
     // Compiled-mode code hands the tensor straight to kernels, which refuse an offset.

@@ -31,10 +31,12 @@ mod compiled {
     mod binding;
     mod blobs;
     mod callees;
+    mod cancelling;
     mod cases;
     mod classic;
     mod copies;
     mod damaged;
+    mod described;
     mod extending;
     mod footprint;
     mod graph;

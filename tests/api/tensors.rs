@@ -204,3 +204,24 @@ fn memory_that_is_wrapped_read_only_refuses_copies_into_it() {
     assert_fails(tensor.copy_from_slice(&[0, 0]), "ValueError", &["read-only"]);
     assert_eq!(tensor.to_vec::<i32>().unwrap(), ELEMENTS);
 }
+
+#[cfg(feature = "ndarray")]
+#[test]
+fn ndarray_shares_memory_in_both_directions() {
+    let mut array = ndarray::array![[1.0f32, 2.0, 3.0], [4.0, 5.0, 6.0]];
+    let address = array.as_ptr();
+    let tensor = Tensor::from_ndarray(array.clone().reversed_axes()).unwrap();
+    assert_eq!(tensor.to_vec::<f32>().unwrap(), [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
+    array.invert_axis(ndarray::Axis(1));
+    let tensor = Tensor::from_ndarray(array).unwrap();
+    assert_eq!(tensor.to_vec::<f32>().unwrap(), [3.0, 2.0, 1.0, 6.0, 5.0, 4.0]);
+    let row = tensor.slice(0, ..1).unwrap().slice(1, 2..).unwrap();
+    row.copy_from_slice(&[9.0f32]).unwrap();
+    // SAFETY: `tensor` keeps the array's memory alive, and nothing is writing to it.
+    assert_eq!(unsafe { *address }, 9.0);
+
+    let own = Tensor::zeros::<i32>([2, 2], Device::CPU).unwrap();
+    own.with_ndarray_mut::<i32, _>(|mut view| view[[1, 0]] = 7).unwrap();
+    assert_eq!(own.to_vec::<i32>().unwrap(), [0, 0, 7, 0]);
+    assert_eq!(own.with_ndarray::<i32, _>(|view| view.sum()).unwrap(), 7);
+}

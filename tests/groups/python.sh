@@ -1,17 +1,12 @@
-# The Python package: lints, types, and the installed wheel against NumPy, PyTorch, JAX, TVM and Ray.
+# Both Python packages: lints, types, and the installed wheels against NumPy, PyTorch, JAX, TVM and Ray.
 need_apt gcc g++ iproute2 util-linux ocl-icd-libopencl1 pocl-opencl-icd \
-    libvulkan1 mesa-vulkan-drivers >/dev/null
+    libvulkan1 mesa-vulkan-drivers qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross >/dev/null
 tools/export/real-models "$PACKRT_TOOLS/models" minilm
 
-# conda-forge's PyTorch, unlike PyPI's, comes without gigabytes of CUDA.
-prefix=$(need_conda pytorch python=3.11 pip pytorch-cpu=2.13.0 numpy=2.4.6)
+prefix=$(need_pytorch)
 python=$prefix/bin/python
 pip=("$python" -m pip --quiet --disable-pip-version-check)
 export PIP_ROOT_USER_ACTION=ignore PYO3_PYTHON=$python PYTHONDONTWRITEBYTECODE=1
-for list in python tvm-0.27 lint; do
-    requirements+=(-r "$PACKRT_SETUP/requirements/$list.txt")
-done
-flock "$PACKRT_TOOLS/.pytorch.lock" "${pip[@]}" install "${requirements[@]}"
 
 cargo fmt --manifest-path ffi/python/Cargo.toml --check
 cargo clippy --manifest-path ffi/python/Cargo.toml -- -D warnings
@@ -19,6 +14,7 @@ cargo build --locked --example tutorial --bin packrt
 
 PATH=$prefix/bin:$PATH "${pip[@]}" wheel --no-build-isolation --wheel-dir "$SCRATCH" ./ffi/python
 "${pip[@]}" install --no-index --target "$SCRATCH/site" "$SCRATCH"/packrt-*.whl
+"${pip[@]}" install --no-build-isolation --no-deps --target "$SCRATCH/compiler" ./compile
 size=$(stat -c %s "$SCRATCH"/packrt-*.whl)
 echo "the wheel has $size bytes"
 ((size < 2000000))
@@ -31,8 +27,10 @@ export PACKRT_CUDA_DOUBLE=$SCRATCH/libcuda.so.1 PACKRT_CACHE_DIR=$SCRATCH/cache
 gcc -shared -fPIC -Wl,-Bsymbolic -isystem "$nvidia"/lib/python3*/site-packages/nvidia/cu13/include \
     tests/doubles/driver/{core,memory,streams,modules,cuda}.c -o "$PACKRT_CUDA_DOUBLE"
 
-export PYTHONPATH=$SCRATCH/site PACKRT_MODELS=$PACKRT_TOOLS/models
+export PYTHONPATH=$SCRATCH/site:$SCRATCH/compiler PATH=$SCRATCH/compiler/bin:$PATH
+export PACKRT_MODELS=$PACKRT_TOOLS/models
 export PACKRT_TUTORIAL=$CARGO_TARGET_DIR/debug/examples/tutorial PACKRT_TEST_COMMAND=$CARGO_TARGET_DIR/debug/packrt
 cd "$SCRATCH"
 "$python" -m mypy.stubtest packrt
 "$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests"
+"$python" -m pytest -q --basetemp "$SCRATCH/compiled" "$ROOT/compile/tests"

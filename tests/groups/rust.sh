@@ -1,2 +1,3 @@
 # What plain `cargo test` runs: it needs only Rust and a C compiler.
 cargo test --locked
+cargo test --locked --features ndarray --test api ndarray

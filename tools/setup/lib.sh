@@ -93,6 +93,19 @@ need_tvm() {
     need_venv "tvm-${1:-0.27}" "$PACKRT_SETUP/requirements/tvm-${1:-0.27}.txt"
 }
 
+# need_pytorch   PyTorch, TVM and all else that the Python packages' tests use.
+need_pytorch() {
+    local prefix list requirements=()
+    # conda-forge's PyTorch, unlike PyPI's, comes without gigabytes of CUDA.
+    prefix=$(need_conda pytorch python=3.11 pip pytorch-cpu=2.13.0 numpy=2.4.6) || return
+    for list in python tvm-0.27 lint; do
+        requirements+=(-r "$PACKRT_SETUP/requirements/$list.txt")
+    done
+    PIP_ROOT_USER_ACTION=ignore flock "$PACKRT_TOOLS/.pytorch.lock" "$prefix/bin/python" -m pip \
+        --quiet --disable-pip-version-check install "${requirements[@]}" >&2 || return
+    echo "$prefix"
+}
+
 # need_lint   ruff and mypy.
 need_lint() {
     need_venv lint "$PACKRT_SETUP/requirements/lint.txt"

@@ -32,7 +32,7 @@ class Graph:
         self._existing: dict[Any, Node] = {}
 
     def add(self, kind: type[Node], shape: Sequence[Dim], dtype: str, *fields: Any) -> View:
-        key = (kind, tuple(map(dims.tidy, shape)), dtype, *fields)
+        key: tuple[Any, ...] = (kind, tuple(map(dims.tidy, shape)), dtype, *fields)
         if key not in self._existing:
             self._existing[key] = kind(*key[1:])
             self.nodes.append(self._existing[key])
@@ -78,9 +78,16 @@ class Graph:
     def limit(self, axis: sympy.Symbol, low: int, high: int | None) -> None:
         """Checks an axis's bounds. Everything else takes the lower one for granted."""
         name = f"{self.meanings[axis]}: expected"
-        for margin, words, bound in ((axis - low, "least", low), ((high or 0) - axis, "most", high)):
+        for margin, words, bound in (
+            (axis - low, "least", low),
+            ((high or 0) - axis, "most", high),
+        ):
             if bound:
-                self.nodes.append(nodes.Require((), "bool", (), margin, (f"{name} at {words} {bound}, got ", axis)))
+                self.nodes.append(
+                    nodes.Require(
+                        (), "bool", (), margin, (f"{name} at {words} {bound}, got ", axis)
+                    )
+                )
 
     def equate(self, a: Dim, b: Dim) -> Dim:
         """Makes sure that two sizes are equal, and gives the simpler."""
@@ -153,7 +160,7 @@ class Graph:
     def assemble(
         self, shape: Sequence[Dim], order: Sequence[int], pieces: Sequence[tuple[View, Any]]
     ) -> View:
-        """A tensor stored in `order`, from pieces and functions that give each its part of a view."""
+        """A tensor stored in `order`, from pieces and functions that find each one's place."""
         dtype = pieces[0][0].dtype
         stored = Node(tuple(shape[axis] for axis in order), dtype, ())
         whole, sources, places = _restore(View.dense(stored), order, shape), [], []
@@ -217,7 +224,9 @@ class Graph:
             current = pending.pop()
             symbols |= dims.symbols_in(*current.shape, current.offset)
             base = current.base
-            earlier = base.source.operands if isinstance(base, nodes.ForeignResult) else base.operands
+            earlier = (
+                base.source.operands if isinstance(base, nodes.ForeignResult) else base.operands
+            )
             pending += [operand for operand in earlier if operand.base not in seen]
             seen.update(operand.base for operand in earlier)
         names = [f"input `{node.name}`" for node in self.inputs if node in seen]
@@ -226,7 +235,9 @@ class Graph:
 
 def as_array(view: View) -> np.ndarray | None:
     """The elements, if they are known while compiling."""
-    if not isinstance(view.base, nodes.Constant) or dims.symbols_in(*view.shape, *view.strides, view.offset):
+    if not isinstance(view.base, nodes.Constant) or dims.symbols_in(
+        *view.shape, *view.strides, view.offset
+    ):
         return None
     flat = np.ascontiguousarray(view.base.array).reshape(-1)
     strides = [stride * flat.itemsize for stride in view.strides]

@@ -84,7 +84,7 @@ class Assemble(Node):
 
 @dataclass(eq=False)
 class Sequential(Node):
-    """A loop whose steps depend on each other, named in `kernels.sequential`. Operands are whole."""
+    """One of the loops in `kernels.sequential`. Its operands are whole."""
 
     op: str
     parameters: tuple[Any, ...]

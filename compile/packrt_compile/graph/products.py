@@ -52,17 +52,27 @@ def _unscaled(left: View, right: View) -> tuple[View, View, float]:
 def _tiled(graph: Graph, left: View, right: View, batch_rank: int, dtype: str, group: int) -> View:
     batch, columns = left.shape[:batch_rank], right.shape[-1]
     depth = right.shape[batch_rank:-1]
-    tile_rows, width = graph.machine.tile(columns)
+    tile_rows, width = graph.machine.tile(
+        columns, dims.typical(dims.product(depth)) * np.dtype(right.dtype).itemsize
+    )
     distinct = [n if s != 0 else 1 for n, s in zip(batch, right.strides, strict=False)]
     right = replace(right, shape=(*distinct, *depth, columns))
     matrix = (dims.product(depth), columns)
-    packed_shape = (*distinct, dims.ceil_div(columns, width), matrix[0] // group if group > 1 else matrix[0], width, group)
+    packed_shape = (
+        *distinct,
+        dims.ceil_div(columns, width),
+        matrix[0] // group if group > 1 else matrix[0],
+        width,
+        group,
+    )
     array = as_array(right)
     if array is None:
         operand = graph.reshape(right, (*distinct, *matrix))
         packed = graph.add(nodes.Panels, packed_shape, right.dtype, (operand,))
     else:
-        packed = graph.constant(_pack(array.reshape(*distinct, *matrix), width, group), f"{width}x{group}")
+        packed = graph.constant(
+            _pack(array.reshape(*distinct, *matrix), width, group), f"{width}x{group}"
+        )
     packed = packed.broadcast((*batch, *packed_shape[-4:]))
     shape = (*left.shape[: left.rank - len(depth)], columns)
     return graph.add(nodes.Product, shape, dtype, (left, packed), batch_rank, tile_rows)

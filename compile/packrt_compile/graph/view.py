@@ -65,7 +65,9 @@ class View:
         others.insert(position % self.rank, axis % self.rank)
         return self.permute(others)
 
-    def splice(self, axis: int, shape: Sequence[Dim], strides: Sequence[Dim], drop: int = 1) -> View:
+    def splice(
+        self, axis: int, shape: Sequence[Dim], strides: Sequence[Dim], drop: int = 1
+    ) -> View:
         """Puts new axes in place of `drop` old ones."""
         return replace(
             self,

@@ -45,15 +45,25 @@ def _where(call: Call) -> Value:
 def _cast(call: Call) -> Value:
     dtype = str(call.value(1).dtype) if call.has(1) else dtype_name(call.attribute("to"))
     value = call.value(0)
-    return value.astype(dtype) if isinstance(value, np.ndarray) else call.graph.cast(call.tensor(0), dtype)
+    return (
+        value.astype(dtype)
+        if isinstance(value, np.ndarray)
+        else call.graph.cast(call.tensor(0), dtype)
+    )
 
 
 @converts("IsInf")
 def _is_infinite(call: Call) -> Value:
     graph, x = call.graph, call.tensor(0)
-    signs = [sign for name, sign in (("positive", 1), ("negative", -1)) if call.attribute(f"detect_{name}", 1)]
+    signs = [
+        sign
+        for name, sign in (("positive", 1), ("negative", -1))
+        if call.attribute(f"detect_{name}", 1)
+    ]
     tests = (graph.map("equal", x, sign * math.inf) for sign in signs)
-    return reduce(lambda a, b: graph.map("or", a, b), tests, graph.lift(False, "bool").broadcast(x.shape))
+    return reduce(
+        lambda a, b: graph.map("or", a, b), tests, graph.lift(False, "bool").broadcast(x.shape)
+    )
 
 
 @converts("BitShift")
@@ -84,7 +94,11 @@ def _divide(call: Call) -> Value:
     if is_div:
         is_norm = isinstance(b.base, nodes.Map) and b.base.op == "sqrt" and b.size != a.size
         return graph.map("mul", a, graph.map("div", 1, b)) if is_norm else graph.map("div", a, b)
-    rest = graph.map("fmod", a, b) if is_float else graph.map("sub", a, graph.map("mul", graph.map("div", a, b), b))
+    rest = (
+        graph.map("fmod", a, b)
+        if is_float
+        else graph.map("sub", a, graph.map("mul", graph.map("div", a, b), b))
+    )
     if call.attribute("fmod"):
         return rest
     signs_differ = graph.map("xor", graph.map("less", rest, 0), graph.map("less", b, 0))
@@ -95,7 +109,9 @@ def _divide(call: Call) -> Value:
 @converts("Pow")
 def _power(call: Call) -> Value:
     graph, base, exponent = call.graph, call.tensor(0), call.value(1)
-    is_number = isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= base.rank
+    is_number = (
+        isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= base.rank
+    )
     if is_number and isinstance(exponent, np.ndarray) and exponent.item() in (1, 2, 3, 4):
         return reduce(lambda a, b: graph.map("mul", a, b), [base] * int(exponent.item()))
     dtype = base.dtype if "float" in base.dtype else "float64"
@@ -109,7 +125,11 @@ def _erf(call: Call) -> Value:
     # GELU divides by the root of two. Here, a product in its place can do no harm.
     if isinstance(x.base, nodes.Map) and x.base.op == "div":
         dividend, divisor = x.base.operands
-        if isinstance(divisor.base, nodes.Constant) and divisor.base.size == 1 and divisor.base.array.all():
+        if (
+            isinstance(divisor.base, nodes.Constant)
+            and divisor.base.size == 1
+            and divisor.base.array.all()
+        ):
             scaled = graph.map("mul", dividend, 1 / divisor.base.array.item())
             x = View(scaled.base, x.shape, x.strides, x.offset) if scaled.is_whole else x
     return graph.map("erf", x)
@@ -139,7 +159,9 @@ def _leaky(call: Call) -> Value:
 @converts("Sigmoid")
 def _sigmoid(call: Call) -> Value:
     graph = call.graph
-    return graph.map("div", 1, graph.map("add", graph.map("exp", graph.map("mul", call.tensor(0), -1)), 1))
+    return graph.map(
+        "div", 1, graph.map("add", graph.map("exp", graph.map("mul", call.tensor(0), -1)), 1)
+    )
 
 
 @converts("HardSigmoid", "HardSwish")
@@ -155,7 +177,9 @@ def _softplus(call: Call) -> Value:
     graph, x = call.graph, call.tensor(0)
     small = graph.map("exp", graph.map("mul", graph.map("abs", x), -1))
     # Adding 1 to a very small number would lose it.
-    logarithm = graph.map("where", graph.map("less", small, 3e-4), small, graph.map("log", graph.map("add", small, 1)))
+    logarithm = graph.map(
+        "where", graph.map("less", small, 3e-4), small, graph.map("log", graph.map("add", small, 1))
+    )
     return graph.map("add", graph.map("max", x, 0), logarithm)
 
 
@@ -164,7 +188,9 @@ def _gelu(call: Call) -> Value:
     graph, x = call.graph, call.tensor(0)
     if call.attribute("approximate") == "tanh":
         factor = graph.map("add", graph.map("mul", graph.map("mul", x, x), 0.044715), 1)
-        gate = graph.map("tanh", graph.map("mul", graph.map("mul", x, math.sqrt(2 / math.pi)), factor))
+        gate = graph.map(
+            "tanh", graph.map("mul", graph.map("mul", x, math.sqrt(2 / math.pi)), factor)
+        )
     else:
         gate = graph.map("erf", graph.map("mul", x, math.sqrt(0.5)))
     return graph.map("mul", x, graph.map("add", graph.map("mul", gate, 0.5), 0.5))
@@ -211,10 +237,17 @@ def _running_sum(call: Call) -> Value:
 
     def directed(view: View) -> View:
         length = view.shape[-1]
-        return view.slice(view.rank - 1, length - 1, length, -1) if call.attribute("reverse") else view
+        return (
+            view.slice(view.rank - 1, length - 1, length, -1) if call.attribute("reverse") else view
+        )
 
-    x, options = graph.whole(directed(call.tensor(0).move(axis, -1))), (call.attribute("exclusive", 0),)
-    return directed(graph.add(nodes.Sequential, x.shape, x.dtype, (x,), "running_sum", options)).move(-1, axis)
+    x, options = (
+        graph.whole(directed(call.tensor(0).move(axis, -1))),
+        (call.attribute("exclusive", 0),),
+    )
+    return directed(
+        graph.add(nodes.Sequential, x.shape, x.dtype, (x,), "running_sum", options)
+    ).move(-1, axis)
 
 
 @converts("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")

@@ -86,7 +86,11 @@ def fold(call: Call) -> list[Value] | None:
     if op == "ReduceProd" and arrays[0].ndim == 1:
         return [sizes(np.prod(arrays[0], keepdims=bool(call.attribute("keepdims", 1))), dtype)]
     divides = op in ("Div", "Mod")
-    if op not in _ARITHMETIC or (divides and not all(dims.is_nonnegative(n - 1) for n in arrays[1].flat)) or call.attribute("fmod"):
+    if (
+        op not in _ARITHMETIC
+        or (divides and not all(dims.is_nonnegative(n - 1) for n in arrays[1].flat))
+        or call.attribute("fmod")
+    ):
         return None
     result = np.frompyfunc(_ARITHMETIC[op], len(arrays), 1)(*arrays)
     return [sizes(result, "bool" if op in _COMPARISONS else dtype)]
@@ -108,7 +112,9 @@ def _move(call: Call, sources: int | None) -> list[Value] | None:
     arrays = [_objects(call.value(position)) for position in range(len(moved))]
     elements = np.concatenate([array.reshape(-1) for array in arrays])
     ends = np.cumsum([array.size for array in arrays])
-    numbers = [np.arange(end - a.size, end).reshape(a.shape) for a, end in zip(arrays, ends, strict=True)]
+    numbers = [
+        np.arange(end - a.size, end).reshape(a.shape) for a, end in zip(arrays, ends, strict=True)
+    ]
     results = _evaluate(call, [*numbers, *others])
     return results and [sizes(elements[np.asarray(result)], dtype) for result in results]
 
@@ -131,7 +137,9 @@ def _evaluate(call: Call, inputs: list[Value | None]) -> list[Value] | None:
     ]
     results = [helper.make_empty_tensor_value_info(name) for name in node.output]
     opsets = [helper.make_opsetid("", onnx.defs.get_schema(node.op_type, call.opset).since_version)]
-    model = helper.make_model(helper.make_graph([node], "fold", declared, results), opset_imports=opsets, ir_version=10)
+    model = helper.make_model(
+        helper.make_graph([node], "fold", declared, results), opset_imports=opsets, ir_version=10
+    )
     options = session_options()
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

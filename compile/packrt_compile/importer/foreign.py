@@ -14,7 +14,17 @@ from ..program import Symbols
 from .call import Call, Value
 
 # These index without a check, ignore attributes that change the result, or are not on tensors.
-_LEFT_OUT = ("RoiAlign", "MaxRoiPool", "MaxUnpool", "EmbedLayerNormalization", "Scatter", "ScatterElements", "ScatterND", "Resize", "Upsample")
+_LEFT_OUT = (
+    "RoiAlign",
+    "MaxRoiPool",
+    "MaxUnpool",
+    "EmbedLayerNormalization",
+    "Scatter",
+    "ScatterElements",
+    "ScatterND",
+    "Resize",
+    "Upsample",
+)
 _NOT_TENSORS = ("Sequence", "Optional")
 
 
@@ -78,6 +88,8 @@ def convert(call: Call) -> list[Value]:
 
     source = graph.add(nodes.Foreign, (), "bool", tuple(varying.values()), translate).base
     return [
-        graph.add(nodes.ForeignResult, [extent_of(shape, a) for a in range(rank)], dtype, (), source, at)
+        graph.add(
+            nodes.ForeignResult, [extent_of(shape, a) for a in range(rank)], dtype, (), source, at
+        )
         for at, (rank, shape, dtype) in enumerate(types)
     ]

@@ -14,10 +14,17 @@ from .call import Call, Declined, Value, converts
 
 def _offsets(graph: Graph, indices: View, extent: Dim, stride: Dim, from_end: bool = True) -> View:
     low = dims.tidy(-extent) if from_end else 0
-    graph.check_values(indices, low, dims.tidy(extent - 1), ("expected indices from ", low, " to ", dims.tidy(extent - 1)))
+    graph.check_values(
+        indices,
+        low,
+        dims.tidy(extent - 1),
+        ("expected indices from ", low, " to ", dims.tidy(extent - 1)),
+    )
     indices = graph.cast(indices, "int64")
     if from_end:
-        indices = graph.map("where", graph.map("less", indices, 0), graph.map("add", indices, extent), indices)
+        indices = graph.map(
+            "where", graph.map("less", indices, 0), graph.map("add", indices, extent), indices
+        )
     return graph.map("mul", indices, stride)
 
 
@@ -43,7 +50,9 @@ def _gather(call: Call) -> Value:
     if not isinstance(given, View) and not given.shape:
         [position] = call.sizes(1)
         for margin in (extent - 1 - position, extent + position):
-            graph.require(margin, ("expected an axis that has the index ", position, ", got one of ", extent))
+            graph.require(
+                margin, ("expected an axis that has the index ", position, ", got one of ", extent)
+            )
         first = x.slice(axis, dims.if_negative(position, position + extent, position), 1)
         return first.splice(axis, [], [])
     indices = call.tensor(1)
@@ -54,11 +63,13 @@ def _gather(call: Call) -> Value:
 
 
 def _elements(call: Call, x: View) -> tuple[View, View]:
-    """For `GatherElements` and its inverse: a view of the other axes, and offsets along this one."""
+    """For `GatherElements` and its inverse: a view of the other axes, and offsets on this one."""
     indices, axis = call.tensor(1), call.axis(x.rank)
     for other in (other for other in range(x.rank) if other != axis):
         most, got = x.shape[other], indices.shape[other]
-        call.graph.require(most - got, ("expected at most ", most, " indices along an axis, got ", got))
+        call.graph.require(
+            most - got, ("expected at most ", most, " indices along an axis, got ", got)
+        )
     table = replace(x.splice(axis, [1], [0]), shape=indices.shape)
     return table, _offsets(call.graph, indices, x.shape[axis], x.strides[axis])
 
@@ -70,7 +81,12 @@ def _slices(call: Call, x: View) -> tuple[View, View]:
     for own, other in zip(x.shape[:shared], outer, strict=False):
         graph.equate(own, other)
     terms = [
-        _offsets(graph, indices.slice(len(outer), at, 1).splice(len(outer), [], []), x.shape[shared + at], x.strides[shared + at])
+        _offsets(
+            graph,
+            indices.slice(len(outer), at, 1).splice(len(outer), [], []),
+            x.shape[shared + at],
+            x.strides[shared + at],
+        )
         for at in range(count)
     ]
     offsets = reduce(lambda a, b: graph.map("add", a, b), terms)
@@ -95,7 +111,9 @@ def _scatter(call: Call) -> Value:
     if op not in ("none", "add", "mul", "min", "max"):
         raise Declined(f"the reduction {op} is not supported")
     operands = (x, graph.whole(places), graph.whole(updates))
-    return graph.add(nodes.Sequential, x.shape, x.dtype, operands, "scatter", (None if op == "none" else op,))
+    return graph.add(
+        nodes.Sequential, x.shape, x.dtype, operands, "scatter", (None if op == "none" else op,)
+    )
 
 
 @converts("NonZero")
@@ -106,10 +124,14 @@ def _nonzero(call: Call) -> Value:
     count = dims.maximum(graph.read_sizes(total)[0], 0)
     flat = graph.add(nodes.Sequential, (count,), "int64", (mask,), "positions", ())
     pieces = []
-    for axis, (extent, stride) in enumerate(zip(mask.shape, dense_strides(mask.shape), strict=True)):
+    for axis, (extent, stride) in enumerate(
+        zip(mask.shape, dense_strides(mask.shape), strict=True)
+    ):
         steps = graph.map("div", flat, dims.maximum(stride, 1))
         passed = graph.map("mul", graph.map("div", steps, dims.maximum(extent, 1)), extent)
-        pieces.append((graph.map("sub", steps, passed), lambda whole, at=axis: whole.slice(0, at, 1)))
+        pieces.append(
+            (graph.map("sub", steps, passed), lambda whole, at=axis: whole.slice(0, at, 1))
+        )
     if not pieces:
         return graph.lift(0, "int64").broadcast((0, count))
     return graph.assemble((mask.rank, count), [0, 1], pieces)

@@ -39,7 +39,9 @@ def matrix_product(graph: Graph, a: View, b: View, kernel: Multiply = multiply) 
     batch = graph.common_shape(left.shape[:-2], right.shape[:-2])
     left, right = (view.broadcast((*batch, *view.shape[-2:])) for view in (left, right))
     # Batch axes that share one right operand are just more rows.
-    batch_rank = max((axis + 1 for axis in range(len(batch)) if right.strides[axis] != 0), default=0)
+    batch_rank = max(
+        (axis + 1 for axis in range(len(batch)) if right.strides[axis] != 0), default=0
+    )
     right = right.splice(batch_rank, [], [], drop=len(batch) - batch_rank)
     result = kernel(graph, left, right, batch_rank)
     kept = [a.rank > 1, b.rank > 1]
@@ -54,7 +56,10 @@ def _matmul(call: Call) -> Value:
 @converts("Gemm")
 def _gemm(call: Call) -> Value:
     graph = call.graph
-    a, b = (call.tensor(at).move(0, -1) if call.attribute(flag) else call.tensor(at) for at, flag in enumerate(("transA", "transB")))
+    a, b = (
+        call.tensor(at).move(0, -1) if call.attribute(flag) else call.tensor(at)
+        for at, flag in enumerate(("transA", "transB"))
+    )
 
     def scaled(view: View, name: str) -> View:
         factor = call.attribute(name, 1.0)
@@ -105,7 +110,9 @@ def _softmax(call: Call) -> Value:
 @converts("LpNormalization")
 def _normalise(call: Call) -> Value:
     graph, x, is_square = call.graph, call.tensor(0), call.attribute("p", 2) == 2
-    total = graph.reduce("add", [call.axis(x.rank, -1)], *((x, x) if is_square else (graph.map("abs", x),)))
+    total = graph.reduce(
+        "add", [call.axis(x.rank, -1)], *((x, x) if is_square else (graph.map("abs", x),))
+    )
     norm = graph.map("sqrt", total) if is_square else total
     return graph.map("div", x, graph.map("where", graph.map("equal", norm, 0), 1, norm))
 
@@ -116,7 +123,9 @@ def _standardise(call: Call, x: View, axes: list[int]) -> list[View]:
     wide = x if x.dtype == "float64" else graph.cast(x, "float32")
     average = mean(graph, axes, wide)
     centred = graph.map("sub", wide, average)
-    variance = graph.map("add", mean(graph, axes, centred, centred), call.attribute("epsilon", 1e-5))
+    variance = graph.map(
+        "add", mean(graph, axes, centred, centred), call.attribute("epsilon", 1e-5)
+    )
     inverse = graph.map("div", 1, graph.map("sqrt", variance))
     return [graph.cast(graph.map("mul", centred, inverse), x.dtype), average, inverse]
 
@@ -130,7 +139,9 @@ def _layer_norm(call: Call) -> list[Value]:
 
 
 def _scale_channels(graph: Graph, x: View, scale: View, shift: View) -> View:
-    scale, shift = (graph.cast(view, x.dtype).insert(1, *[1] * (x.rank - 2)) for view in (scale, shift))
+    scale, shift = (
+        graph.cast(view, x.dtype).insert(1, *[1] * (x.rank - 2)) for view in (scale, shift)
+    )
     return graph.map("add", graph.map("mul", x, scale), shift)
 
 
@@ -149,4 +160,6 @@ def _batch_norm(call: Call) -> Value:
         raise CompileError("it is in training mode; export the model after calling eval()")
     gain, bias, average, variance = (call.constant(at).astype("float64") for at in range(1, 5))
     scale = gain / np.sqrt(variance + call.attribute("epsilon", 1e-5))
-    return _scale_channels(graph, call.tensor(0), graph.constant(scale), graph.constant(bias - average * scale))
+    return _scale_channels(
+        graph, call.tensor(0), graph.constant(scale), graph.constant(bias - average * scale)
+    )

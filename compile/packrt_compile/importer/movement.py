@@ -47,7 +47,9 @@ def _reshape(call: Call) -> Value:
     graph, x, shape = call.graph, call.tensor(0), call.sizes(1)
     for axis, extent in enumerate(shape[: 0 if call.attribute("allowzero") else x.rank]):
         if extent == 0 or dims.is_nonnegative(extent) is None:
-            shape[axis] = dims.if_negative(extent, extent, dims.if_negative(-extent, extent, x.shape[axis]))
+            shape[axis] = dims.if_negative(
+                extent, extent, dims.if_negative(-extent, extent, x.shape[axis])
+            )
     inferred = dims.floor_div(x.size, dims.product(dims.if_negative(n, 1, n) for n in shape))
     return graph.reshape(x, [dims.if_negative(extent, inferred, extent) for extent in shape])
 
@@ -114,14 +116,26 @@ def _range(call: Call) -> Value:
             return bool(value % 1 == 0)
         return not isinstance(value, View) or "int" in dtype
 
-    if isinstance(step, np.ndarray) and step != 0 and all(is_whole_number(call.value(i)) for i in range(3)):
+    if (
+        isinstance(step, np.ndarray)
+        and step != 0
+        and all(is_whole_number(call.value(i)) for i in range(3))
+    ):
         (start,), (end,), (stride,) = (call.sizes(position) for position in range(3))
         span = end - start if stride > 0 else start - end
-        return graph.cast(graph.count(dims.maximum(dims.ceil_div(span, abs(stride)), 0), start, stride), dtype)
+        return graph.cast(
+            graph.count(dims.maximum(dims.ceil_div(span, abs(stride)), 0), start, stride), dtype
+        )
     first, last, delta = call.tensors()
     span = graph.cast(graph.map("sub", last, first), "float64")
-    [count] = graph.read_sizes(graph.map("ceil", graph.map("div", span, graph.cast(delta, "float64"))))
-    return graph.map("add", graph.map("mul", graph.cast(graph.count(dims.maximum(count, 0)), dtype), delta), first)
+    [count] = graph.read_sizes(
+        graph.map("ceil", graph.map("div", span, graph.cast(delta, "float64")))
+    )
+    return graph.map(
+        "add",
+        graph.map("mul", graph.cast(graph.count(dims.maximum(count, 0)), dtype), delta),
+        first,
+    )
 
 
 def _bound(position: Dim, extent: Dim, low: Dim, high: Dim) -> Dim:
@@ -147,7 +161,14 @@ def _slice(call: Call) -> Value:
         last = _bound(end, extent, -backwards, extent - backwards)
         span = last - first if step > 0 else first - last
         count = dims.ceil_div(span, abs(step))
-        x = x.slice(axis, first, count if first == 0 and step > 0 and dims.is_nonnegative(end) else dims.maximum(count, 0), step)
+        x = x.slice(
+            axis,
+            first,
+            count
+            if first == 0 and step > 0 and dims.is_nonnegative(end)
+            else dims.maximum(count, 0),
+            step,
+        )
     return x
 
 
@@ -161,7 +182,10 @@ def _split(call: Call) -> list[Value]:
         lengths = [*[each] * (parts - 1), x.shape[axis] - each * (parts - 1)]
     call.graph.equate(x.shape[axis], dims.tidy(sum(lengths)))
     starts = accumulate(lengths, initial=0)
-    return [x.slice(axis, start, n) for start, n in zip(starts, _extents(call.graph, lengths), strict=False)]
+    return [
+        x.slice(axis, start, n)
+        for start, n in zip(starts, _extents(call.graph, lengths), strict=False)
+    ]
 
 
 def concatenate(graph: Graph, parts: Sequence[View], axis: int) -> View:
@@ -173,7 +197,9 @@ def concatenate(graph: Graph, parts: Sequence[View], axis: int) -> View:
     for part in parts:
         if part.rank != len(shape):
             raise CompileError(f"expected parts of {len(shape)} axes, got one of {part.rank}")
-        pieces.append((part, partial(View.slice, axis=axis, start=shape[axis], count=part.shape[axis])))
+        pieces.append(
+            (part, partial(View.slice, axis=axis, start=shape[axis], count=part.shape[axis]))
+        )
         shape = [
             dims.tidy(a + b) if number == axis else graph.equate(a, b)
             for number, (a, b) in enumerate(zip(shape, part.shape, strict=True))
@@ -188,7 +214,14 @@ def _concat(call: Call) -> Value:
     return concatenate(call.graph, parts, call.axis(parts[0].rank))
 
 
-def pad(graph: Graph, x: View, before: Sequence[Dim], after: Sequence[Dim], fill: Operand, order: Sequence[int] | None = None) -> View:
+def pad(
+    graph: Graph,
+    x: View,
+    before: Sequence[Dim],
+    after: Sequence[Dim],
+    fill: Operand,
+    order: Sequence[int] | None = None,
+) -> View:
     """Widths are zero or more. The result is stored in `order`, or like `x`."""
     order, filler = order or x.stored_order(), graph.lift(fill, x.dtype).permute([])
     shape = [dims.tidy(a + n + b) for a, n, b in zip(before, x.shape, after, strict=True)]
@@ -201,10 +234,18 @@ def pad(graph: Graph, x: View, before: Sequence[Dim], after: Sequence[Dim], fill
             whole = whole.slice(axis, before[axis], x.shape[axis])
         for axis in order[depth : depth + 1]:
             end = before[axis] + x.shape[axis]
-            whole = whole.slice(axis, end, after[axis]) if is_after else whole.slice(axis, 0, before[axis])
+            whole = (
+                whole.slice(axis, end, after[axis])
+                if is_after
+                else whole.slice(axis, 0, before[axis])
+            )
         return whole
 
-    borders = [(filler, partial(part, depth=depth, is_after=side)) for depth in range(x.rank) for side in (False, True)]
+    borders = [
+        (filler, partial(part, depth=depth, is_after=side))
+        for depth in range(x.rank)
+        for side in (False, True)
+    ]
     return graph.assemble(shape, order, [*borders, (x, partial(part, depth=x.rank))])
 
 
@@ -220,7 +261,9 @@ def _pad(call: Call) -> Value:
         [kept] = _extents(graph, [dims.tidy(x.shape[axis] - cut - (after[axis] - last))])
         x = x.slice(axis, cut, kept)
     if mode == "constant":
-        return pad(graph, x, before, after, call.tensor(2) if call.has(2) else call.attribute("value", 0))
+        return pad(
+            graph, x, before, after, call.tensor(2) if call.has(2) else call.attribute("value", 0)
+        )
     for axis in (axis for axis in axes if (before[axis], after[axis]) != (0, 0)):
         n, first, last = x.shape[axis], before[axis], after[axis]
         widest = dims.maximum(first, last)

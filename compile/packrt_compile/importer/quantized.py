@@ -36,7 +36,9 @@ def _quantize(call: Call) -> Value:
     graph, dtype = call.graph, dtype_name(call.attribute("output_dtype") or 2)
     x = graph.cast(call.tensor(0), "float32")
     zero = _parameter(call, 2, x) if call.has(2) else graph.lift(0, dtype)
-    return _quantise(graph, graph.map("div", x, graph.cast(_parameter(call, 1, x), "float32")), zero)
+    return _quantise(
+        graph, graph.map("div", x, graph.cast(_parameter(call, 1, x), "float32")), zero
+    )
 
 
 @converts("DequantizeLinear")
@@ -55,11 +57,20 @@ def _dynamic(call: Call) -> list[Value]:
     def extreme(op: str) -> View:
         # Row by row first, so that threads share the work.
         rows = graph.reduce(op, x.stored_order()[-1:], x)
-        return graph.map("max" if op == "peak" else "min", graph.reduce(op, range(x.rank), rows), 0).permute([])
+        return graph.map(
+            "max" if op == "peak" else "min", graph.reduce(op, range(x.rank), rows), 0
+        ).permute([])
 
     low, high = extreme("trough"), extreme("peak")
-    scale = graph.map("where", graph.map("equal", low, high), 1, graph.map("div", graph.map("sub", high, low), 255))
-    zero = _quantise(graph, graph.map("div", graph.map("mul", low, -1), scale), graph.lift(0, "uint8"))
+    scale = graph.map(
+        "where",
+        graph.map("equal", low, high),
+        1,
+        graph.map("div", graph.map("sub", high, low), 255),
+    )
+    zero = _quantise(
+        graph, graph.map("div", graph.map("mul", low, -1), scale), graph.lift(0, "uint8")
+    )
     return [_quantise(graph, graph.map("div", x, scale), zero), scale, zero]
 
 
@@ -79,7 +90,16 @@ def _recoded(call: Call, position: int, zero_position: int, dtype: str) -> tuple
     return x, graph.map("add", graph.cast(call.tensor(zero_position), "int32"), shift)
 
 
-def _centred(graph: Graph, multiply: Callable[[View, View], View], left: View, right: View, zeros: tuple[View | None, View | None], right_sums: View, depth: dims.Dim, ones: View) -> View:
+def _centred(
+    graph: Graph,
+    multiply: Callable[[View, View], View],
+    left: View,
+    right: View,
+    zeros: tuple[View | None, View | None],
+    right_sums: View,
+    depth: dims.Dim,
+    ones: View,
+) -> View:
     """The product of (left - its zero) and (right - its zero), from products of the plain bytes."""
     total, (left_zero, right_zero) = multiply(left, right), zeros
     if right_zero:
@@ -97,24 +117,39 @@ def _sums(graph: Graph, weight: View, axes: list[int]) -> View:
 
 def _integer_product(call: Call, a: int, b: int, a_zero: int, b_zero: int) -> View:
     graph = call.graph
-    (left, left_zero), (right, right_zero) = _recoded(call, a, a_zero, "uint8"), _recoded(call, b, b_zero, "int8")
+    (left, left_zero), (right, right_zero) = (
+        _recoded(call, a, a_zero, "uint8"),
+        _recoded(call, b, b_zero, "int8"),
+    )
     if left_zero and left_zero.rank == 1 and left.rank > 1:
         left_zero = left_zero.insert(1, 1)
     axis = max(right.rank - 2, 0)
     sums = _sums(graph, right, [axis])
     sums = sums.splice(axis, [], []) if 1 in (left.rank, right.rank) else sums
-    ones = graph.constant(np.ones((1, 1), "int8")).broadcast((left.shape[-1], 1)).permute(range(min(right.rank, 2)))
+    ones = (
+        graph.constant(np.ones((1, 1), "int8"))
+        .broadcast((left.shape[-1], 1))
+        .permute(range(min(right.rank, 2)))
+    )
 
     def multiply(x: View, y: View) -> View:
         return matrix_product(graph, x, y, products.multiply_bytes)
 
-    return _centred(graph, multiply, left, right, (left_zero, right_zero), sums, left.shape[-1], ones)
+    return _centred(
+        graph, multiply, left, right, (left_zero, right_zero), sums, left.shape[-1], ones
+    )
 
 
 def _integer_convolution(call: Call, a: int, b: int, a_zero: int, b_zero: int) -> View:
     graph, groups = call.graph, call.attribute("group", 1)
-    (x, x_zero), (weight, weight_zero) = _recoded(call, a, a_zero, "uint8"), _recoded(call, b, b_zero, "int8")
-    geometry, fill = Geometry.of(call, x, weight.shape[2:]), graph.cast(x_zero, "uint8") if x_zero else 0
+    (x, x_zero), (weight, weight_zero) = (
+        _recoded(call, a, a_zero, "uint8"),
+        _recoded(call, b, b_zero, "int8"),
+    )
+    geometry, fill = (
+        Geometry.of(call, x, weight.shape[2:]),
+        graph.cast(x_zero, "uint8") if x_zero else 0,
+    )
     sums = _sums(graph, weight, list(range(1, weight.rank))).permute([0, *range(2, weight.rank)])
     ones = graph.constant(np.ones((1,), "int8")).broadcast(weight.shape)
 
@@ -127,7 +162,9 @@ def _integer_convolution(call: Call, a: int, b: int, a_zero: int, b_zero: int) -
 
 @converts("MatMulInteger", "ConvInteger")
 def _integer(call: Call) -> Value:
-    return (_integer_convolution if "Conv" in call.node.op_type else _integer_product)(call, 0, 1, 2, 3)
+    return (_integer_convolution if "Conv" in call.node.op_type else _integer_product)(
+        call, 0, 1, 2, 3
+    )
 
 
 @converts("QLinearMatMul", "QLinearConv")
@@ -137,7 +174,9 @@ def _requantised(call: Call) -> Value:
     left, right, result = (graph.cast(call.tensor(at), "float32") for at in (1, 4, 6))
     if is_conv:
         right = per_channel(right, total)
-        total = graph.map("add", total, per_channel(call.tensor(8), total)) if call.has(8) else total
+        total = (
+            graph.map("add", total, per_channel(call.tensor(8), total)) if call.has(8) else total
+        )
     elif left.rank == 1 and total.rank > 1:
         left = left.insert(1, 1)
     scale = graph.map("div", graph.map("mul", left, right), result)

@@ -15,7 +15,9 @@ def _lstm(call: Call) -> list[Value]:
     direction = call.attribute("direction", "forward")
     reversals = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     has_extras = call.has(7) or call.attribute("clip") or call.attribute("input_forget")
-    if has_extras or call.attribute("activations", _USUAL * 2)[: 3 * len(reversals)] != _USUAL * len(reversals):
+    if has_extras or call.attribute("activations", _USUAL * 2)[
+        : 3 * len(reversals)
+    ] != _USUAL * len(reversals):
         raise Declined("peepholes, clipping, coupled gates and other activations are not supported")
 
     def batch_first(view: View) -> View:
@@ -40,9 +42,21 @@ def _lstm(call: Call) -> list[Value]:
         zeros = graph.lift(0, x.dtype).broadcast((batch, hidden))
         initial = [own(batch_first(call.tensor(at)), 1) if call.has(at) else zeros for at in (5, 6)]
         graph.equate(initial[0].size, zeros.size)
-        operands = (gates, own(call.tensor(2)).permute([1, 0]), concatenate(graph, initial, 1), lengths)
+        operands = (
+            gates,
+            own(call.tensor(2)).permute([1, 0]),
+            concatenate(graph, initial, 1),
+            lengths,
+        )
         shape = (batch, dims.tidy(steps + 1), 2, hidden)
-        states = graph.add(nodes.Sequential, shape, x.dtype, tuple(map(graph.whole, operands)), "lstm", (is_reversed,))
+        states = graph.add(
+            nodes.Sequential,
+            shape,
+            x.dtype,
+            tuple(map(graph.whole, operands)),
+            "lstm",
+            (is_reversed,),
+        )
         in_time = states.slice(1, steps, steps, -1) if is_reversed else states.slice(1, 1, steps)
         outputs.append(graph.map("where", is_running, in_time.slice(2, 0, 1), 0))
         finals.append(states.slice(1, steps, 1))

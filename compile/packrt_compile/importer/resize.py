@@ -26,7 +26,10 @@ def _resize(call: Call) -> Value:
         given = call.attribute("scales") or call.constant(1 if is_old else 2).tolist()
         # 0.6 stands for three fifths, though as a float32 it is a little more.
         ratios, scales = [Fraction(scale).limit_denominator(4096) for scale in given], given
-        sizes = [dims.floor_div(x.shape[a] * r.numerator, r.denominator) for a, r in zip(axes, ratios, strict=True)]
+        sizes = [
+            dims.floor_div(x.shape[a] * r.numerator, r.denominator)
+            for a, r in zip(axes, ratios, strict=True)
+        ]
     for axis, size, scale in zip(axes, sizes, scales, strict=True):
         if size != x.shape[axis] or scale not in (None, 1):
             graph.require(size, ("expected a size of zero or more, got ", size))
@@ -38,7 +41,9 @@ def _resize(call: Call) -> Value:
 def _sources(call: Call, old: Dim, new: Dim, scale: float | None) -> View:
     """Where each new element lies among the old ones."""
     graph = call.graph
-    mode = call.attribute("coordinate_transformation_mode", "asymmetric" if call.opset < 11 else "half_pixel")
+    mode = call.attribute(
+        "coordinate_transformation_mode", "asymmetric" if call.opset < 11 else "half_pixel"
+    )
     at, old_size = graph.cast(graph.count(new), "float32"), graph.lift(old, "float32")
     factor = graph.map("div", new, old_size) if scale is None else scale
     if mode == "asymmetric":
@@ -59,8 +64,12 @@ def _interpolate(call: Call, x: View, axis: int, sources: View) -> View:
         return take_along(graph, x, axis, graph.map("mul", inside, x.strides[axis]))
 
     if mode == "nearest":
-        rounding = call.attribute("nearest_mode", "floor" if call.opset < 11 else "round_prefer_floor")
-        op, shift = {"round_prefer_floor": ("ceil", -0.5), "round_prefer_ceil": ("floor", 0.5)}.get(rounding, (rounding, 0))
+        rounding = call.attribute(
+            "nearest_mode", "floor" if call.opset < 11 else "round_prefer_floor"
+        )
+        op, shift = {"round_prefer_floor": ("ceil", -0.5), "round_prefer_ceil": ("floor", 0.5)}.get(
+            rounding, (rounding, 0)
+        )
         return sample(graph.map(op, graph.map("add", sources, shift)))
     if "float" not in x.dtype:
         raise Declined("only floats can be interpolated")
@@ -76,4 +85,6 @@ def _interpolate(call: Call, x: View, axis: int, sources: View) -> View:
 
 
 def _polynomial(graph: Graph, x: View, coefficients: list[Operand]) -> View:
-    return reduce(lambda total, next_: graph.map("add", graph.map("mul", x, total), next_), coefficients)
+    return reduce(
+        lambda total, next_: graph.map("add", graph.map("mul", x, total), next_), coefficients
+    )

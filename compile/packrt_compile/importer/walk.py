@@ -69,7 +69,11 @@ def _nested(graph_nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 def _schema(node: onnx.NodeProto, opset: int) -> defs.OpSchema | None:
     domain = _domain(node.domain)
-    return defs.get_schema(node.op_type, opset, domain) if defs.has(node.op_type, opset, domain) else None
+    return (
+        defs.get_schema(node.op_type, opset, domain)
+        if defs.has(node.op_type, opset, domain)
+        else None
+    )
 
 
 @dataclass
@@ -92,7 +96,9 @@ class _Walk:
                 or foreign.knows(domain, node.op_type)
             ):
                 name = f"{domain}.{node.op_type}".lstrip(".")
-                self.faults.setdefault(f"the operator {name} is not supported", []).append(_label(node))
+                self.faults.setdefault(f"the operator {name} is not supported", []).append(
+                    _label(node)
+                )
 
     def report_faults(self) -> None:
         lines = []
@@ -109,7 +115,9 @@ class _Walk:
         refused = {label for labels in self.faults.values() for label in labels}
         for node in body.node:
             # What follows from a fault is passed over, so that unrelated faults are all found.
-            if self.faults and (_label(node) in refused or not all(name in scope for name in node.input if name)):
+            if self.faults and (
+                _label(node) in refused or not all(name in scope for name in node.input if name)
+            ):
                 continue
             self.graph.operation = f"{node.op_type} {_label(node)}"
             try:
@@ -141,8 +149,12 @@ class _Walk:
             return self._expand(call, function, {a.name: a for a in function.attribute_proto})
         if is_standard and node.op_type == "If":
             if not isinstance(test := call.value(0), np.ndarray):
-                raise CompileError("its condition depends on the inputs; fix their shapes if it tests those")
-            return self.run_graph(call.attribute("then_branch" if test.item() else "else_branch"), scope)
+                raise CompileError(
+                    "its condition depends on the inputs; fix their shapes if it tests those"
+                )
+            return self.run_graph(
+                call.attribute("then_branch" if test.item() else "else_branch"), scope
+            )
         if is_standard and node.op_type == "Constant":
             [(name, value)] = ((a.name, helper.get_attribute_value(a)) for a in node.attribute)
             is_tensor, dtype = name == "value", "float32" if "float" in name else "int64"
@@ -166,17 +178,25 @@ class _Walk:
             raise CompileError(reason)
         return foreign.convert(call)
 
-    def _expand(self, call: Call, function: onnx.FunctionProto, defaults: Mapping[str, onnx.AttributeProto]) -> list[Value | None]:
+    def _expand(
+        self, call: Call, function: onnx.FunctionProto, defaults: Mapping[str, onnx.AttributeProto]
+    ) -> list[Value | None]:
         """Converts the nodes by which a model, or ONNX itself, defines an operator."""
         given = {**defaults, **{attribute.name: attribute for attribute in call.node.attribute}}
-        scope: Scope = {n: v for n, v in zip(function.input, call.inputs, strict=False) if v is not None}
+        scope: Scope = {
+            n: v for n, v in zip(function.input, call.inputs, strict=False) if v is not None
+        }
         absent = set(function.input) - set(scope)
         opsets = {**self.opsets, **{_domain(o.domain): o.version for o in function.opset_import}}
         for template in function.node:
             inputs = ["" if name in absent else name for name in template.input]
-            node = helper.make_node(template.op_type, inputs, template.output, domain=template.domain)
+            node = helper.make_node(
+                template.op_type, inputs, template.output, domain=template.domain
+            )
             for attribute in template.attribute:
-                source = given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+                source = (
+                    given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+                )
                 if source is not None and source.type:
                     node.attribute.append(source)
                     node.attribute[-1].name = attribute.name
@@ -190,7 +210,9 @@ def _definition(call: Call, schema: defs.OpSchema) -> onnx.FunctionProto | None:
     elif schema.has_context_dependent_function:
         types = [_type_of(value).SerializeToString() for value in call.inputs]
         version = max(schema.context_dependent_function_opset_versions)
-        text = schema.get_context_dependent_function_with_opset_version(version, call.node.SerializeToString(), types)
+        text = schema.get_context_dependent_function_with_opset_version(
+            version, call.node.SerializeToString(), types
+        )
     else:
         return None
     return onnx.FunctionProto.FromString(text) if text else None
@@ -200,4 +222,6 @@ def _type_of(value: Value | None) -> onnx.TypeProto:
     if value is None:
         return onnx.TypeProto()
     shape = [extent if dims.is_static(extent) else None for extent in value.shape]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype)), shape)
+    return helper.make_tensor_type_proto(
+        helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype)), shape
+    )

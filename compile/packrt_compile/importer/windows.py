@@ -53,7 +53,9 @@ class Geometry:
         x = pad(graph, x, [0, 0, *self.before], [0, 0, *self.after], fill, order)
         if channels_last and x.shape[1] != 1 and x.strides[1] != 1:
             x = graph.copy(x, order)
-        for axis, (size, step, gap) in enumerate(zip(self.kernel, self.steps, self.gaps, strict=True)):
+        for axis, (size, step, gap) in enumerate(
+            zip(self.kernel, self.steps, self.gaps, strict=True)
+        ):
             extent, span = x.shape[2 + axis], self.span(axis)
             graph.require(extent - span, ("expected room for a window of ", span, ", got ", extent))
             x = x.splice(x.rank, [size], [x.strides[2 + axis] * gap], drop=0)
@@ -61,7 +63,15 @@ class Geometry:
         return x
 
 
-def convolve(graph: Graph, x: View, weight: View, groups: int, geometry: Geometry, fill: Operand = 0, kernel: Multiply = multiply) -> View:
+def convolve(
+    graph: Graph,
+    x: View,
+    weight: View,
+    groups: int,
+    geometry: Geometry,
+    fill: Operand = 0,
+    kernel: Multiply = multiply,
+) -> View:
     """`weight` is (filters, channels in a group, kernel...)."""
     rank, (filters, channels) = x.rank - 2, weight.shape[:2]
     graph.equate(x.shape[1], channels * groups)
@@ -87,7 +97,11 @@ def per_channel(view: View, like: View) -> View:
 
 
 def _with_bias(call: Call, result: View) -> View:
-    return call.graph.map("add", result, per_channel(call.tensor(2), result)) if call.has(2) else result
+    return (
+        call.graph.map("add", result, per_channel(call.tensor(2), result))
+        if call.has(2)
+        else result
+    )
 
 
 @converts("Conv")
@@ -100,7 +114,12 @@ def _conv(call: Call) -> Value:
 @converts("ConvTranspose")
 def _conv_transpose(call: Call) -> Value:
     """Each phase of the stride is a filter of an ordinary convolution, so no product is wasted."""
-    graph, x, weight, groups = call.graph, call.tensor(0), call.tensor(1), call.attribute("group", 1)
+    graph, x, weight, groups = (
+        call.graph,
+        call.tensor(0),
+        call.tensor(1),
+        call.attribute("group", 1),
+    )
     rank, mode = x.rank - 2, call.attribute("auto_pad", "NOTSET")
     given = Geometry.of(call, x, weight.shape[2:])
     steps, spans = given.steps, [given.span(axis) for axis in range(rank)]
@@ -114,12 +133,28 @@ def _conv_transpose(call: Call) -> Value:
             given.after[axis] = dims.tidy(full[axis] - size - given.before[axis])
 
     for axis, gap in enumerate(given.gaps, 2):
-        spaced = pad(graph, weight.insert(axis + 1, 1), [0] * (rank + 3), [(gap - 1) * (a == axis + 1) for a in range(rank + 3)], 0)
-        weight = graph.reshape(spaced, (*weight.shape[:axis], weight.shape[axis] * gap, *weight.shape[axis + 1 :])).slice(axis, 0, spans[axis - 2])
+        spaced = pad(
+            graph,
+            weight.insert(axis + 1, 1),
+            [0] * (rank + 3),
+            [(gap - 1) * (a == axis + 1) for a in range(rank + 3)],
+            0,
+        )
+        weight = graph.reshape(
+            spaced, (*weight.shape[:axis], weight.shape[axis] * gap, *weight.shape[axis + 1 :])
+        ).slice(axis, 0, spans[axis - 2])
     taps = [-(-span // step) for span, step in zip(spans, steps, strict=True)]
-    weight = pad(graph, weight, [0] * (rank + 2), [0, 0, *(taps[a] * steps[a] - spans[a] for a in range(rank))], 0)
+    weight = pad(
+        graph,
+        weight,
+        [0] * (rank + 2),
+        [0, 0, *(taps[a] * steps[a] - spans[a] for a in range(rank))],
+        0,
+    )
     channels, each = weight.shape[0] // groups, weight.shape[1]
-    weight = graph.reshape(weight, (groups, channels, each, *(n for a in range(rank) for n in (taps[a], steps[a]))))
+    weight = graph.reshape(
+        weight, (groups, channels, each, *(n for a in range(rank) for n in (taps[a], steps[a])))
+    )
     tap_axes = range(3, 3 + 2 * rank, 2)
     for axis, count in zip(tap_axes, taps, strict=True):
         weight = weight.slice(axis, count - 1, count, -1)
@@ -151,9 +186,15 @@ def _pool(call: Call) -> Value:
     geometry = Geometry.of(call, x, call.attribute("kernel_shape"))
     declared = list(geometry.after)
     for axis, extent in enumerate(x.shape[2:] if call.attribute("ceil_mode") else ()):
-        step, span, reach = geometry.steps[axis], geometry.span(axis), extent + geometry.before[axis]
+        step, span, reach = (
+            geometry.steps[axis],
+            geometry.span(axis),
+            extent + geometry.before[axis],
+        )
         # A last window that would start in the padding is left out.
-        last = dims.minimum(dims.ceil_div(reach + declared[axis] - span, step), dims.floor_div(reach - 1, step))
+        last = dims.minimum(
+            dims.ceil_div(reach + declared[axis] - span, step), dims.floor_div(reach - 1, step)
+        )
         geometry.after[axis] = dims.maximum(last * step + span - reach, 0)
     taps, kept = list(range(x.rank, 2 * x.rank - 2)), range(x.rank)
     if call.node.op_type == "MaxPool":
@@ -169,11 +210,17 @@ def _pool(call: Call) -> Value:
             counted[axis] += geometry.before[axis] + inside
             geometry.before[axis], geometry.after[axis] = 0, geometry.after[axis] - inside
     ones = geometry.windows(graph, graph.lift(1, x.dtype).broadcast((1, 1, *counted)), 0)
-    return graph.map("div", graph.reduce("add", taps, windows), graph.reduce("add", taps, ones)).permute(kept)
+    return graph.map(
+        "div", graph.reduce("add", taps, windows), graph.reduce("add", taps, ones)
+    ).permute(kept)
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
 def _global_pool(call: Call) -> Value:
     x = call.tensor(0)
     axes = list(range(2, x.rank))
-    return call.graph.reduce("max", axes, x) if "Max" in call.node.op_type else mean(call.graph, axes, x)
+    return (
+        call.graph.reduce("max", axes, x)
+        if "Max" in call.node.op_type
+        else mean(call.graph, axes, x)
+    )

@@ -22,7 +22,9 @@ def write_value_check(code: Code, node: nodes.CheckValues) -> None:
     with code.loop(code.size(view.size)) as position:
         at = code.advance(code.start([view]), range(view.rank), position)[view]
         value = code.let(tirx.Cast("int64", code.read(view.base, at)))
-        with code.when(tirx.Or(value < index(code.size(node.low)), value > index(code.size(node.high)))):
+        with code.when(
+            tirx.Or(value < index(code.size(node.low)), value > index(code.size(node.high)))
+        ):
             _fail(code, [*parts, value])
 
 
@@ -41,7 +43,13 @@ def _fail(code: Code, parts: Sequence[str | Index]) -> None:
         if isinstance(part, str | int):
             words, address = str(part), tirx.address_of(tirx.BufferLoad(text, [position]))
             length = len(words.encode())
-            code.add(tirx.Evaluate(tirx.call_extern("handle", "memcpy", address, ir.StringImm(words), index(length))))
+            code.add(
+                tirx.Evaluate(
+                    tirx.call_extern(
+                        "handle", "memcpy", address, ir.StringImm(words), index(length)
+                    )
+                )
+            )
             code.store(end, 0, position + length)
             continue
         number, power = code.let(part), code.scratch(1, "int64")
@@ -56,5 +64,11 @@ def _fail(code: Code, parts: Sequence[str | Index]) -> None:
             code.store(power, 0, tirx.truncdiv(unit, index(10)))
     append(constant(0, "uint8"))
     message = tirx.address_of(tirx.BufferLoad(text, [index(0)]))
-    code.add(tirx.Evaluate(tirx.call_extern("void", "TVMFFIErrorSetRaisedFromCStr", ir.StringImm(ERROR_KIND), message)))
+    code.add(
+        tirx.Evaluate(
+            tirx.call_extern(
+                "void", "TVMFFIErrorSetRaisedFromCStr", ir.StringImm(ERROR_KIND), message
+            )
+        )
+    )
     code.add(tirx.Evaluate(tirx.tvm_throw_last_error()))

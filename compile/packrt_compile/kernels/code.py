@@ -30,7 +30,9 @@ def index(value: Index) -> Expr:
 
 def quotient(a: Index, b: Index) -> Index:
     """For operands that are not negative."""
-    return a // b if isinstance(a, int) and isinstance(b, int) else tirx.truncdiv(index(a), index(b))
+    return (
+        a // b if isinstance(a, int) and isinstance(b, int) else tirx.truncdiv(index(a), index(b))
+    )
 
 
 def ceiling(a: Index, b: Index) -> Index:
@@ -167,7 +169,11 @@ class Code:
         is_small = isinstance(length, int) and length <= _STACK_ELEMENTS
         scope = "local" if self.is_gpu else "global"
         buffer = tirx.decl_buffer((index(greatest(length, 1)),), dtype, "scratch", scope=scope)
-        self.add(tirx.AllocBuffer(buffer, {"disable_lower_builtin": constant(True, "bool")} if is_small else {}))
+        self.add(
+            tirx.AllocBuffer(
+                buffer, {"disable_lower_builtin": constant(True, "bool")} if is_small else {}
+            )
+        )
         return buffer
 
     @contextmanager
@@ -196,7 +202,9 @@ class Code:
         """A loop whose steps are independent. On a GPU it is a launch."""
         if not self.is_gpu:
             is_shared = is_worth_it and not (isinstance(extent, int) and extent < 2)
-            with self.loop(extent, tirx.ForKind.PARALLEL if is_shared else tirx.ForKind.SERIAL) as i:
+            with self.loop(
+                extent, tirx.ForKind.PARALLEL if is_shared else tirx.ForKind.SERIAL
+            ) as i:
                 yield i
             return
         blocks = greatest(ceiling(extent, _GPU_THREADS), 1)
@@ -208,7 +216,10 @@ class Code:
 
     @contextmanager
     def _thread(self, tag: str, extent: Index) -> Iterator[Index]:
-        variable, count = tirx.Var(tag.replace(".", "_"), "int32"), tirx.Cast("int32", index(extent))
+        variable, count = (
+            tirx.Var(tag.replace(".", "_"), "int32"),
+            tirx.Cast("int32", index(extent)),
+        )
         count = tirx.const(extent, "int32") if isinstance(extent, int) else count
         axis = tirx.IterVar(tvm.ir.Range(0, count), variable, tirx.IterVar.ThreadIndex, tag)
         with self._nested(lambda body: tirx.AttrStmt(axis, "thread_extent", count, body)):

@@ -46,7 +46,9 @@ class Run:
         if node.op == "take":
             at, more = self.position(operands[0]), self.value(operands[1])
             if isinstance(at, tirx.Ramp) and lanes_of(more) == 1:
-                return self.code.read(operands[0].base, tirx.Ramp(at.base + more, at.stride, at.lanes))
+                return self.code.read(
+                    operands[0].base, tirx.Ramp(at.base + more, at.stride, at.lanes)
+                )
             lanes = max(lanes_of(at), lanes_of(more))
             return self.code.read(operands[0].base, spread(at, lanes) + spread(more, lanes))
         return scalar.apply(self.code, node.op, node.dtype, [self.value(v) for v in operands])
@@ -72,7 +74,9 @@ def sweep(code: Code, length: Index, widest: int, body: Callable[[Index, int], N
             done = code.let(done + count * lanes)
 
 
-def reduce_windows(code: Code, node: nodes.Reduce, starts: Cursor, column: Index, lanes: int) -> Expr:
+def reduce_windows(
+    code: Code, node: nodes.Reduce, starts: Cursor, column: Index, lanes: int
+) -> Expr:
     """A reduction for several results at once. `starts` has the operands, at the row's start."""
     last, first = len(node.shape) - 1, node.operands[0]
     total = code.scratch(lanes, node.dtype)

@@ -15,7 +15,7 @@ from ..graph.view import View
 class Stage:
     """One loop nest, which copies `source` to `destination` and computes `members` on the way.
 
-    A member's operands have the stage's shape. A member that is a `Reduce` runs along the last axis.
+    A member's operands have the stage's shape. A `Reduce` among them runs along the last axis.
     """
 
     destination: View
@@ -108,7 +108,9 @@ def plan(graph: Graph) -> dict[Node, list[Stage]]:
     def note(node: Node, stage: Stage | None) -> None:
         for position, view in enumerate(node.operands):
             is_table = isinstance(node, nodes.Map) and node.op == "take" and position == 0
-            readers[view.base].add(stage if stage and node in stage.members and not is_table else None)
+            readers[view.base].add(
+                stage if stage and node in stage.members and not is_table else None
+            )
             uses[view.base] += 1
 
     for view in graph.outputs.values():

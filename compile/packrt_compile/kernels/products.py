@@ -43,7 +43,9 @@ class _Product:
             with code.when(left_over > 0):
                 self._write_tile(first_row + full * height, left_over, height // 2, panel, full)
 
-    def _write_tile(self, first: Index, count: Index, height: int, panel: Index, tile: Index | None) -> None:
+    def _write_tile(
+        self, first: Index, count: Index, height: int, panel: Index, tile: Index | None
+    ) -> None:
         code, node, (depth, width, group) = self.code, self.node, self.right.shape[-3:]
         # Rows past the end repeat the last one, so the tile's loop has no branch.
         rows = [code.let(first + least(row, count - 1)) if row else first for row in range(height)]
@@ -88,7 +90,9 @@ def write_stage(code: Code, stage: Stage) -> None:
         matrix, block = _split(code, block, blocks)
         first = code.let(block * block_rows)
         with code.when(first < rows):
-            count = rows if isinstance(blocks, int) and blocks == 1 else least(rows - first, block_rows)
+            count = (
+                rows if isinstance(blocks, int) and blocks == 1 else least(rows - first, block_rows)
+            )
             _Product(code, stage, matrix).write_block(first, code.let(count), panel)
 
 

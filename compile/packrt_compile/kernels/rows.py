@@ -72,7 +72,13 @@ def write_row(code: Code, stage: Stage, cursor: Cursor) -> None:
             code.store(partial[lanes], ramp(0, lanes), scalar.identity(node.op, node.dtype))
         fresh = {member: buffers[member] for member, made_in in keep.items() if made_in == number}
 
-        def body(column: Index, lanes: int, node: nodes.Reduce = node, partial: dict[int, Expr] = partial, fresh: dict[Node, Expr] = fresh) -> None:
+        def body(
+            column: Index,
+            lanes: int,
+            node: nodes.Reduce = node,
+            partial: dict[int, Expr] = partial,
+            fresh: dict[Node, Expr] = fresh,
+        ) -> None:
             run = begin(column, lanes)
             factors = [spread(run.value(view), lanes) for view in stage.members[node]]
             term = code.let(math.prod(factors[1:], start=factors[0]))

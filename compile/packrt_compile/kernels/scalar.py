@@ -87,6 +87,10 @@ def apply(code: Code, op: str, dtype: str, operands: Sequence[Expr]) -> Expr:
         [value] = args
         is_test = dtype == "bool"
         return tirx.Not(tirx.EQ(value, _like(value, 0))) if is_test else convert(value, dtype)
+    if op in ("add", "sub", "mul") and dtype == "uint32":
+        # TVM tells LLVM that these never wrap round.
+        wide = (convert(arg, "uint64" if op == "mul" else "int64") for arg in args)
+        return convert(_OPERATIONS[op](*wide), dtype)
     # The C library's functions take one number at a time.
     if op in ("exp", "erf", "tanh") and dtype in ("float32", "float16") and not code.is_gpu:
         x = code.let(convert(args[0], "float32"))
@@ -126,7 +130,9 @@ def _exp(code: Code, x: Expr) -> Expr:
     n = code.let(shifted - _like(x, _ROUNDER + 126))
     r = code.let(n * _like(x, _LN2_HIGH - math.log(2)) + (n * _like(x, -_LN2_HIGH) + bounded))
     bits = tirx.reinterpret(vector_type("int32", lanes), shifted)
-    half_power = tirx.reinterpret(vector_type("float32", lanes), tirx.shift_left(bits, _like(bits, 23)))
+    half_power = tirx.reinterpret(
+        vector_type("float32", lanes), tirx.shift_left(bits, _like(bits, 23))
+    )
     doubled = _polynomial(r, [2 / math.factorial(k) for k in range(7)])
     return tirx.Select(tirx.LT(x, _like(x, lowest)), _like(x, 0), doubled * half_power)
 
@@ -141,6 +147,6 @@ def identity(op: str, dtype: str) -> Expr:
 
 
 def combine(op: str, total: Expr, value: Expr) -> Expr:
-    """One step of a reduction. `peak` and `trough` are extremes that overlook NaN, and are quicker."""
+    """One step of a reduction. `peak` and `trough` are quick extremes that overlook NaN."""
     quick = {"peak": tirx.Max, "trough": tirx.Min}
     return quick[op](value, total) if op in quick else _OPERATIONS[op](total, value)

@@ -69,10 +69,15 @@ def _lstm(code: Code, node: nodes.Sequential) -> None:
 
     def sigmoid(x: Expr) -> Expr:
         one = constant(1, dtype)
-        return apply("div", one, apply("add", one, apply("exp", apply("mul", x, constant(-1, dtype)))))
+        return apply(
+            "div", one, apply("add", one, apply("exp", apply("mul", x, constant(-1, dtype))))
+        )
 
     with code.parallel(code.size(batch)) as sequence:
-        gates, first = code.scratch(4 * hidden, dtype), code.let(sequence * (steps + 1) * 2 * hidden)
+        gates, first = (
+            code.scratch(4 * hidden, dtype),
+            code.let(sequence * (steps + 1) * 2 * hidden),
+        )
         length = code.let(code.read(lengths, sequence))
         with code.loop(2 * hidden) as at:
             code.write(node, first + at, code.read(initial, sequence * 2 * hidden + at))
@@ -80,19 +85,30 @@ def _lstm(code: Code, node: nodes.Sequential) -> None:
             time = code.let(steps - 1 - step if is_reversed else step)
             before = code.let(first + step * 2 * hidden)
             with code.loop(4 * hidden) as at:
-                code.store(gates, at, code.read(inputs, (sequence * steps + time) * 4 * hidden + at))
+                code.store(
+                    gates, at, code.read(inputs, (sequence * steps + time) * 4 * hidden + at)
+                )
             with code.loop(hidden) as unit:
                 state = code.let(code.read(node, before + unit))
 
                 def accumulate(at: Index, lanes: int) -> None:
                     weight = code.read(weights, ramp(unit * 4 * hidden + at, lanes))
-                    code.store(gates, ramp(at, lanes), spread(state, lanes) * weight + _load(gates, ramp(at, lanes)))
+                    code.store(
+                        gates,
+                        ramp(at, lanes),
+                        spread(state, lanes) * weight + _load(gates, ramp(at, lanes)),
+                    )
 
                 sweep(code, 4 * hidden, code.machine.lanes, accumulate)
 
             def update(at: Index, lanes: int) -> None:
-                keep_in, let_out, remember, new = (code.let(_load(gates, ramp(gate * hidden + at, lanes))) for gate in range(4))
-                old = [code.let(code.read(node, ramp(before + part + at, lanes))) for part in (0, hidden)]
+                keep_in, let_out, remember, new = (
+                    code.let(_load(gates, ramp(gate * hidden + at, lanes))) for gate in range(4)
+                )
+                old = [
+                    code.let(code.read(node, ramp(before + part + at, lanes)))
+                    for part in (0, hidden)
+                ]
                 cell = code.let(sigmoid(remember) * old[1] + sigmoid(keep_in) * apply("tanh", new))
                 for part, value in enumerate((sigmoid(let_out) * apply("tanh", cell), cell)):
                     chosen = apply("where", time < length, value, old[part])

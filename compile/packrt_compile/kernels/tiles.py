@@ -11,7 +11,9 @@ from .code import Code, Expr, Index, constant, index, ramp, spread, vector_type
 _LINE_BYTES = 64
 
 
-def sum_tile(code: Code, node: nodes.Product, rows: list[Index], panel: Index, ahead: Index | None) -> Expr:
+def sum_tile(
+    code: Code, node: nodes.Product, rows: list[Index], panel: Index, ahead: Index | None
+) -> Expr:
     """A buffer of the rows that start at `rows` times the panel that starts at `panel`.
 
     `ahead` is where to start fetching the right operand for later tiles.
@@ -46,7 +48,11 @@ def sum_tile(code: Code, node: nodes.Product, rows: list[Index], panel: Index, a
             factor = code.let(_left_factor(code, node, start + along))
             for c, column in columns.items():
                 place = ramp(r * width + c, lanes)
-                code.store(sums, place, _add_product(code, tirx.BufferLoad(sums, [place]), factor, column, group))
+                code.store(
+                    sums,
+                    place,
+                    _add_product(code, tirx.BufferLoad(sums, [place]), factor, column, group),
+                )
 
     # A second buffer, since one index that is not a constant would keep `sums` in memory.
     results = code.scratch(len(rows) * width, node.dtype)
@@ -63,7 +69,11 @@ def line_elements(node: nodes.Product) -> int:
 def _prefetch(code: Code, node: nodes.Node, at: Index) -> None:
     address = tirx.address_of(tirx.BufferLoad(code.buffer(node)[0], [index(at)]))
     for_reading, second_level, data = 0, 2, 1
-    code.add(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, for_reading, second_level, data)))
+    code.add(
+        tirx.Evaluate(
+            tirx.call_intrin("void", "tirx.prefetch", address, for_reading, second_level, data)
+        )
+    )
 
 
 def _left_factor(code: Code, node: nodes.Product, at: Index) -> Expr:

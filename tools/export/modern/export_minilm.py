@@ -9,12 +9,11 @@ import time
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tvm.relax.frontend.onnx import from_onnx
 
-import cpu_schedule
+import packrt_compile
+
 from common import OUT, cpu_target, load_vm, run_vm
 
 REPO = "Xenova/all-MiniLM-L6-v2"
@@ -50,8 +49,7 @@ def run_reference(session: onnxruntime.InferenceSession, inputs: list[np.ndarray
 def main() -> None:
     model = hf_hub_download(REPO, "onnx/model.onnx")
     start = time.perf_counter()
-    mod = from_onnx(onnx.load(model))
-    cpu_schedule.build(mod, cpu_target()).export_library(str(OUT / "minilm.so"))
+    packrt_compile.compile(model, OUT / "minilm.so", target=cpu_target(), check=False)
     print(f"compiled in {time.perf_counter() - start:.1f} s")
 
     vocab = fetch_vocabulary()

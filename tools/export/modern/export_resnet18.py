@@ -4,18 +4,20 @@ The weights stay outside the library and are written in both of TVM's formats:
 resnet18.params and resnet18-cache/. Call main(image, [param_0, param_1, ...]).
 """
 
+import tempfile
 import time
 from typing import Any
 
 import numpy as np
+import onnx
 import tvm
 from huggingface_hub import hf_hub_download
 from numpy.lib.stride_tricks import sliding_window_view
 from safetensors.numpy import load_file
-from tvm import relax, te
 from tvm.contrib import tvmjs
 
-import cpu_schedule
+import packrt_compile
+
 from common import OUT, cpu_target, load_vm, record, to_tvm
 
 Weights = dict[str, np.ndarray]
@@ -24,9 +26,6 @@ Weights = dict[str, np.ndarray]
 class NumpyOps:
     """The network's layers in NumPy: the independent reference."""
 
-    def __init__(self) -> None:
-        self.params: list[np.ndarray] = []
-
     @staticmethod
     def _windows(x: np.ndarray, size: int, stride: int) -> np.ndarray:
         pad = (size // 2, size // 2)
@@ -34,43 +33,50 @@ class NumpyOps:
         return sliding_window_view(padded, (size, size), (1, 2))[:, ::stride, ::stride]
 
     def conv(self, x: np.ndarray, w: np.ndarray, b: np.ndarray, stride: int) -> np.ndarray:
-        self.params += [w, b]
         return np.tensordot(self._windows(x, len(w), stride), w, ((4, 5, 3), (0, 1, 2))) + b
 
-    def relu(self, x: np.ndarray) -> np.ndarray:
-        return np.maximum(x, 0)
+    def relu(self, x: np.ndarray, skipped: Any = 0) -> np.ndarray:
+        return np.maximum(x + skipped, 0)
 
     def pool(self, x: np.ndarray) -> np.ndarray:
         return self._windows(x, 3, 2).max((4, 5))  # zero padding is harmless after a ReLU
 
     def head(self, x: np.ndarray, w: np.ndarray, b: np.ndarray) -> np.ndarray:
-        self.params += [w, b]
         return x.mean((1, 2)) @ w + b
 
 
-class RelaxOps:
-    """The same layers as Relax expressions, reading weights in order from a tuple."""
+class OnnxOps:
+    """The same layers as ONNX nodes, whose tensors are names."""
 
-    def __init__(self, params: relax.Var, count: int) -> None:
-        self._params = (params[i] for i in range(count))
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
 
-    def conv(self, x: relax.Expr, w: np.ndarray, _b: np.ndarray, stride: int) -> relax.Expr:
-        y = relax.op.nn.conv2d(
-            x, next(self._params), stride, len(w) // 2, data_layout="NHWC", kernel_layout="HWIO"
+    def add(self, operator: str, x: str, *arrays: np.ndarray | str, **attributes: Any) -> str:
+        name, inputs = f"t{len(self.nodes)}", [x]
+        for array in arrays:
+            inputs.append(array if isinstance(array, str) else f"c{len(self.constants)}")
+            if not isinstance(array, str):
+                self.constants.append(onnx.numpy_helper.from_array(array, inputs[-1]))
+        self.nodes.append(onnx.helper.make_node(operator, inputs, [name], **attributes))
+        return name
+
+    def conv(self, x: str, w: np.ndarray, b: np.ndarray, stride: int) -> str:
+        return self.add(
+            "Conv", x, w.transpose(3, 2, 0, 1), b, strides=[stride] * 2, pads=[len(w) // 2] * 4
         )
-        return y + next(self._params)
 
-    def relu(self, x: relax.Expr) -> relax.Expr:
-        return relax.op.nn.relu(x)
+    def relu(self, x: str, skipped: str | None = None) -> str:
+        return self.add("Relu", x if skipped is None else self.add("Add", x, skipped))
 
-    def pool(self, x: relax.Expr) -> relax.Expr:
-        return relax.op.nn.max_pool2d(x, 3, 2, 1, layout="NHWC")
+    def pool(self, x: str) -> str:
+        return self.add("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
 
-    def head(self, x: relax.Expr, _w: np.ndarray, _b: np.ndarray) -> relax.Expr:
-        return relax.op.matmul(relax.op.mean(x, [1, 2]), next(self._params)) + next(self._params)
+    def head(self, x: str, w: np.ndarray, b: np.ndarray) -> str:
+        return self.add("Gemm", self.add("Flatten", self.add("GlobalAveragePool", x)), w, b)
 
 
-def network(ops: NumpyOps | RelaxOps, weights: Weights, x: Any) -> Any:
+def network(ops: Any, weights: Weights, x: Any) -> Any:
     """ResNet-18 with each batch norm folded into its convolution; x suits `ops`."""
 
     def conv(x: Any, name: str, norm: str, stride: int) -> Any:
@@ -86,29 +92,32 @@ def network(ops: NumpyOps | RelaxOps, weights: Weights, x: Any) -> Any:
         y = conv(y, f"{block}.conv2", f"{block}.bn2", 1)
         if stride == 2:
             x = conv(x, f"{block}.downsample.0", f"{block}.downsample.1", 2)
-        x = ops.relu(y + x)
+        x = ops.relu(y, x)
     return ops.head(x, np.ascontiguousarray(weights["fc.weight"].T), weights["fc.bias"])
 
 
 def main() -> None:
     weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     images = np.random.default_rng(0).standard_normal((2, 224, 224, 3), "float32")
-    reference = NumpyOps()
-    want = network(reference, weights, images)
+    want = network(NumpyOps(), weights, images)
 
-    start = time.perf_counter()
-    image = relax.Var("image", relax.TensorType((te.var("n", "int64"), 224, 224, 3), "float32"))
-    types = [relax.TensorType(p.shape, "float32") for p in reference.params]
-    params = relax.Var("params", relax.TupleType(types))
-    builder = relax.BlockBuilder()
-    with builder.function("main", [image, params]):
-        with builder.dataflow():
-            logits = builder.emit_output(network(RelaxOps(params, len(types)), weights, image))
-        builder.emit_func_output(logits)
-    cpu_schedule.build(builder.get(), cpu_target()).export_library(str(OUT / "resnet18.so"))
-    print(f"compiled in {time.perf_counter() - start:.1f} s")
+    ops, helper = OnnxOps(), onnx.helper
+    logits = network(ops, weights, ops.add("Transpose", "image", perm=[0, 3, 1, 2]))
+    image = helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, ["n", 224, 224, 3])
+    graph = helper.make_graph(
+        ops.nodes, "resnet18", [image], [helper.make_empty_tensor_value_info(logits)], ops.constants
+    )
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]), file.name)
+        report = packrt_compile.compile(
+            file.name, OUT / "resnet18.so", target=cpu_target(), weights_apart=True, check=False
+        )
 
-    named = {f"param_{i}": to_tvm(p) for i, p in enumerate(reference.params)}
+    # Each name starts with `w` and the weight's place in the tuple.
+    packed = sorted(
+        load_file(report.weights).items(), key=lambda item: int(item[0][1:].split("_")[0])
+    )
+    named = {f"param_{i}": to_tvm(p) for i, (_, p) in enumerate(packed)}
     tvm.runtime.save_param_dict_to_file(named, str(OUT / "resnet18.params"))
     tvmjs.dump_tensor_cache(named, str(OUT / "resnet18-cache"), "raw", show_progress=False)
 

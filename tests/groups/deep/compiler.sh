@@ -1,0 +1,5 @@
+# packrt-compile on ONNX's node tests.
+prefix=$(need_pytorch)
+export PYO3_PYTHON=$prefix/bin/python PATH=$prefix/bin:$PATH PYTHONDONTWRITEBYTECODE=1
+python -m pip --quiet install --no-build-isolation --no-deps --target "$SCRATCH" ./ffi/python ./compile
+PYTHONPATH=$SCRATCH TVM_NUM_THREADS=1 python compile/tests/onnx_nodes.py
