@@ -4,11 +4,11 @@ import numpy as np
 from tvm import tirx
 
 from ..graph import dims, nodes
-from .code import Code, Cursor, Index, ceiling, constant, greatest, least, quotient, ramp
+from .code import Code, Cursor, Index, ceiling, constant, greatest, index, least, quotient, ramp
 from .elements import Run, sweep
 from .fusion import Stage
 from .rows import write_row
-from .tiles import line_elements, sum_tile
+from .tiles import line_elements, prefetch, sum_tile
 
 _BLOCK_BYTES = 384 << 10  # of the left operand, which stays in the second-level cache
 _CHAINED_ROWS = 24  # a multiple of every tile's rows
@@ -56,6 +56,8 @@ class _Product:
             # Each of a panel's first tiles fetches a part of the next panel.
             part = code.size(depth) * line_elements(node)
             ahead = code.let(start + size + least(tile * part, greatest(size - part, 0)))
+        if tile is not None and not self.stage.feeders and not node.batch_rank * (node.shape[0] != 1):
+            self._fetch_results(first, count, panel * width, width)
         sums = sum_tile(code, node, starts, start, ahead)
 
         columns, first_column = node.shape[-1], code.let(panel * width)
@@ -69,6 +71,23 @@ class _Product:
                 Run(code, self.stage, cursor, first_column + column, lanes, {node: total}).store()
 
             sweep(code, length, code.machine.lanes, finish)
+
+
+    def _fetch_results(self, first: Index, count: Index, column: Index, width: int) -> None:
+        """Has the rows that a tile will write, or add to its sums, arrive while it is computed."""
+        code, stage = self.code, self.stage
+        varying = {
+            view: start
+            for view, start in self.results.items()
+            if view.strides[-1] == 1 and any(view.strides[axis] for axis in self.row_axes)
+            if view == stage.destination or (view.base not in stage.members and view.base is not self.node)
+            if not isinstance(view.base, nodes.Counter) and view.base.size != 1
+        }
+        with code.loop(count if varying else 0) as row:
+            cursor = code.advance(varying, self.row_axes, code.let(first + row)) if varying else {}
+            for view, start in cursor.items():
+                for offset in range(0, width, 16):
+                    prefetch(code, view.base, start + column + offset)
 
 
 def write_stage(code: Code, stage: Stage) -> None:
@@ -86,8 +105,14 @@ def write_stage(code: Code, stage: Stage) -> None:
     blocks = code.let(greatest(ceiling(tiles, most_tiles), 1))
     block_rows = code.let(ceiling(tiles, blocks) * height)
     with code.parallel(matrices * blocks * panels) as step:
-        block, panel = _split(code, step, panels)
-        matrix, block = _split(code, block, blocks)
+        matrix, task = _split(code, step, blocks * panels)
+        block, panel = _split(code, task, panels)
+        if not code.is_gpu and not any(isinstance(n, int) and n == 1 for n in (blocks, panels)):
+            # Neighbouring tasks run on one thread. They share the operand that is larger.
+            shares_panel = index(code.size(left.base.size)) < index(code.size(right.base.size))
+            other_panel, other_block = _split(code, task, blocks)
+            block = code.let(tirx.Select(shares_panel, other_block, block))
+            panel = code.let(tirx.Select(shares_panel, other_panel, panel))
         first = code.let(block * block_rows)
         with code.when(first < rows):
             count = (

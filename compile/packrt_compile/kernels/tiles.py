@@ -43,7 +43,7 @@ def sum_tile(
             for c in range(0, width, lanes)
         }
         if ahead is not None:
-            _prefetch(code, right.base, ahead + step * line_elements(node))
+            prefetch(code, right.base, ahead + step * line_elements(node))
         for r, start in enumerate(rows):
             factor = code.let(_left_factor(code, node, start + along))
             for c, column in columns.items():
@@ -66,7 +66,7 @@ def line_elements(node: nodes.Product) -> int:
     return _LINE_BYTES // (4 if node.dtype == "float32" else 1)
 
 
-def _prefetch(code: Code, node: nodes.Node, at: Index) -> None:
+def prefetch(code: Code, node: nodes.Node, at: Index) -> None:
     address = tirx.address_of(tirx.BufferLoad(code.buffer(node)[0], [index(at)]))
     for_reading, second_level, data = 0, 2, 1
     code.add(
