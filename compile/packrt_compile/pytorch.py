@@ -38,9 +38,7 @@ def from_archive(path: Path) -> Source:
     return _from_program(program)
 
 
-def from_object(
-    model: Any, example_inputs: Any, dynamic_shapes: Any, **names: list[str]
-) -> Source:
+def from_object(model: Any, example_inputs: Any, dynamic_shapes: Any, **names: list[str]) -> Source:
     if isinstance(model, torch.export.ExportedProgram):
         return _from_program(model)
     if not isinstance(model, torch.nn.Module):
@@ -88,7 +86,8 @@ def _export(
             kwargs=kwargs,
             dynamic_shapes=dynamic_shapes,
             dynamo=True,
-            verbose=False, **port_names,
+            verbose=False,
+            **port_names,
         )
     assert exported is not None and exported.exported_program is not None
     program, proto = exported.exported_program, exported.model_proto
@@ -169,7 +168,9 @@ def from_transformers(name: str) -> Source:
         inputs, axes = _example(config, main)
         wrapped, example = _Tensors(model, list(inputs)), tuple(inputs.values())
         outputs = list(wrapped.named(*example))
-    source = from_object(wrapped, example, ((axes,) * len(inputs),), input_names=list(inputs), output_names=outputs)
+    source = from_object(
+        wrapped, example, ((axes,) * len(inputs),), input_names=list(inputs), output_names=outputs
+    )
     source.notes = notes
     return source
 

@@ -56,7 +56,11 @@ class _Product:
             # Each of a panel's first tiles fetches a part of the next panel.
             part = code.size(depth) * line_elements(node)
             ahead = code.let(start + size + least(tile * part, greatest(size - part, 0)))
-        if tile is not None and not self.stage.feeders and not node.batch_rank * (node.shape[0] != 1):
+        if (
+            tile is not None
+            and not self.stage.feeders
+            and not node.batch_rank * (node.shape[0] != 1)
+        ):
             self._fetch_results(first, count, panel * width, width)
         sums = sum_tile(code, node, starts, start, ahead)
 
@@ -72,7 +76,6 @@ class _Product:
 
             sweep(code, length, code.machine.lanes, finish)
 
-
     def _fetch_results(self, first: Index, count: Index, column: Index, width: int) -> None:
         """Has the rows that a tile will write, or add to its sums, arrive while it is computed."""
         code, stage = self.code, self.stage
@@ -80,7 +83,8 @@ class _Product:
             view: start
             for view, start in self.results.items()
             if view.strides[-1] == 1 and any(view.strides[axis] for axis in self.row_axes)
-            if view == stage.destination or (view.base not in stage.members and view.base is not self.node)
+            if view == stage.destination
+            or (view.base not in stage.members and view.base is not self.node)
             if not isinstance(view.base, nodes.Counter) and view.base.size != 1
         }
         with code.loop(count if varying else 0) as row:

@@ -9,6 +9,7 @@ from ..graph.view import merged_axes
 from .code import Code, Expr, Index, constant, index, ramp, spread, vector_type
 
 _LINE_BYTES = 64
+_UNROLL = 4
 
 
 def sum_tile(
@@ -33,7 +34,11 @@ def sum_tile(
         for number, (extent, (stride,)) in enumerate(runs, 1):
             is_inner = number == len(runs)
             count = code.size(extent // group if is_inner and group > 1 else extent)
-            counter = loops.enter_context(code.short_loop(count, 7 * is_inner))
+            if is_inner and isinstance(count, int) and count % _UNROLL == 0:
+                counter = loops.enter_context(code.loop(count // _UNROLL)) * _UNROLL
+                counter += loops.enter_context(code.short_loop(_UNROLL, _UNROLL))
+            else:
+                counter = loops.enter_context(code.short_loop(count, 7 * is_inner))
             along = along + counter * code.size(stride) * (group if is_inner else 1)
             step = step * count + counter
         along, step = code.let(along), code.let(step)
