@@ -24,6 +24,8 @@ python3 tests/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt" | compare rus
 # The `python` group checks the stubs against the module.
 python3 tests/surface/python_items.py ffi/python/python/packrt | compare python.txt
 
+grep -ohE '"--[a-z-]+"' compile/packrt_compile/__main__.py | tr -d '"' | compare compile.txt
+
 cargo test -q --locked --no-run
 usage() {
     local help command
