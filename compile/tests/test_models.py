@@ -176,3 +176,30 @@ def test_noise_has_the_right_distribution(tmp_path):
     noise = (compiled(path)["main"](np.zeros(100_000, "f4")).numpy() - 3) / 2
     moments = [noise.mean(), noise.std(), (noise**4).mean() / 3, (noise[1:] * noise[:-1]).mean()]
     np.testing.assert_allclose(moments, [0, 1, 1, 0], atol=0.03)
+
+
+def test_float16_sums_do_not_overflow(tmp_path):
+    text = """(float16[1, 2, h, w] x) => (float16 y, float16 z) {
+        y = GlobalAveragePool(x) t = Transpose<perm = [0, 1, 3, 2]>(x) z = MatMul(t, v) }"""
+    v = np.random.default_rng(0).normal(size=(300, 3)).astype("f2")
+    x = np.random.default_rng(1).uniform(6, 7, (1, 2, 300, 250)).astype("f2")
+    y, z = compiled(parse(tmp_path, text, v=v))["main"](x)
+    np.testing.assert_allclose(y.numpy().ravel(), x.mean((2, 3), "f4").ravel(), 1e-3)
+    np.testing.assert_allclose(
+        z.numpy(), x.swapaxes(2, 3).astype("f4") @ v.astype("f4"), 1e-3, 1e-2
+    )
+
+
+def test_three_products_in_a_row(tmp_path):
+    text = """(float[2, n, n] x, float[2, 0, 4] e, float[2, 1, 4] f) => (float y, float z) {
+        a = MatMul(x, x) b = Softmax(a) c = MatMul(b, x) d = Softmax(c) y = MatMul(d, x)
+        z = Mul(e, f) }"""
+    assert_agrees(parse(tmp_path, text), [[(2, 29, 29), (2, 0, 4), (2, 1, 4)]])
+
+
+def test_attention_on_bytes(tmp_path):
+    text = """(uint8[2, n, n] x, int8[2, n, n] v) => (int32 y) {
+        a = MatMulInteger(x, v) b = Cast<to = 2>(a) y = MatMulInteger(b, v) }"""
+    x, v = np.arange(50).reshape(2, 5, 5) % 7, np.arange(50).reshape(2, 5, 5) % 3
+    got = compiled(parse(tmp_path, text))["main"](x.astype("u1"), v.astype("i1"))
+    assert got.tolist() == (x @ v @ v).tolist()

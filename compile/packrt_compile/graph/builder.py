@@ -136,6 +136,12 @@ class Graph:
             return replace(view, base=self._existing[key])
         return self.map("cast", view, dtype=dtype)
 
+    def cast_stored(self, view: View, dtype: str) -> View:
+        """Converts the view's base, since a view of windows has each element several times."""
+        if view.dtype == dtype:
+            return view
+        return replace(view, base=self.cast(View.dense(view.base, (view.base.size,)), dtype).base)
+
     def clamp(self, view: View, low: Operand, high: Operand) -> View:
         return self.map("min", self.map("max", view, low), high)
 
@@ -144,7 +150,7 @@ class Graph:
         dtype, shape = factors[0].dtype, self.common_shape(*(view.shape for view in factors))
         views = [view.broadcast(shape) for view in factors]
         if dtype == "float16":
-            wide = [self.cast(view, "float32") for view in factors]
+            wide = [self.cast_stored(view, "float32") for view in factors]
             return self.cast(self.reduce(op, axes, *wide), dtype)
         order, axes = views[0].stored_order(), [axis % len(shape) for axis in axes]
         kept = [axis for axis in order if axis not in axes and shape[axis] != 1]

@@ -126,7 +126,7 @@ def typical(dim: Dim) -> int:
         return _TYPICAL_SIZE
     parts = [typical(part) for part in dim.args]
     if isinstance(dim, FloorDiv):
-        return parts[0] // (parts[1] or 1)
+        return parts[0] // (parts[1] or 1) or 1
     if isinstance(dim, IfNegative):
         return parts[1] if parts[0] < 0 else parts[2]
     return int(dim.func(*parts))

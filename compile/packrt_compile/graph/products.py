@@ -28,7 +28,7 @@ def multiply_bytes(graph: Graph, left: View, right: View, batch_rank: int) -> Vi
     )
     group = group if is_grouped else 1
     if group == 2:
-        left = replace(left, base=graph.copy(graph.cast(View.dense(left.base), "int16")).base)
+        left = graph.cast_stored(left, "int16")
     return _tiled(graph, left, right, batch_rank, "int32", group)
 
 

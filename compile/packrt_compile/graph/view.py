@@ -97,6 +97,8 @@ class View:
 
     def reshape(self, shape: Sequence[Dim]) -> View | None:
         """The same elements in `shape`, or None if no strides describe that."""
+        if tuple(shape) == self.shape:
+            return self
         runs = [(n, strides[0]) for n, strides in merged_axes([self], range(self.rank))]
         left, stride = runs.pop() if runs else (1, 0)
         strides = []

@@ -197,6 +197,10 @@ def _gelu(call: Call) -> Value:
 
 
 def mean(graph: Graph, axes: list[int], *factors: View) -> View:
+    if factors[0].dtype == "float16":  # in which the sum and the count would overflow
+        return graph.cast(
+            mean(graph, axes, *(graph.cast_stored(view, "float32") for view in factors)), "float16"
+        )
     total, count = graph.reduce("add", axes, *factors), math.prod(factors[0].shape[a] for a in axes)
     return graph.map("div", total, count)
 

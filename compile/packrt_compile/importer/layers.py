@@ -17,19 +17,13 @@ Multiply = Callable[[Graph, View, View, int], View]
 def multiply(graph: Graph, left: View, right: View, batch_rank: int) -> View:
     """`products.multiply`, for any type."""
     if left.dtype in ("float32", "float16"):
-        wide = [_widened(graph, view) for view in (left, right)]
+        wide = [graph.cast_stored(view, "float32") for view in (left, right)]
         return graph.cast(products.multiply(graph, wide[0], wide[1], batch_rank), left.dtype)
     depth_rank = right.rank - batch_rank - 1
     outer = left.rank - depth_rank
     right = right.move(-1, batch_rank).insert(batch_rank, *[1] * (outer - batch_rank))
     total = graph.reduce("add", range(outer + 1, left.rank + 1), left.insert(outer, 1), right)
     return total.permute(range(outer + 1))
-
-
-def _widened(graph: Graph, view: View) -> View:
-    """Converts what is stored, as a view of windows has each element several times."""
-    base = graph.cast(View.dense(view.base), "float32").base
-    return View(base, view.shape, view.strides, view.offset)
 
 
 def matrix_product(graph: Graph, a: View, b: View, kernel: Multiply = multiply) -> View:

@@ -131,7 +131,8 @@ def plan(graph: Graph) -> dict[Node, list[Stage]]:
         else:
             note(node, stages[0] if stages else None)
     for stage in [] if is_gpu else [stage for stages in stored.values() for stage in stages]:
-        _chain(stage, stored, readers, uses)
+        if stage.destination.base in stored:  # and not already in a later chain
+            _chain(stage, stored, readers, uses)
     return dict(reversed(stored.items()))
 
 
@@ -156,7 +157,7 @@ def _chain(
             and (first.shape, first.batch_rank) == (left.shape, second.batch_rank)
             and len(first.shape) == len(second.shape)
             and first in stored
-            and not stored[first][0].feeders
+            and first.dtype == left.dtype == "float32"
             and readers[first] == {middle}
             and middle.anchor is None
             and middle.shape[-1] == first.shape[-1]

@@ -44,7 +44,8 @@ fn to_exception(py: Python<'_>, error: &Error) -> PyErr {
         return PyErr::from_value(exception.bind(py).clone());
     }
     if error.kind() == ErrorKind::INPUT {
-        let raised = class!(py, "packrt._values", "InputError").and_then(|class| class.call1((error.message(),)));
+        let raised = class!(py, "packrt._values", "InputError")
+            .and_then(|class| class.call1((error.message(),)));
         return raised.map_or_else(|failure| failure, PyErr::from_value);
     }
     // From the number, Python picks a subclass such as `FileNotFoundError`.

@@ -75,7 +75,12 @@ impl PyFunction {
     }
 
     /// The last of `args` are those that `keywords` names.
-    pub fn call_named<'py>(&self, py: Python<'py>, args: &[Bound<'py, PyAny>], keywords: &[String]) -> PyResult<Py<PyAny>> {
+    pub fn call_named<'py>(
+        &self,
+        py: Python<'py>,
+        args: &[Bound<'py, PyAny>],
+        keywords: &[String],
+    ) -> PyResult<Py<PyAny>> {
         let Some(names) = &self.parameters else {
             return Err(PyTypeError::new_err(format!("{} takes no keyword arguments", self.name)));
         };
@@ -84,7 +89,8 @@ impl PyFunction {
         let find = |name: &String| Some(&named[keywords.iter().position(|given| given == name)?]);
         let ordered: Vec<_> = unnamed.iter().chain(left.iter().filter_map(find)).cloned().collect();
         if ordered.len() != names.len() || args.len() != names.len() {
-            let message = format!("{}: expected the inputs {left:?} by name, got {keywords:?}", self.name);
+            let message =
+                format!("{}: expected the inputs {left:?} by name, got {keywords:?}", self.name);
             return Err(packrt::Error::new(packrt::ErrorKind::INPUT, message)).or_raise(py);
         }
         self.call(py, &ordered)
@@ -106,7 +112,11 @@ impl PyFunction {
 #[pymethods]
 impl PyFunction {
     #[pyo3(signature = (*args, **inputs))]
-    pub fn __call__(&self, args: &Bound<'_, PyTuple>, inputs: Option<&Bound<'_, PyDict>>) -> PyResult<Py<PyAny>> {
+    pub fn __call__(
+        &self,
+        args: &Bound<'_, PyTuple>,
+        inputs: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Py<PyAny>> {
         let Some(inputs) = inputs else { return self.call(args.py(), args.as_slice()) };
         let all: Vec<_> = args.iter().chain(inputs.values()).collect();
         self.call_named(args.py(), &all, &inputs.keys().extract::<Vec<String>>()?)
@@ -141,7 +151,8 @@ unsafe extern "C" fn vectorcall(
             None => this.call(py, args),
             Some(keywords) => this.call_named(py, args, &keywords.extract::<Vec<String>>()?),
         };
-        let result = catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| Err(PyRuntimeError::new_err("the call panicked")));
+        let result = catch_unwind(AssertUnwindSafe(call))
+            .unwrap_or_else(|_| Err(PyRuntimeError::new_err("the call panicked")));
         result.map(Py::into_ptr).unwrap_or_else(|error| {
             error.restore(py);
             ptr::null_mut()

@@ -88,30 +88,45 @@ impl PyModel {
     fn signature<'py>(&self, py: Python<'py>, function: &str) -> PyResult<Bound<'py, PyDict>> {
         let signature = self.model.signature(function).or_raise(py)?;
         let describe = |ports: &[Port]| {
-            let types = ports.iter().map(|port| Ok((&port.name, (port.dtype.map(|dtype| dtype.to_string()), shape_of(py, port)?))));
+            let types = ports.iter().map(|port| {
+                Ok((&port.name, (port.dtype.map(|dtype| dtype.to_string()), shape_of(py, port)?)))
+            });
             types.collect::<PyResult<Vec<_>>>()?.into_py_dict(py)
         };
-        [("inputs", describe(&signature.inputs)?), ("outputs", describe(&signature.outputs)?)].into_py_dict(py)
+        [("inputs", describe(&signature.inputs)?), ("outputs", describe(&signature.outputs)?)]
+            .into_py_dict(py)
     }
 
     /// Calls `main`, and gives its outputs by name: `"0"`, `"1"` and so on if the library has none.
     #[pyo3(signature = (*args, **inputs))]
-    fn run<'py>(&self, args: &Bound<'py, PyTuple>, inputs: Option<&Bound<'py, PyDict>>) -> PyResult<Bound<'py, PyDict>> {
+    fn run<'py>(
+        &self,
+        args: &Bound<'py, PyTuple>,
+        inputs: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyDict>> {
         let py = args.py();
         let result = self.__getitem__(py, "main")?.__call__(args, inputs)?.into_bound(py);
-        let results = result.cast_exact::<PyTuple>().map_or_else(|_| vec![result.clone()], |all| all.iter().collect());
+        let results = result
+            .cast_exact::<PyTuple>()
+            .map_or_else(|_| vec![result.clone()], |all| all.iter().collect());
         let ports = &self.model.signature("main").or_raise(py)?.outputs;
-        let name = |at: usize| ports.get(at).map_or_else(|| at.to_string(), |port| port.name.clone());
+        let name =
+            |at: usize| ports.get(at).map_or_else(|| at.to_string(), |port| port.name.clone());
         let named = (0..).map(name).zip(&results).into_py_dict(py)?;
         if named.len() != results.len() {
-            return Err(PyValueError::new_err("main: several outputs have one name; call model[\"main\"]"));
+            return Err(PyValueError::new_err(
+                "main: several outputs have one name; call model[\"main\"]",
+            ));
         }
         Ok(named)
     }
 
     fn __getitem__(&self, py: Python<'_>, name: &str) -> PyResult<PyFunction> {
         let parameters = Some(self.input_names(py, name)?.into_iter().map(str::to_owned).collect());
-        Ok(PyFunction { parameters, ..PyFunction::new(self.model.function(name).or_raise(py)?, name) })
+        Ok(PyFunction {
+            parameters,
+            ..PyFunction::new(self.model.function(name).or_raise(py)?, name)
+        })
     }
 
     fn __contains__(&self, name: &str) -> bool {
@@ -131,7 +146,9 @@ impl PyModel {
 }
 
 fn shape_of<'py>(py: Python<'py>, port: &Port) -> PyResult<Option<Bound<'py, PyTuple>>> {
-    let Some(axes) = &port.axes else { return port.shape.as_ref().map(|shape| PyTuple::new(py, shape)).transpose() };
+    let Some(axes) = &port.axes else {
+        return port.shape.as_ref().map(|shape| PyTuple::new(py, shape)).transpose();
+    };
     let extent = |axis: &Axis| match axis.size() {
         Some(size) => size.into_bound_py_any(py),
         None => axis.name.as_deref().into_bound_py_any(py),

@@ -21,7 +21,11 @@ pub fn item<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>
 }
 
 pub fn nested<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
-    fn take<'py>(py: Python<'py>, numbers: &mut IntoIter<Bound<'py, PyAny>>, shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
+    fn take<'py>(
+        py: Python<'py>,
+        numbers: &mut IntoIter<Bound<'py, PyAny>>,
+        shape: &[usize],
+    ) -> PyResult<Bound<'py, PyAny>> {
         let Some((length, inner)) = shape.split_first() else {
             return Ok(numbers.next().expect("one for each element"));
         };
@@ -35,7 +39,12 @@ pub fn nested<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAn
 fn numbers<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Vec<Bound<'py, PyAny>>> {
     macro_rules! each {
         ($element:ty, $convert:expr) => {
-            py.detach(|| tensor.to_vec::<$element>()).or_raise(py)?.into_iter().map($convert).map(|x| x.into_bound_py_any(py)).collect()
+            py.detach(|| tensor.to_vec::<$element>())
+                .or_raise(py)?
+                .into_iter()
+                .map($convert)
+                .map(|x| x.into_bound_py_any(py))
+                .collect()
         };
     }
     macro_rules! convert {

@@ -40,7 +40,9 @@ pub fn interruptible<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
         if is_due != Some(false) {
             due.set(Some(now + INTERVAL));
         }
-        if is_due != Some(true) || PyThread_get_thread_ident() != MAIN_THREAD.load(Relaxed) as c_ulong {
+        if is_due != Some(true)
+            || PyThread_get_thread_ident() != MAIN_THREAD.load(Relaxed) as c_ulong
+        {
             return Ok(());
         }
         Python::attach(|py| py.check_signals().map_err(|raised| from_exception(py, raised)))

@@ -80,7 +80,8 @@ impl PyTensor {
     }
 
     fn __len__(&self) -> PyResult<usize> {
-        let no_axes = || pyo3::exceptions::PyTypeError::new_err("a tensor with no axes has no len()");
+        let no_axes =
+            || pyo3::exceptions::PyTypeError::new_err("a tensor with no axes has no len()");
         self.0.shape().first().copied().ok_or_else(no_axes)
     }
 
