@@ -11,10 +11,19 @@ pub(crate) fn has(name: &str) -> Option<bool> {
             }
         };
     }
+    // The oldest Rust that we support cannot detect this one.
+    #[cfg(target_arch = "x86_64")]
+    if name == "avxvnni" {
+        #[allow(unused_unsafe)]
+        // SAFETY: every x86-64 processor has `cpuid`, and one with AVX2 has its leaf 7.
+        return Some(
+            has("avx2")? && unsafe { std::arch::x86_64::__cpuid_count(7, 1) }.eax & (1 << 4) != 0,
+        );
+    }
     #[cfg(target_arch = "x86_64")]
     detect!(
         is_x86_feature_detected: ["sse3" "ssse3" "sse4.1" "sse4.2" "sse4a" "popcnt" "avx" "avx2" "fma"
-        "f16c" "bmi2" "lzcnt" "movbe" "gfni" "avxvnni" "avx512f" "avx512bw" "avx512cd" "avx512dq"
+        "f16c" "bmi2" "lzcnt" "movbe" "gfni" "avx512f" "avx512bw" "avx512cd" "avx512dq"
         "avx512vl" "avx512vnni" "avx512vbmi" "avx512vbmi2" "avx512ifma" "avx512bitalg"
         "avx512vpopcntdq" "avx512bf16" "avx512fp16"] "bmi" => "bmi1"
     );

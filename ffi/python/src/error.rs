@@ -8,7 +8,6 @@ use pyo3::exceptions::{PyException, PyOSError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use crate::classes::class;
 use crate::owner::Owner;
 
 /// An exception on its way through native frames, as the source of an [`Error`].
@@ -44,8 +43,9 @@ fn to_exception(py: Python<'_>, error: &Error) -> PyErr {
         return PyErr::from_value(exception.bind(py).clone());
     }
     if error.kind() == ErrorKind::INPUT {
-        let raised = class!(py, "packrt._values", "InputError")
-            .and_then(|class| class.call1((error.message(),)));
+        let raised = py
+            .import("packrt._values")
+            .and_then(|values| values.call_method1("InputError", (error.message(),)));
         return raised.map_or_else(|failure| failure, PyErr::from_value);
     }
     // From the number, Python picks a subclass such as `FileNotFoundError`.

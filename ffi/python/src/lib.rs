@@ -15,6 +15,7 @@ mod warnings;
 mod device;
 
 mod signals;
+
 mod stream;
 
 mod library_file;
