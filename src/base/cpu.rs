@@ -14,7 +14,7 @@ pub(crate) fn has(name: &str) -> Option<bool> {
     // The oldest Rust that we support cannot detect this one.
     #[cfg(target_arch = "x86_64")]
     if name == "avxvnni" {
-        #[allow(unused_unsafe)]
+        #[allow(unused_unsafe, reason = "newer compilers call `cpuid` safe")]
         // SAFETY: every x86-64 processor has `cpuid`, and one with AVX2 has its leaf 7.
         return Some(
             has("avx2")? && unsafe { std::arch::x86_64::__cpuid_count(7, 1) }.eax & (1 << 4) != 0,
