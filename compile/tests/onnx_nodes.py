@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx.backend.test.case.node import collect_testcases
 
 import packrt
@@ -22,6 +23,9 @@ import packrt_compile
 PATTERN, TARGET = [*sys.argv[1:], "", ""][:2]
 # The expected values of these are one particular random draw.
 RANDOM = re.compile("bernoulli|training_dropout|random")
+HAS_CONSTANTS = re.compile("resize|upsample|cumsum|batchnorm|nonmax")
+# ONNX Runtime's results differ from the recorded ones here, and are the ones that we follow.
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 def as_array(value):
@@ -32,12 +36,14 @@ def run(number):
     case = CASES[number]
     model, (inputs, outputs) = case.model, (map(as_array, part) for part in case.data_sets[0])
     inputs = list(inputs)
+    if case.name == DISPUTED:
+        model.ir_version = 10
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        outputs = session.run(None, {"x": inputs[0]})
     # Real models have their axes, pads and scales as constants.
     for port, value in list(zip(model.graph.input, inputs, strict=True))[1:]:
         is_array = isinstance(value, np.ndarray | np.generic)
-        if is_array and (
-            value.dtype == "int64" or re.search("resize|upsample|cumsum|batchnorm", case.name)
-        ):
+        if is_array and (value.dtype == "int64" or HAS_CONSTANTS.search(case.name)):
             model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(value), port.name))
             inputs = [other for other in inputs if other is not value]
     with tempfile.TemporaryDirectory() as folder:

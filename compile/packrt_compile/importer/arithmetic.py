@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
@@ -19,7 +20,6 @@ _DIRECT = {
     "IsNaN": "is_nan",
     "Sum": "add",
 }
-_REDUCTIONS = {"Sum": "add", "Mean": "add", "Prod": "mul", "Max": "max", "Min": "min"}
 
 
 @converts(*_DIRECT)
@@ -211,16 +211,42 @@ def _drop(call: Call, reduced: View, axes: list[int]) -> View:
     return reduced.permute([axis for axis in range(reduced.rank) if axis not in axes])
 
 
+def _log_sum_exp(graph: Graph, axes: list[int], x: View) -> View:
+    # Taking out the largest keeps the exponentials in range, unless it is infinite itself.
+    most = float(np.finfo(x.dtype).max)
+    largest = graph.clamp(graph.reduce("max", axes, x), -most, most)
+    total = graph.reduce("add", axes, graph.map("exp", graph.map("sub", x, largest)))
+    return graph.map("add", graph.map("log", total), largest)
+
+
+_REDUCTIONS: dict[str, Callable[[Graph, list[int], View], View]] = {
+    "Sum": lambda graph, axes, x: graph.reduce("add", axes, x),
+    "Prod": lambda graph, axes, x: graph.reduce("mul", axes, x),
+    "Max": lambda graph, axes, x: graph.reduce("max", axes, x),
+    "Min": lambda graph, axes, x: graph.reduce("min", axes, x),
+    "Mean": mean,
+    "L1": lambda graph, axes, x: graph.reduce("add", axes, graph.map("abs", x)),
+    "SumSquare": lambda graph, axes, x: graph.reduce("add", axes, x, x),
+    "L2": lambda graph, axes, x: graph.map("sqrt", graph.reduce("add", axes, x, x)),
+    "LogSum": lambda graph, axes, x: graph.map("log", graph.reduce("add", axes, x)),
+    "LogSumExp": _log_sum_exp,
+}
+
+
 @converts(*(f"Reduce{name}" for name in _REDUCTIONS))
 def _reduce(call: Call) -> Value:
     graph, x, name = call.graph, call.tensor(0), call.node.op_type.removeprefix("Reduce")
     axes = [within(axis, x.rank) for axis in call.numbers("axes", 1) or []]
-    if not axes and call.attribute("noop_with_empty_axes"):
-        return x
+    is_each_alone = not axes and call.attribute("noop_with_empty_axes")
     axes, dtype = axes or list(range(x.rank)), x.dtype
-    x = graph.cast(x, {"bool": "uint8", "float16": "float32"}.get(dtype, dtype))
-    total = mean(graph, axes, x) if name == "Mean" else graph.reduce(_REDUCTIONS[name], axes, x)
-    return _drop(call, graph.cast(total, dtype), axes)
+    wider = {"bool": "uint8", "float16": "float32"}.get(dtype, dtype)
+    if "float" not in dtype and name in ("L2", "LogSum", "LogSumExp"):
+        wider = "float64"
+    x = graph.cast(x, wider)
+    if is_each_alone:
+        alone = _REDUCTIONS[name](graph, [x.rank], x.insert(x.rank, 1))
+        return graph.cast(alone, dtype).permute(range(x.rank))
+    return _drop(call, graph.cast(_REDUCTIONS[name](graph, axes, x), dtype), axes)
 
 
 @converts("ArgMax", "ArgMin")

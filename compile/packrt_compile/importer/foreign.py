@@ -37,8 +37,22 @@ def knows(domain: str, operator: str) -> bool:
     )
 
 
+def _state_limits_of_suppression(call: Call) -> None:
+    """TVM has defaults of its own, which it also takes for any limit that is not a constant."""
+    defaults = {2: np.int64(0), 3: np.float32(0), 4: np.finfo("float32").min}
+    limits = [call.value(at) if call.has(at) else np.array(x) for at, x in defaults.items()]
+    count, overlap, score = (limit if isinstance(limit, np.ndarray) else None for limit in limits)
+    if count is None or overlap is None or score is None:
+        raise CompileError("the box count and the thresholds must be constants")
+    # TVM also suppresses a box whose overlap equals the threshold.
+    above = np.maximum(np.nextafter(overlap, np.float32(2)), np.finfo("float32").tiny)
+    call.inputs[2:] = [count, np.array(above), score]
+
+
 def convert(call: Call) -> list[Value]:
     graph, node = call.graph, call.node
+    if node.op_type == "NonMaxSuppression":
+        _state_limits_of_suppression(call)
     varying = {
         position: graph.whole(call.tensor(position))
         for position, value in enumerate(call.inputs)
