@@ -21,7 +21,6 @@ TARGET = Path(os.environ["CARGO_TARGET_DIR"])
 PACKAGES = next(TVM.glob("lib/python3*/site-packages"))
 FIXTURES = ROOT / "tests/fixtures/modern"
 OURS = WORK / "lib/libpackrt_c.so"
-ONNX_WORK = WORK / "onnx"
 ROUNDS = 5
 
 Figures = dict[str, float]
@@ -194,9 +193,9 @@ def growth() -> Iterator[Row]:
         yield Row(f"ten times the {name.replace('_', ' ')}", *times, 10)
 
 
-def onnx() -> Iterator[Row]:
-    """Libraries from packrt-compile, against ONNX Runtime."""
-    prefix, site = Path(os.environ["BENCH_PYTORCH"]), ONNX_WORK / "site"
+def with_compiler(script: str, *args: str | Path) -> None:
+    """Runs a script that uses both Python packages and the command."""
+    prefix, site = Path(os.environ["BENCH_PYTORCH"]), WORK / "site"
     python, path = prefix / "bin/python", f"{prefix}/bin:{os.environ['PATH']}"
     install = ["--quiet", "install", "--upgrade", "--no-build-isolation", "--no-deps", "--target"]
     output(
@@ -205,14 +204,35 @@ def onnx() -> Iterator[Row]:
         PYO3_PYTHON=str(python),
     )
     output(["cargo", "build", "-q", "--release", "-p", "packrt-cli"])
+    output([python, f"benches/{script}", *args, TARGET / "release/packrt"], PYTHONPATH=str(site))
+
+
+def onnx() -> Iterator[Row]:
+    """Libraries from packrt-compile, against ONNX Runtime."""
+    with_compiler("onnx_peer.py", WORK / "onnx")
+    yield from (Row(*fields) for fields in stored("onnx")["rows"])
+
+
+def language() -> Iterator[Row]:
+    """SmolLM2 from packrt-compile, against llama.cpp and TVM's runtime."""
     output(
-        [python, "benches/onnx_peer.py", ONNX_WORK, TARGET / "release/packrt"], PYTHONPATH=str(site)
+        [
+            "cargo",
+            "build",
+            "-q",
+            "--release",
+            "--manifest-path",
+            "benches/Cargo.toml",
+            "--bin",
+            "generate",
+        ]
     )
-    yield from (Row(*fields) for fields in onnx_results()["rows"])
+    with_compiler("language_peer.py", WORK / "language", os.environ["BENCH_LLAMA_CPP"])
+    yield from (Row(*fields) for fields in stored("language")["rows"])
 
 
-def onnx_results() -> Any:
-    return json.loads((ONNX_WORK / "results.json").read_text())
+def stored(section: str) -> Any:
+    return json.loads((WORK / section / "results.json").read_text())
 
 
 def footprint() -> str:
@@ -232,18 +252,20 @@ def footprint() -> str:
 
 def main() -> None:
     sections = {
-        f.__name__: f for f in (onnx, calls, models, front_ends, throughput, devices, growth)
+        f.__name__: f
+        for f in (onnx, language, calls, models, front_ends, throughput, devices, growth)
     }
     results = {}
     for name in sys.argv[1:] or sections:
         results[name] = list(sections[name]())
         print(table(results[name]), flush=True)
-    if not sys.argv[1:]:
-        publish(
-            ROOT / "docs/performance.md",
-            results,
-            {"footprint": footprint(), "kernels": onnx_results()["kernels"]},
-        )
+    texts = {"footprint": footprint()} if not sys.argv[1:] else {}
+    if "onnx" in results:
+        texts["kernels"] = stored("onnx")["kernels"]
+    if "language" in results:
+        texts["language_details"] = stored("language")["details"]
+    if not sys.argv[1:] or os.environ.get("BENCH_PUBLISH"):
+        publish(ROOT / "docs/performance.md", results, texts)
 
 
 if __name__ == "__main__":

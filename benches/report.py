@@ -67,15 +67,22 @@ def publish(page: Path, results: dict[str, list[Row]], texts: dict[str, str]) ->
     """Replaces what stands between each `<!-- name -->` and the next `<!-- end -->`."""
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     parts = {name: table(rows) for name, rows in results.items()}
-    parts["machine"] = f"Measured on {len(os.sched_getaffinity(0))} cores of an {processor}."
+    machine = f"Measured on {len(os.sched_getaffinity(0))} cores of an {processor}."
+    if "calls" in results:
+        parts["machine"] = machine
+    if "language" in results:
+        parts["language_machine"] = machine
     parts.update(texts)
     page.write_text(
         re.sub(
             r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
-            lambda found: f"{found[1]}{parts[found[2]]}\n{found[3]}",
+            lambda found: (
+                f"{found[1]}{parts[found[2]]}\n{found[3]}" if found[2] in parts else found[0]
+            ),
             page.read_text(),
             flags=re.DOTALL,
         )
     )
-    targeted = [row for row in results["calls"] + results["models"] if row.target]
-    chart(targeted, page.with_suffix(".svg"))
+    if "calls" in results and "models" in results:
+        targeted = [row for row in results["calls"] + results["models"] if row.target]
+        chart(targeted, page.with_suffix(".svg"))

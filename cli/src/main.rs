@@ -5,6 +5,7 @@ mod bench;
 mod cache;
 mod call;
 mod devices;
+mod generate;
 mod inputs;
 mod inspect;
 mod out_folder;
@@ -28,6 +29,8 @@ enum Command {
     Run(run::Options),
     /// Time a library's loading and repeated calls of a function
     Bench(bench::Options),
+    /// Have a language model reply to a prompt, or hold a conversation
+    Generate(generate::Options),
     /// Show a library's modules, functions and needs
     Inspect(inspect::Options),
     /// List the devices of each back end, or say why it has none
@@ -42,22 +45,28 @@ fn main() -> ExitCode {
     unsafe {
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN)
     };
-    let command = match Command::try_parse_from(std::env::args_os().map(shield_negative_number)) {
+    let takes_text = std::env::args_os().nth(1).is_some_and(|command| command == "generate");
+    let shield = |argument| if takes_text { argument } else { shield_negative_number(argument) };
+    let command = match Command::try_parse_from(std::env::args_os().map(shield)) {
         Ok(command) => command,
         Err(usage) => {
             let _ = usage.print();
             return if usage.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
         }
     };
+    packrt_llm::register();
     let out = &mut io::stdout();
     let outcome = match command {
         Command::Run(options) => run::run(&options, out),
         Command::Bench(options) => bench::run(&options, out),
+        Command::Generate(options) => generate::run(&options, out),
         Command::Inspect(options) => inspect::run(&options, out),
         Command::Devices => devices::run(out),
         Command::Cache(options) => cache::run(&options, out),
     };
     match outcome {
+        // What a shell reports for a program that Ctrl-C ended.
+        Err(error) if error.kind() == ErrorKind::CANCELLED => ExitCode::from(130),
         Err(error) if !is_broken_pipe(&error) => {
             let _ = writeln!(io::stderr(), "packrt: {error}");
             ExitCode::FAILURE

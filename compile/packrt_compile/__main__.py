@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from . import CompileError, compile, shapes
+from . import CompileError, compile, shapes, sources
+from .llm.families import FAMILIES
 
 
 def _options() -> argparse.Namespace:
@@ -16,7 +17,18 @@ def _options() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("model", help="an ONNX file, a torch.export archive, or a Hugging Face name or folder")
-    add("-o", "--output", metavar="FILE", help="the library [default: the model's name with .so]")
+    add(
+        "-o",
+        "--output",
+        metavar="PATH",
+        help="a library that ends in .so, or a language model's folder [default: the model's name]",
+    )
+    add(
+        "--quantize",
+        type=str.lower,
+        choices=["f16", "int8", "int4"],
+        help="store a language model's weights in fewer bits [default: float32]",
+    )
     add(
         "--target",
         help="x86-64-v3, x86-64-v4, aarch64, opencl, cuda, rocm, metal, vulkan or a TVM target "
@@ -56,6 +68,13 @@ def _example(text: str) -> tuple[str, np.ndarray]:
         raise CompileError(f"expected INPUT=FILE.npy, got {text!r}: {error}") from error
 
 
+def _default_output(model: str) -> str:
+    path = Path(sources.model_folder(model)).absolute()
+    if sources.family_of(model) in FAMILIES:
+        return f"{path.name}-packrt"
+    return f"{path.stem if path.is_file() else path.name}.so"
+
+
 def main() -> int:
     options, start = _options(), time.monotonic()
 
@@ -63,16 +82,16 @@ def main() -> int:
         if not options.quiet:
             print(f"[{time.monotonic() - start:5.1f} s] {text}", file=sys.stderr)
 
-    model = Path(options.model).absolute()
     try:
         report = compile(
             options.model,
-            options.output or f"{model.stem if model.is_file() else model.name}.so",
+            options.output or _default_output(options.model),
             target=options.target,
             shapes=dict(map(shapes.parse, options.shape)),
             weights_apart=options.weights_apart,
+            quantize=options.quantize,
             check=not options.no_check,
-            example_inputs=dict(map(_example, options.example)),
+            example_inputs=dict(map(_example, options.example)) or None,
             progress=progress,
         )
     except (CompileError, OSError) as error:

@@ -14,6 +14,7 @@ import safetensors.numpy
 from . import description, program, sources, targets, verify
 from .errors import CompileError
 from .importer import import_model
+from .llm.families import FAMILIES
 from .shapes import Shapes, constrain
 
 
@@ -22,7 +23,7 @@ class Report:
     """What `compile` made."""
 
     library: Path
-    #: The safetensors file, if the weights are apart.
+    #: The safetensors file if the weights are apart, or the index of a language model's.
     weights: Path | None
     #: From the source framework's results, or None if they were not compared.
     largest_difference: float | None
@@ -35,6 +36,7 @@ def compile(
     target: Any = None,
     shapes: Shapes | None = None,
     weights_apart: bool = False,
+    quantize: str | None = None,
     check: bool = True,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
@@ -46,10 +48,19 @@ def compile(
     a `torch.nn.Module`. A module needs `example_inputs`, and takes `dynamic_shapes` as
     `torch.export.export` does. For the others, `example_inputs` may hold arrays by name, to check
     the library with. `shapes` gives an axis a size or a tuple of bounds, or an input its axes.
+
+    If `output` does not end in `.so`, `model` is a language model and `output` becomes its folder.
+    Only then can `quantize` be "f16", "int8" or "int4".
     """
     say, library = progress or (lambda _: None), Path(output)
     if library.suffix != ".so":
-        raise CompileError(f"expected an output name that ends in .so, got {library}")
+        if shapes or weights_apart or dynamic_shapes or example_inputs is not None:
+            raise CompileError(
+                f"shapes, examples and weights apart need an output that ends in .so, got {library}"
+            )
+        return _compile_language_model(model, library, target, quantize, check, say)
+    if quantize:
+        raise CompileError(f"only a language model's folder can be quantised, not {library}")
     if library.is_dir() or not library.parent.is_dir():
         raise CompileError(f"expected the output {library} to be a file in a folder that exists")
     machine = targets.resolve(target)
@@ -92,6 +103,28 @@ def compile(
             (Path(folder) / "weights").replace(weights)
         staged.replace(library)
     return Report(library, weights if planned.weights else None, difference)
+
+
+def _compile_language_model(
+    model: Any,
+    folder: Path,
+    target: Any,
+    quantize: str | None,
+    check: bool,
+    say: Callable[[str], object],
+) -> Report:
+    family = sources.family_of(model)
+    if family not in FAMILIES:
+        raise CompileError(
+            f"expected an output name that ends in .so, got {folder}; a folder is for a language "
+            f"model of the families {', '.join(FAMILIES)}, and {family or 'this'} is not one"
+        )
+    machine, writer = targets.resolve(target), sources.needing_torch("llm.folder")
+    source, linker = str(sources.model_folder(model)), _linker(machine)
+    difference = writer.write(
+        source, folder, machine, linker, quantize and quantize.lower(), check, say
+    )
+    return Report(folder / writer.LIBRARY, folder / "tensor-cache.json", difference)
 
 
 _MARK = {"format": "packrt-compile", "version": str(description.VERSION)}

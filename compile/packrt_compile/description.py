@@ -7,6 +7,7 @@ from typing import Any
 from .graph import dims
 from .graph.builder import Graph
 from .shapes import Axis, Port
+from .targets import Machine
 
 VERSION = 1
 
@@ -19,20 +20,23 @@ def describe(graph: Graph, inputs: list[Port], weight_names: Iterable[str]) -> s
         shape = [extent if dims.is_static(extent) else names.get(extent) for extent in tensor.shape]
         return {"name": name, "dtype": tensor.dtype, "shape": shape}
 
-    machine = graph.machine
-    description = {
+    axes = {name: {"min": axis.low, "max": axis.high} for name, axis in bounds.items()}
+    main = {
+        "inputs": [port(node.name, node) for node in graph.inputs],
+        "outputs": [port(name, view) for name, view in graph.outputs.items()],
+    }
+    description = record(graph.machine, axes, {"main": main})
+    # The runtime knows the text by its first key. `params` is where TVM's tools look for weights.
+    return json.dumps({"packrt": description, "params": [{"name": name} for name in weight_names]})
+
+
+def record(machine: Machine, axes: object, functions: object) -> dict[str, object]:
+    return {
         "version": VERSION,
         "target": json.loads(str(machine.target)),
         "device": machine.device,
         "architecture": machine.architecture,
         "cpu_features": machine.features,
-        "axes": {name: {"min": axis.low, "max": axis.high} for name, axis in bounds.items()},
-        "functions": {
-            "main": {
-                "inputs": [port(node.name, node) for node in graph.inputs],
-                "outputs": [port(name, view) for name, view in graph.outputs.items()],
-            }
-        },
+        "axes": axes,
+        "functions": functions,
     }
-    # The runtime knows the text by its first key. `params` is where TVM's tools look for weights.
-    return json.dumps({"packrt": description, "params": [{"name": name} for name in weight_names]})

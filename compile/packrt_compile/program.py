@@ -108,7 +108,7 @@ class Program:
         extents = relax.ShapeExpr([self._size(extent) for extent in shape])
         result = relax.TensorType(extents, tensor.ty.dtype)
         return self._builder.emit(
-            _call_builtin("vm.builtin.reshape", tensor, extents, result=result)
+            call_builtin("vm.builtin.reshape", tensor, extents, result=result)
         )
 
     def _shaped(self, view: View) -> Any:
@@ -129,7 +129,7 @@ class Program:
         if not self.machine.is_gpu:
             return value
         return self._builder.emit(
-            _call_builtin(
+            call_builtin(
                 "vm.builtin.to_device",
                 value,
                 index(1),
@@ -146,7 +146,7 @@ class Program:
         elif isinstance(node, nodes.ReadSizes):
             found = relax.ShapeType(ndim=len(node.symbols))
             source = self._on_host(node.operands[0].base)
-            sizes = builder.emit(_call_builtin("vm.builtin.tensor_to_shape", source, result=found))
+            sizes = builder.emit(call_builtin("vm.builtin.tensor_to_shape", source, result=found))
             builder.match_cast(sizes, relax.ShapeType([self._size(n) for n in node.symbols]))
         elif isinstance(node, nodes.Foreign):
             self._values[node] = node.convert(builder, [self._shaped(v) for v in node.operands])
@@ -198,7 +198,7 @@ class Program:
         )
 
 
-def _call_builtin(name: str, *arguments: Any, result: Any) -> Any:
+def call_builtin(name: str, *arguments: Any, result: Any) -> Any:
     return relax.Call(relax.ExternFunc(name), arguments, ty_args=[result])
 
 

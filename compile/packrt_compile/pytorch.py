@@ -16,7 +16,7 @@ from .sources import Arrays, Source
 
 
 @contextmanager
-def _failing_as(operation: str) -> Iterator[None]:
+def failing_as(operation: str) -> Iterator[None]:
     """Also keeps the exporter's remarks about its own internals from the user."""
     logging.disable(logging.WARNING)
     try:
@@ -31,7 +31,7 @@ def _failing_as(operation: str) -> Iterator[None]:
 
 def from_archive(path: Path) -> Source:
     with (
-        _failing_as(f"expected an archive from torch.export.save in {path}"),
+        failing_as(f"expected an archive from torch.export.save in {path}"),
         path.open("rb") as file,
     ):
         program = torch.export.load(file)
@@ -79,7 +79,7 @@ def _export(
     dynamic_shapes: Any,
     **port_names: list[str],
 ) -> Source:
-    with _failing_as("PyTorch cannot export the model"):
+    with failing_as("PyTorch cannot export the model"):
         exported = torch.onnx.export(
             model,
             args,
@@ -155,7 +155,7 @@ class _Tensors(torch.nn.Module):
 
 def from_transformers(name: str) -> Source:
     notes = []
-    with _failing_as(f"loading {name} with Transformers"):
+    with failing_as(f"loading {name} with Transformers"):
         import transformers
 
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

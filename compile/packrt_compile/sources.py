@@ -1,5 +1,7 @@
 """Finds the model that the user means, as ONNX, with a way to run it in its own framework."""
 
+import importlib
+import json
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -49,38 +51,67 @@ class Source:
         return Port(value.name, dtype_name(tensor.elem_type), axes)
 
 
-def _pytorch() -> Any:
+def needing_torch(module: str = "pytorch") -> Any:
     try:
-        from . import pytorch
+        return importlib.import_module(f".{module}", __package__)
     except ImportError as error:
         raise CompileError(
             f"this model needs `pip install 'packrt-compile[torch]'`: {error}"
         ) from error
-    return pytorch
+
+
+def model_folder(model: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """A Hugging Face model's configuration or weights stand for its folder."""
+    path = Path(model)
+    return (
+        path.parent
+        if path.is_file() and path.suffix.lower() in (".json", ".safetensors")
+        else model
+    )
+
+
+def family_of(model: Any) -> str | None:
+    """The `model_type` of a Hugging Face name or folder."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    path = Path(model_folder(model))
+    if not path.exists():
+        _expect_hub_name(model)
+        config = _fetch(str(model), "config.json")
+    else:
+        config = path / "config.json"
+    if not config or not config.is_file():
+        return None
+    try:
+        return str(json.loads(config.read_bytes())["model_type"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise CompileError(f"expected JSON with a model_type in {config}: {error}") from error
 
 
 def load(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> Source:
     if not isinstance(model, str | os.PathLike):
-        return _pytorch().from_object(model, example_inputs, dynamic_shapes)
+        return needing_torch().from_object(model, example_inputs, dynamic_shapes)
     path = Path(model)
     if path.is_dir():
         return _from_folder(path)
     if path.exists():
         return _from_file(path)
-    if (
-        path.suffix.lower() in (".onnx", ".pt2", ".pt")
-        or len(path.parts) > 2
-        or str(model)[:1] in "./~"
-    ):
-        raise CompileError(f"no file or folder is called {model}")
+    _expect_hub_name(model)
     return _from_hub(str(model))
+
+
+def _expect_hub_name(model: str | os.PathLike[str]) -> None:
+    path = Path(model)
+    is_file = path.suffix.lower() in (".onnx", ".pt2", ".pt")
+    if is_file or len(path.parts) > 2 or str(model)[:1] in "./~":
+        raise CompileError(f"no file or folder is called {model}")
 
 
 def _from_file(path: Path) -> Source:
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"PK"):
-        return _pytorch().from_archive(path)
+        return needing_torch().from_archive(path)
     if start.startswith(b"version https://git-lfs"):
         raise CompileError(f"{path} is a Git LFS pointer; run `git lfs pull` to get the model")
     try:
@@ -146,31 +177,32 @@ def _from_folder(folder: Path) -> Source:
         )
     if not (folder / "config.json").is_file():
         raise CompileError(f"expected an ONNX file or a config.json in {folder}")
-    return _pytorch().from_transformers(str(folder))
+    return needing_torch().from_transformers(str(folder))
+
+
+def _not_found(name: str, cause: str) -> CompileError:
+    return CompileError(f"{name} is no file or folder, nor a model on Hugging Face: {cause}")
+
+
+def _fetch(name: str, file: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file))
+    except errors.EntryNotFoundError:
+        return None
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        raise _not_found(name, str(error).strip().splitlines()[0]) from error
 
 
 def _from_hub(name: str) -> Source:
-    from huggingface_hub import errors, hf_hub_download
-
-    def fetch(file: str) -> Path | None:
-        try:
-            return Path(hf_hub_download(name, file))
-        except errors.EntryNotFoundError:
-            return None
-
-    try:
-        for file in _USUAL_ONNX_FILES:
-            if path := fetch(file):
-                for tensor in _tensors(onnx.load(path, load_external_data=False).graph):
-                    for entry in (
-                        entry for entry in tensor.external_data if entry.key == "location"
-                    ):
-                        if not (path.parent / entry.value).exists():
-                            fetch((Path(file).parent / entry.value).as_posix())
-                return _from_file(path)
-        if fetch("config.json"):
-            return _pytorch().from_transformers(name)
-        cause = "it has no model.onnx and no config.json, or cannot be reached"
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        cause = str(error).strip().splitlines()[0]
-    raise CompileError(f"{name} is no file or folder, nor a model on Hugging Face: {cause}")
+    for file in _USUAL_ONNX_FILES:
+        if path := _fetch(name, file):
+            for tensor in _tensors(onnx.load(path, load_external_data=False).graph):
+                for entry in (entry for entry in tensor.external_data if entry.key == "location"):
+                    if not (path.parent / entry.value).exists():
+                        _fetch(name, (Path(file).parent / entry.value).as_posix())
+            return _from_file(path)
+    if _fetch(name, "config.json"):
+        return needing_torch().from_transformers(name)
+    raise _not_found(name, "it has no model.onnx and no config.json, or cannot be reached")

@@ -63,7 +63,7 @@ def compare(
             raise Unchecked("it runs, but its results are random")
         for name, got, want in zip(graph.outputs, results, expected, strict=True):
             what = f"wrong result: `{name}` differs from {source.framework}'s on {shapes}"
-            largest = max(largest, _difference(what, got, want, is_coarse))
+            largest = max(largest, difference(what, got, want, is_coarse))
         compared += 1
         if compared == 2:
             break
@@ -75,7 +75,7 @@ def compare(
     return largest
 
 
-def _difference(what: str, got: np.ndarray, want: np.ndarray, is_coarse: bool) -> float:
+def difference(what: str, got: np.ndarray, want: np.ndarray, is_coarse: bool) -> float:
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         raise CompileError(
             f"{what}: expected {want.dtype}{list(want.shape)}, got {got.dtype}{list(got.shape)}"

@@ -21,6 +21,8 @@ use crate::process::function::{ADD_BUILT_INS, REGISTRY};
 enum Origin {
     Program,
     BuiltIn,
+    /// Another crate's built-in, which gives way to any registration.
+    Default,
     /// A library's constructor.
     Library,
     /// A built-in that loads code or follows raw handles, so safe Rust must not reach it.
@@ -96,6 +98,18 @@ pub fn register<Marker>(name: &str, function: impl IntoFunction<Marker>) -> Resu
     insert(name.as_bytes(), function.into_function(Label::new(name)), false)
 }
 
+/// Adds a function unless the name is taken, and lets any later registration replace it.
+///
+/// This is for a crate that offers built-ins. The function's errors start with `name`.
+pub fn register_default<Marker>(name: &str, function: impl IntoFunction<Marker>) {
+    let label = Label { names_every_error: true, ..Label::new(name) };
+    let new = (function.into_function(label), Origin::Default);
+    // A copy, so that the function is not dropped inside the update.
+    registry().functions.update(name.as_bytes().into(), |entry| {
+        entry.or_insert_with(|| new.clone());
+    });
+}
+
 /// Adds a function, replacing any of that name. Handles to the old one still call the old one.
 ///
 /// For models, a built-in that takes the [`RunningModel`](crate::RunningModel), such as
@@ -116,7 +130,9 @@ pub(crate) fn insert(name: &[u8], function: Function, may_replace: bool) -> Resu
         }
         // Loading a library again, or its next version, runs the same registrations again.
         Entry::Occupied(mut taken)
-            if may_replace || loading && taken.get().1 == Origin::Library =>
+            if may_replace
+                || taken.get().1 == Origin::Default
+                || loading && taken.get().1 == Origin::Library =>
         {
             Ok(Some(taken.insert(new)))
         }
@@ -203,7 +219,7 @@ pub(crate) fn callee(name: &str, imported: Option<Function>) -> Option<Callee> {
     let found = imported.map(Callee::Imported).or_else(|| {
         entry(name.as_bytes()).map(|(function, origin)| match origin {
             Origin::BuiltIn | Origin::Unsafe => Callee::BuiltIn(function),
-            Origin::Program | Origin::Library => Callee::Registered(function),
+            Origin::Program | Origin::Default | Origin::Library => Callee::Registered(function),
         })
     });
     match registry().taking_the_model.get(name) {

@@ -306,12 +306,8 @@ impl sealed::FromValue<'_> for Value {
 
 impl sealed::FromValue<'_> for Shape {
     fn from_value(value: &ValueRef<'_>) -> Result<Self> {
-        let extents: Result<Vec<usize>> = match value.extents() {
-            Some(extents) => extents.iter().map(|extent| narrow(*extent)).collect(),
-            None if value.items().is_some() => value.get(),
-            None => Err(value.mismatch("a shape")),
-        };
-        extents.map(Self::new)
+        let extents = value.signed_shape()?.into_iter().map(narrow);
+        extents.collect::<Result<Vec<usize>>>().map(Self::new)
     }
 }
 

@@ -55,6 +55,11 @@ unsafe impl Body for ShapeBody {
 }
 
 impl Value {
+    /// A shape that may hold negative numbers, as TVM uses for lists of indices.
+    pub fn signed_shape(numbers: &[i64]) -> Self {
+        Self::shape(numbers)
+    }
+
     /// A shape object. Models also use these as lists of signed integers.
     #[inline(always)]
     pub(crate) fn shape(extents: &[i64]) -> Self {
@@ -73,6 +78,18 @@ impl Value {
 }
 
 impl ValueRef<'_> {
+    /// The numbers of a shape, which may be negative, or of a tuple of integers.
+    ///
+    /// # Errors
+    /// If it is neither.
+    pub fn signed_shape(&self) -> Result<Vec<i64>> {
+        match self.extents() {
+            Some(numbers) => Ok(numbers.to_vec()),
+            None if self.items().is_some() => self.get(),
+            None => Err(self.mismatch("a shape")),
+        }
+    }
+
     #[inline]
     pub(crate) fn extents(&self) -> Option<&[i64]> {
         // SAFETY: a shape starts with this cell, and holds `rank` extents.

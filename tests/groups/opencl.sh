@@ -1,7 +1,7 @@
 # The OpenCL back end: on PoCL, and under Oclgrind, any message from which is a failure.
 need_apt ocl-icd-libopencl1 pocl-opencl-icd oclgrind >/dev/null
 # Debian's PoCL has no unified shared memory.
-newer_pocl=$(need_conda pocl pocl-cpu=7.1 ocl-icd)
+newer_pocl=$(need_newer_pocl)
 tools/export/real-models "$PACKRT_TOOLS/models" minilm minilm-opencl
 
 cargo test --locked --no-run --quiet

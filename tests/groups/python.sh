@@ -17,7 +17,7 @@ PATH=$prefix/bin:$PATH "${pip[@]}" wheel --no-build-isolation --wheel-dir "$SCRA
 "${pip[@]}" install --no-build-isolation --no-deps --target "$SCRATCH/compiler" ./compile
 size=$(stat -c %s "$SCRATCH"/packrt-*.whl)
 echo "the wheel has $size bytes"
-((size < 2000000))
+((size < 5000000))
 
 MYPYPATH=ffi/python/python "$python" -m mypy --cache-dir target/mypy-python \
     ffi/python/python/packrt examples/python benches/python_calls.py
@@ -33,4 +33,8 @@ export PACKRT_TUTORIAL=$CARGO_TARGET_DIR/debug/examples/tutorial PACKRT_TEST_COM
 cd "$SCRATCH"
 "$python" -m mypy.stubtest packrt
 "$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests"
-"$python" -m pytest -q --basetemp "$SCRATCH/compiled" "$ROOT/compile/tests"
+export POCL_CACHE_DIR=$PACKRT_TOOLS/pocl-kernels
+"$python" -m pytest -q --basetemp "$SCRATCH/compiled" "$ROOT/compile/tests" -m 'not newer_pocl'
+newer_pocl=$(need_newer_pocl)
+OCL_ICD_VENDORS=$newer_pocl/etc/OpenCL/vendors/pocl.icd \
+    "$python" -m pytest -q --basetemp "$SCRATCH/compiled" "$ROOT"/compile/tests/test_kv_*.py -m newer_pocl

@@ -106,6 +106,18 @@ need_pytorch() {
     echo "$prefix"
 }
 
+# need_newer_pocl   An OpenCL driver for the CPU that is newer than Debian's.
+need_newer_pocl() {
+    need_conda pocl pocl-cpu=7.1 ocl-icd
+}
+
+# need_llama_cpp   llama.cpp, built for this machine, and the writer of its files.
+need_llama_cpp() {
+    need_apt g++ >/dev/null || return
+    CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' \
+        need_venv llama-cpp "$PACKRT_SETUP/requirements/llama-cpp.txt"
+}
+
 # need_lint   ruff and mypy.
 need_lint() {
     need_venv lint "$PACKRT_SETUP/requirements/lint.txt"

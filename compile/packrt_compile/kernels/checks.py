@@ -13,7 +13,7 @@ _MOST_DIGITS = 19
 
 def write_requirement(code: Code, node: nodes.Require) -> None:
     with code.when(code.size(node.margin) < 0):
-        _fail(code, [part if isinstance(part, str) else code.size(part) for part in node.message])
+        fail(code, [part if isinstance(part, str) else code.size(part) for part in node.message])
 
 
 def write_value_check(code: Code, node: nodes.CheckValues) -> None:
@@ -25,10 +25,10 @@ def write_value_check(code: Code, node: nodes.CheckValues) -> None:
         with code.when(
             tirx.Or(value < index(code.size(node.low)), value > index(code.size(node.high)))
         ):
-            _fail(code, [*parts, value])
+            fail(code, [*parts, value])
 
 
-def _fail(code: Code, parts: Sequence[str | Index]) -> None:
+def fail(code: Code, parts: Sequence[str | Index]) -> None:
     """TVM's assertions have fixed texts, so this writes the numbers out itself."""
     room = sum(len(part.encode()) if isinstance(part, str) else _MOST_DIGITS + 1 for part in parts)
     text, end = code.scratch(room + 1, "uint8"), code.scratch(1, "int64")

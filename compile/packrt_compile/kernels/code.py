@@ -107,7 +107,9 @@ class Code:
         if result:
             self.buffer(result)
         last = [self.parameters.pop(result)] if result else []
-        parameters = [*self.parameters.values(), *self.sizes.values(), *last]
+        return self.function([*self.parameters.values(), *self.sizes.values(), *last])
+
+    def function(self, parameters: list[Expr]) -> Any:
         attributes = {LOWERED: True, "tirx.noalias": True, "tirx.is_scheduled": True}
         if self.machine.is_gpu and not self.is_gpu:
             attributes["tirx.is_host_func"] = True

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use packrt::{Function, Shape, Value, registry};
+use packrt::{Function, Value, registry};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{
@@ -88,7 +88,7 @@ fn convert(object: &Bound<'_, PyAny>, lenders: &mut Lenders, depth: usize) -> Py
         Value::new(bytes.as_bytes())
     } else if object.is_instance_of::<PyTuple>() || object.is_instance_of::<PyList>() {
         if object.get_type().is(class!(py, "packrt._values", "Shape")?) {
-            return Value::new(Shape::new(extents(object)?)).or_raise(py);
+            return Ok(Value::signed_shape(&object.extract::<Vec<i64>>()?));
         }
         let depth = descend(depth)?;
         let items = object.try_iter()?.map(|item| convert(&item?, lenders, depth));

@@ -48,6 +48,8 @@ mod weights;
 
 mod model;
 
+mod language;
+
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
@@ -75,6 +77,7 @@ mod _native {
         device::{PyDevice, devices, make_device},
         dlpack::import::from_dlpack,
         function::{_register, get_global_func, list_global_func_names, remove_global_func},
+        language::{PyGeneration, PyLanguageModel},
         model::PyModel,
         module::load_module,
         set_thread_count,
@@ -87,6 +90,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         super::warnings::collect();
+        packrt_llm::register();
         crate::signals::remember_main_thread(module.py())?;
         super::function::enable_vectorcall(module.py())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use packrt::{Shape, Value, ValueKind, ValueRef};
+use packrt::{Value, ValueKind, ValueRef};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRecursionError;
 use pyo3::prelude::*;
@@ -46,7 +46,9 @@ fn build<'py>(py: Python<'py>, value: ValueRef<'_>, depth: usize) -> PyResult<Bo
         ValueKind::Tensor => PyTensor(get!(_)).into_bound_py_any(py),
         ValueKind::Function => PyFunction::new(get!(_), "<anonymous>").into_bound_py_any(py),
         ValueKind::Module => Library::without_file(get!(_)).into_bound_py_any(py),
-        ValueKind::Shape => class!(py, "packrt._values", "Shape")?.call1((get!(Shape).to_vec(),)),
+        ValueKind::Shape => {
+            class!(py, "packrt._values", "Shape")?.call1((value.signed_shape().or_raise(py)?,))
+        }
         ValueKind::Pointer => {
             class!(py, "ctypes", "c_void_p")?.call1((get!(*mut c_void).expose_provenance(),))
         }

@@ -12,6 +12,8 @@ For example::
 from ._native import (
     Device,
     Function,
+    Generation,
+    LanguageModel,
     Model,
     Module,
     Object,
@@ -39,7 +41,9 @@ from ._values import InputError, Shape, Weights, dtype
 __all__ = [
     "Device",
     "Function",
+    "Generation",
     "InputError",
+    "LanguageModel",
     "Model",
     "Module",
     "Object",

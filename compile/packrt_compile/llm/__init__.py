@@ -1,0 +1,1 @@
+"""Language models, with the entry points and the folder of MLC-LLM."""

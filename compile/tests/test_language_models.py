@@ -1,0 +1,198 @@
+"""Compiling language models, and generating from Python."""
+
+import json
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import packrt
+import packrt_compile
+from packrt_compile.llm import packing
+
+from language import CHAT, compile_model, logits_of, make, save
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+LONG = [token % 299 + 2 for token in range(0, 4200, 7)]  # more than a step takes
+
+
+def first_logits(model, prompt):
+    seen = []
+    list(model.generate(prompt, max_tokens=1, adjust_logits=lambda _, logits: seen.append(logits)))
+    return seen[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "prompt"),
+    [
+        ("llama", {"rope_parameters": LLAMA3, "head_dim": 24, "mlp_bias": True}, LONG),
+        ("qwen2", {"tie_word_embeddings": True, "hidden_size": 40}, LONG[:21]),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, LONG[:200]),
+    ],
+)
+def test_greedy_tokens_are_those_of_transformers(tmp_path, family, settings, prompt):
+    source = make(family, **settings)
+    report = packrt_compile.compile(save(source, tmp_path, max_shard_size="60KB"), tmp_path / "out")
+    assert report.largest_difference < 1e-3
+    want = source.generate(torch.tensor([prompt]), max_new_tokens=30)[0, len(prompt) :].tolist()
+    generation = packrt.LanguageModel(tmp_path / "out").generate(
+        prompt, temperature=0, max_tokens=30
+    )
+    list(generation)
+    assert generation.tokens == want
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize", "target", "error"),
+    [
+        ("llama", "f16", None, 0.003),
+        ("gpt2", "int8", "x86-64", 0.05),
+        ("llama", "int4", None, 0.6),
+        ("gpt2", "int4", "opencl", 0.6),
+    ],
+)
+def test_quantised_weights(tmp_path, family, quantize, target, error):
+    source = make(family)
+    report = packrt_compile.compile(
+        save(source, tmp_path), tmp_path / "out", quantize=quantize, target=target
+    )
+    assert report.largest_difference < 1e-3
+    model = packrt.LanguageModel(tmp_path / "out", "opencl" if target == "opencl" else "cpu")
+    got, want = first_logits(model, LONG[:40]), logits_of(source, LONG[:40])[-1]
+    assert 0 < np.linalg.norm(got - want) / np.linalg.norm(want) < error
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.09)])
+def test_rounding_loses_no_more_than_its_steps(bits, error):
+    matrix = np.random.default_rng(0).standard_normal((64, 256), "float32")
+    matrix[3] = 0
+    rounded = packing.rounded(matrix, bits)
+    assert (rounded - matrix).std() < error
+    assert not rounded[3].any()
+
+
+def test_the_commands(tmp_path):
+    source = save(make("llama").bfloat16(), tmp_path)
+    (tmp_path / "source-packrt").mkdir()
+    subprocess.run(
+        ["packrt-compile", source / "config.json", "--quantize", "INT8"], cwd=tmp_path, check=True
+    )
+    command = [os.environ["PACKRT_TEST_COMMAND"], "generate", tmp_path / "source-packrt", "Hello"]
+    reply = json.loads(subprocess.check_output([*command, "--json", "--seed=1", "--max-tokens=9"]))
+    model = packrt.LanguageModel(tmp_path / "source-packrt")
+    assert reply["text"] == "".join(model.generate("Hello", seed=1, max_tokens=9))
+
+
+def test_compiling_again_keeps_the_users_files(tmp_path):
+    folder = shutil.copytree(CHAT, tmp_path / "out")
+    (folder / "notes.txt").write_text("mine")
+    (folder / "params_shard_7.bin").write_text("stale")
+    compile_model(make("gpt2", n_layer=1), tmp_path, check=False)
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert not (folder / "params_shard_7.bin").exists()
+    assert json.loads((folder / "mlc-chat-config.json").read_text())["model_type"] == "gpt2"
+
+
+def test_what_cannot_be_compiled(tmp_path):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}
+    for message, model, output, options in [
+        ("default or llama3, got yarn", make("llama", rope_parameters=yarn), "out", {}),
+        ("got mish", make("llama", hidden_act="mish"), "out", {}),
+        ("8 divides, got 100", make("llama", intermediate_size=100), "out", {"quantize": "int4"}),
+        ("f16, int8 or int4, got 'q4'", make("llama"), "out", {"quantize": "q4"}),
+        ("only a language model's folder", make("llama"), "out.so", {"quantize": "int4"}),
+        ("llama, qwen2, gpt2, and gemma is not", make("gemma"), "out", {}),
+        ("did not write", make("llama"), "source", {}),
+        ("lack the weights", make("llama").model, "out", {}),
+    ]:
+        with pytest.raises(packrt_compile.CompileError, match=message):
+            compile_model(model, tmp_path, output, **options)
+        assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+@pytest.fixture
+def chat():
+    return packrt.LanguageModel(CHAT)
+
+
+def test_prompts_of_each_kind(chat):
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(CHAT)
+    messages = [{"role": "user", "content": "the café {{ 1 + 1 }}"}]
+    want = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert chat.encode(messages) == chat.encode(messages[0]["content"]) == chat.encode(want) == want
+    assert chat.encode("a<|end|>", raw=True) == tokenizer.encode("a<|end|>")
+    for prompt in (b"bytes", 5, [-1], [{"role": "user"}]):
+        with pytest.raises(TypeError, match="expected a text"):
+            chat.generate(prompt)
+    with pytest.raises(packrt.InputError, match="has 257 tokens, and the context holds 256"):
+        chat.generate([5] * 257)
+
+
+def test_a_tokenizer_that_marks_spaces_and_falls_back_on_bytes(tmp_path):
+    words = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{n:02X}>" for n in range(256)),
+        "▁",
+        "a",
+        "b",
+        "▁a",
+        "▁b",
+    ]
+    tokenizer = transformers.LlamaTokenizer(
+        {w: n for n, w in enumerate(words)}, [("▁", "a"), ("▁", "b")]
+    )
+    folder = shutil.copytree(CHAT, tmp_path / "chat")
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    model, tokens = (
+        packrt.LanguageModel(folder),
+        tokenizer.encode("a b 日本a😀😀 b", add_special_tokens=False),
+    )
+    assert (
+        model.encode("a b 日本a😀😀 b", raw=True)
+        == tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        .encode("a b 日本a😀😀 b")
+        .ids
+    )
+
+    def force(done, logits):
+        logits[tokens[1 + len(done)]] = 1e9
+
+    pieces = model.generate(tokens[:1], max_tokens=len(tokens) - 1, adjust_logits=force)
+    assert list(pieces) == [" b", " ", "日", "本", "a", "😀", "😀", " b"]
+
+
+def test_threads_get_the_replies_that_they_would_get_alone(chat):
+    def reply(seed):
+        return "".join(chat.generate(f"Question {seed}", seed=seed, top_k=5, max_tokens=40))
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(reply, range(12))) == list(map(reply, range(12)))
+    assert chat.usage()["pages"] == 0
+
+
+def test_logits_can_be_replaced_and_errors_come_through(chat):
+    [letter] = chat.encode("x", raw=True)
+
+    def only_x(tokens, logits):
+        if len(tokens) == 3:
+            raise LookupError("mine")
+        return np.where(np.arange(len(logits)) == letter, logits, -np.inf)
+
+    assert list(chat.generate("Hi", adjust_logits=only_x, max_tokens=3)) == ["x"] * 3
+    assert list(chat.generate("Hi", adjust_logits=only_x, stop="xx")) == []
+    with pytest.raises(LookupError, match="mine"):
+        list(chat.generate("Hi", adjust_logits=only_x))
+    generation = chat.generate("Hi", adjust_logits=only_x)
+    assert (next(generation), generation.finish) == ("x", None)
+    assert chat.usage()["pages"] > 0
+    generation.close()
+    assert (list(generation), generation.tokens, chat.usage()["pages"]) == ([], [letter], 0)

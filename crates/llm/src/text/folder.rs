@@ -1,0 +1,154 @@
+//! A model's folder, in MLC-LLM's layout.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use packrt::{Error, Result};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::checks::{ensure, error};
+
+const CONFIG: &str = "mlc-chat-config.json";
+
+/// The compiled library in a model's folder.
+///
+/// # Errors
+/// If the folder has none, or several.
+pub fn library_in(folder: impl AsRef<Path>) -> Result<PathBuf> {
+    let folder = Folder::open(folder.as_ref())?;
+    let is_library = |path: &&PathBuf| {
+        let ending = path.extension().unwrap_or_default();
+        ["so", "dylib", "dll"].iter().any(|known| ending.eq_ignore_ascii_case(known))
+    };
+    let libraries: Vec<_> = folder.files.iter().filter(is_library).collect();
+    ensure!(
+        libraries.len() == 1,
+        VALUE,
+        "expected one compiled library in {}, got {libraries:?}; name the one to use",
+        folder.path.display()
+    );
+    Ok(libraries[0].clone())
+}
+
+pub(super) struct Folder {
+    pub(super) path: PathBuf,
+    files: Vec<PathBuf>,
+}
+
+impl Folder {
+    /// One of its files stands for the folder.
+    pub(super) fn open(given: &Path) -> Result<Self> {
+        let path = match given.parent().filter(|_| given.is_file()) {
+            Some(parent) if parent.as_os_str().is_empty() => Path::new("."),
+            Some(parent) => parent,
+            None => given,
+        };
+        let list = || -> std::io::Result<_> {
+            fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect()
+        };
+        let mut files: Vec<PathBuf> = list().map_err(|cause| at(path, cause))?;
+        let is_hidden =
+            |file: &Path| file.file_name().is_some_and(|name| name.as_encoded_bytes()[0] == b'.');
+        files.retain(|file| file.is_file() && !is_hidden(file));
+        files.sort();
+        let folder = Self { path: path.to_owned(), files };
+        ensure!(
+            folder.find(CONFIG)?.is_some(),
+            VALUE,
+            "expected a compiled language model, but {} has no {CONFIG}; packrt-compile makes one",
+            path.display()
+        );
+        Ok(folder)
+    }
+
+    fn find(&self, name: &str) -> Result<Option<&PathBuf>> {
+        let is_alike =
+            |file: &&PathBuf| file.file_name().is_some_and(|own| own.eq_ignore_ascii_case(name));
+        let alike: Vec<_> = self.files.iter().filter(is_alike).collect();
+        let exact = alike.iter().find(|file| file.ends_with(name));
+        ensure!(exact.is_some() || alike.len() < 2, VALUE, "{name} could be any of {alike:?}");
+        Ok(exact.or(alike.first()).copied())
+    }
+
+    /// What `parse` makes of a file, if it is there.
+    pub(super) fn read<T>(
+        &self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let Some(path) = self.find(name)? else { return Ok(None) };
+        let text = fs::read_to_string(path).map_err(|cause| at(path, cause))?;
+        ensure!(
+            !text.starts_with("version https://git-lfs"),
+            VALUE,
+            "{} is a Git LFS pointer; run `git lfs pull` to get the file",
+            path.display()
+        );
+        let parsed = parse(text.trim_start_matches('\u{feff}'));
+        parsed.map(Some).map_err(|cause| cause.context(path.display()))
+    }
+
+    pub(super) fn require<T>(
+        &self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Result<T>,
+    ) -> Result<T> {
+        let missing = || error!(VALUE, "expected {name} in {}", self.path.display());
+        self.read(name, parse)?.ok_or_else(missing)
+    }
+
+    pub(super) fn config(&self) -> Result<Config> {
+        self.require(CONFIG, |text| {
+            let version = json::<Versioned>(text)?.version;
+            let is_known = version.starts_with("0.1.");
+            ensure!(
+                is_known,
+                UNSUPPORTED,
+                "expected version 0.1, got {version}; use a newer packrt"
+            );
+            json(text)
+        })
+    }
+}
+
+fn at(path: &Path, cause: std::io::Error) -> Error {
+    Error::from(cause).context(path.display())
+}
+
+pub(super) fn json<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|cause| error!(VALUE, "{cause}"))
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    version: String,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Config {
+    pub(super) vocab_size: usize,
+    /// This and the next are -1 if there is none.
+    pub(super) context_window_size: i64,
+    pub(super) sliding_window_size: i64,
+    pub(super) attention_sink_size: i64,
+    pub(super) prefill_chunk_size: usize,
+    pub(super) temperature: Option<f64>,
+    pub(super) top_p: Option<f64>,
+    pub(super) top_k: Option<usize>,
+    pub(super) repetition_penalty: Option<f64>,
+    pub(super) bos_token_id: Option<u32>,
+    pub(super) conv_template: Conversation,
+}
+
+/// MLC's own description of a chat format.
+#[derive(Deserialize)]
+pub(super) struct Conversation {
+    #[serde(default)]
+    pub(super) stop_token_ids: Vec<u32>,
+    #[serde(default)]
+    pub(super) stop_str: Vec<String>,
+    pub(super) system_prefix_token_ids: Option<Vec<u32>>,
+    #[serde(flatten)]
+    pub(super) format: serde_json::Value,
+}

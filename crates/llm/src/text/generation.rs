@@ -1,0 +1,247 @@
+//! One reply, token by token.
+
+use std::fmt;
+
+use packrt::Result;
+
+use super::model::LanguageModel;
+use super::sampling::{Sampler, Sampling};
+use super::template::Message;
+use super::transcript::Transcript;
+use crate::checks::{ensure, error};
+
+/// What a model is to reply to, or continue.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Prompt<'a> {
+    /// A conversation, which goes through the model's chat template.
+    Chat(&'a [Message]),
+    /// Text to continue. Any special tokens that it spells count as those tokens.
+    Text(&'a str),
+    /// Tokens to continue.
+    Tokens(&'a [u32]),
+}
+
+/// Why a generation ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Finish {
+    /// The model ended its text.
+    End,
+    /// One of the stop strings came.
+    Stop,
+    /// It reached `max_tokens`.
+    Length,
+    /// The context is full.
+    Context,
+}
+
+impl Finish {
+    /// Its name in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::End => "end",
+            Self::Stop => "stop",
+            Self::Length => "length",
+            Self::Context => "context",
+        }
+    }
+}
+
+type Adjust<'a> = dyn FnMut(&[u32], &mut [f32]) -> Result<()> + Send + 'a;
+
+/// An iterator over the pieces of a reply. A piece is never empty, and never half a character.
+///
+/// An error ends it, such as that of a [`Cancellation`](packrt::Cancellation). Ending or dropping it
+/// frees its pages.
+pub struct Generation<'a> {
+    model: LanguageModel,
+    /// The prompt, then the reply.
+    tokens: Vec<u32>,
+    prompt_length: usize,
+    max_tokens: usize,
+    sampler: Sampler,
+    transcript: Transcript,
+    adjust: Option<Box<Adjust<'a>>>,
+    /// Its request, from its first step to its end.
+    id: Option<i64>,
+    finish: Option<Finish>,
+    is_closed: bool,
+}
+
+impl LanguageModel {
+    /// The tokens that the model sees for a prompt.
+    ///
+    /// # Errors
+    /// If a chat does not fit the model's template, or it has none.
+    pub fn encode(&self, prompt: Prompt<'_>) -> Result<Vec<u32>> {
+        match (prompt, &self.0.template) {
+            (Prompt::Chat(messages), Some(template)) => {
+                template.encode(messages, &self.0.tokenizer)
+            }
+            (Prompt::Chat(_), None) => {
+                Err(error!(INPUT, "the model has no chat template; give it a text to continue"))
+            }
+            (Prompt::Text(text), _) => self.0.tokenizer.encode(text),
+            (Prompt::Tokens(tokens), _) => Ok(tokens.to_vec()),
+        }
+    }
+
+    /// Prepares a reply. The model runs as the iterator is advanced.
+    ///
+    /// # Errors
+    /// [`INPUT`](packrt::ErrorKind::INPUT), for a prompt that is longer than the context or a setting
+    /// that is out of range.
+    pub fn generate(&self, prompt: Prompt<'_>, sampling: &Sampling) -> Result<Generation<'static>> {
+        Generation::new(self, prompt, sampling).map_err(|cause| cause.context("generate"))
+    }
+}
+
+impl Generation<'_> {
+    fn new(model: &LanguageModel, prompt: Prompt<'_>, sampling: &Sampling) -> Result<Self> {
+        let (mut tokens, config) = (model.encode(prompt)?, &model.0.config);
+        if tokens.is_empty() {
+            tokens.push(config.bos_token_id.ok_or_else(|| error!(INPUT, "the prompt is empty"))?);
+        }
+        let (length, context, count) = (tokens.len(), model.context_length(), config.vocab_size);
+        ensure!(
+            length <= context,
+            INPUT,
+            "the prompt has {length} tokens, and the context holds {context}"
+        );
+        if let Some(odd) = tokens.iter().find(|token| **token as usize >= count) {
+            return Err(error!(INPUT, "expected tokens below {count}, got {odd}"));
+        }
+        let mut stops = sampling.stop.clone();
+        let continued = match prompt {
+            Prompt::Chat(_) => {
+                stops.extend(
+                    config.conv_template.stop_str.iter().filter(|stop| !stop.is_empty()).cloned(),
+                );
+                &[][..]
+            }
+            Prompt::Text(_) | Prompt::Tokens(_) => &tokens,
+        };
+        Ok(Self {
+            model: model.clone(),
+            prompt_length: length,
+            max_tokens: sampling.max_tokens.unwrap_or(usize::MAX),
+            sampler: Sampler::new(sampling, config, &tokens)?,
+            transcript: Transcript::new(continued, stops, &model.0.tokenizer)?,
+            tokens,
+            adjust: None,
+            id: None,
+            finish: (sampling.max_tokens == Some(0)).then_some(Finish::Length),
+            is_closed: false,
+        })
+    }
+}
+
+impl<'a> Generation<'a> {
+    /// Has `adjust` change the logits before each choice, after the repetition penalty.
+    ///
+    /// It also gets the reply's tokens so far. Minus infinity rules a token out.
+    #[must_use]
+    pub fn with_logits(
+        mut self,
+        adjust: impl FnMut(&[u32], &mut [f32]) -> Result<()> + Send + 'a,
+    ) -> Self {
+        self.adjust = Some(Box::new(adjust));
+        self
+    }
+
+    /// The tokens of the prompt.
+    pub fn prompt_tokens(&self) -> &[u32] {
+        &self.tokens[..self.prompt_length]
+    }
+
+    /// The tokens of the reply so far, with any that ended it.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens[self.prompt_length..]
+    }
+
+    /// Why it ended, once it has done so without an error.
+    pub fn finish(&self) -> Option<Finish> {
+        self.finish
+    }
+
+    /// Ends it early, as dropping it does, but keeps its tokens at hand.
+    pub fn close(&mut self) {
+        self.is_closed = true;
+        self.release();
+    }
+
+    /// Makes one token, and gives the text that it settles.
+    fn advance(&mut self) -> Result<String> {
+        let parts = &*self.model.0;
+        let id = *self.id.get_or_insert_with(|| parts.scheduler.start(self.tokens.clone()));
+        let mut logits = parts.scheduler.logits(id)?;
+        self.sampler.penalize(&mut logits);
+        if let Some(adjust) = &mut self.adjust {
+            adjust(&self.tokens[self.prompt_length..], &mut logits)?;
+        }
+        let token = self.sampler.choose(&mut logits).map_err(|cause| cause.context("generate"))?;
+        self.tokens.push(token);
+
+        let is_end = parts.config.conv_template.stop_token_ids.contains(&token);
+        let (text, is_stopped) = if is_end {
+            Default::default()
+        } else {
+            self.transcript.push(token, &parts.tokenizer)?
+        };
+        self.finish = match () {
+            () if is_end => Some(Finish::End),
+            () if is_stopped => Some(Finish::Stop),
+            () if self.tokens().len() == self.max_tokens => Some(Finish::Length),
+            () if self.tokens.len() >= self.model.context_length() => Some(Finish::Context),
+            () => None,
+        };
+        if self.finish.is_none() {
+            parts.scheduler.submit(id, token);
+            return Ok(text);
+        }
+        self.release();
+        Ok(text + &self.transcript.finish())
+    }
+
+    fn release(&mut self) {
+        if let Some(id) = self.id.take() {
+            self.model.0.scheduler.end(id);
+        }
+    }
+}
+
+impl Iterator for Generation<'_> {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.finish.is_none() && !self.is_closed {
+            // It stays set if `adjust` panics.
+            self.is_closed = true;
+            let piece = self.advance().inspect_err(|_| self.release());
+            self.is_closed = piece.is_err();
+            if !piece.as_ref().is_ok_and(String::is_empty) {
+                return Some(piece);
+            }
+        }
+        None
+    }
+}
+
+impl std::iter::FusedIterator for Generation<'_> {}
+
+impl Drop for Generation<'_> {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+impl fmt::Debug for Generation<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Generation");
+        fields
+            .field("tokens", &self.tokens().len())
+            .field("finish", &self.finish)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,78 @@
+//! Opening a model.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use packrt::{Device, Model, Module, Result, Weights};
+
+use super::folder::{Config, Folder};
+use super::network::Network;
+use super::requests::Usage;
+use super::scheduler::Scheduler;
+use super::template::Template;
+use super::tokenizer::Tokenizer;
+
+/// A language model with its tokenizer and its KV cache. Clones share all three.
+///
+/// Threads may share one. Generations that are in progress together advance in one step, and a
+/// prefix that their prompts share is computed once.
+#[derive(Clone)]
+pub struct LanguageModel(pub(super) Arc<Parts>);
+
+pub(super) struct Parts {
+    pub(super) config: Config,
+    pub(super) tokenizer: Tokenizer,
+    pub(super) template: Option<Template>,
+    pub(super) scheduler: Scheduler,
+}
+
+impl LanguageModel {
+    /// Opens a folder from `packrt-compile` or MLC-LLM. `library` is the compiled code for it,
+    /// which [`library_in`](crate::library_in) finds.
+    ///
+    /// # Errors
+    /// If a file is missing or damaged, or the weights are not this library's.
+    pub fn new(library: &Module, folder: impl AsRef<Path>, device: Device) -> Result<Self> {
+        crate::register();
+        let folder = Folder::open(folder.as_ref())?;
+        let config = folder.config()?;
+        let model = Model::new(library, device)?;
+        let template = Template::find(&folder, &config.conv_template)?;
+        let tokenizer = folder.require("tokenizer.json", Tokenizer::parse)?;
+        let scheduler =
+            Scheduler::new(Network::new(&model, Weights::load(&folder.path)?, &config)?);
+        Ok(Self(Arc::new(Parts { config, tokenizer, template, scheduler })))
+    }
+
+    /// The most tokens that a prompt and its reply can have together.
+    pub fn context_length(&self) -> usize {
+        self.0.scheduler.network.context
+    }
+
+    /// Whether it takes [`Prompt::Chat`](crate::Prompt::Chat). If not, it only continues text.
+    pub fn has_chat_template(&self) -> bool {
+        self.0.template.is_some()
+    }
+
+    /// The text of some tokens, without the special ones.
+    ///
+    /// # Errors
+    /// If the tokenizer cannot decode them.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.0.tokenizer.decode(tokens)
+    }
+
+    /// Its pages and its work so far.
+    pub fn usage(&self) -> Usage {
+        self.0.scheduler.usage()
+    }
+}
+
+impl fmt::Debug for LanguageModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LanguageModel")
+            .field("context", &self.context_length())
+            .finish_non_exhaustive()
+    }
+}

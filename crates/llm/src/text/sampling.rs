@@ -1,0 +1,78 @@
+//! The settings of a generation, and the choice of each token.
+
+use std::collections::BTreeSet;
+
+use packrt::Result;
+
+use super::folder::Config;
+use crate::checks::ensure;
+use crate::probability::{COLDEST, draw, likeliest, penalize_repetition, softmax};
+
+/// How tokens are chosen, and when to stop. `None` takes the model's own setting.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// The most tokens to make. Without it, the model or its context ends the text.
+    pub max_tokens: Option<usize>,
+    /// Higher is more varied, and 0 always takes the likeliest token.
+    pub temperature: Option<f64>,
+    /// Chooses among the fewest tokens whose probabilities add up to this.
+    pub top_p: Option<f64>,
+    /// Chooses among this many of the likeliest tokens, or among all if it is 0.
+    pub top_k: Option<usize>,
+    /// Above 1, it makes the tokens of the prompt and the reply less likely to come again.
+    pub repetition_penalty: Option<f64>,
+    /// Makes the choices repeatable.
+    pub seed: Option<u64>,
+    /// The text ends before the first of these to appear.
+    pub stop: Vec<String>,
+}
+
+pub(super) struct Sampler {
+    temperature: f64,
+    top_p: f64,
+    top_k: usize,
+    penalty: f64,
+    seen: BTreeSet<u32>,
+    random: fastrand::Rng,
+}
+
+impl Sampler {
+    pub(super) fn new(given: &Sampling, model: &Config, prompt: &[u32]) -> Result<Self> {
+        let temperature = given.temperature.or(model.temperature).unwrap_or(1.0);
+        let top_p = given.top_p.or(model.top_p).unwrap_or(1.0);
+        let penalty = given.repetition_penalty.or(model.repetition_penalty).unwrap_or(1.0);
+        let is_usable = (0.0..f64::INFINITY).contains(&temperature);
+        ensure!(is_usable, INPUT, "expected a temperature of 0 or more, got {temperature}");
+        ensure!((0.0..=1.0).contains(&top_p), INPUT, "expected a top-p from 0 to 1, got {top_p}");
+        let is_usable = penalty > 0.0 && penalty.is_finite();
+        ensure!(is_usable, INPUT, "expected a repetition penalty above 0, got {penalty}");
+        Ok(Self {
+            temperature,
+            top_p,
+            top_k: given.top_k.or(model.top_k).filter(|k| *k > 0).unwrap_or(usize::MAX),
+            penalty,
+            seen: prompt.iter().copied().collect(),
+            random: given.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+        })
+    }
+
+    pub(super) fn penalize(&self, logits: &mut [f32]) {
+        for token in &self.seen {
+            if let Some(logit) = logits.get_mut(*token as usize) {
+                penalize_repetition(logit, self.penalty as f32);
+            }
+        }
+    }
+
+    pub(super) fn choose(&mut self, logits: &mut [f32]) -> Result<u32> {
+        let token = if self.temperature < COLDEST {
+            likeliest(logits)?
+        } else {
+            softmax(logits, self.temperature)?;
+            draw(logits, self.top_k, self.top_p, self.random.f64())?
+        };
+        self.seen.insert(token as u32);
+        Ok(token as u32)
+    }
+}

@@ -1,0 +1,123 @@
+//! Callers take turns to run the model for all of them, so it needs no thread of its own.
+
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use packrt::Result;
+
+use super::network::Network;
+use super::requests::{Batch, Phase, Requests, Usage};
+use crate::checks::lock;
+
+/// A step waits up to this share of its own time for callers that are choosing their tokens.
+const PATIENCE: f64 = 0.25;
+
+pub(super) struct Scheduler {
+    pub(super) network: Network,
+    shared: Mutex<Shared>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Shared {
+    requests: Requests,
+    is_running: bool,
+    /// How long the others' tokens are worth waiting for.
+    due: Option<Instant>,
+}
+
+impl Scheduler {
+    pub(super) fn new(network: Network) -> Self {
+        Self { network, shared: Mutex::default(), changed: Condvar::new() }
+    }
+
+    pub(super) fn usage(&self) -> Usage {
+        lock(&self.shared).requests.usage(&self.network)
+    }
+
+    pub(super) fn start(&self, prompt: Vec<u32>) -> i64 {
+        lock(&self.shared).requests.add(prompt)
+    }
+
+    /// From now on any caller's step may compute what follows `token`.
+    pub(super) fn submit(&self, id: i64, token: u32) {
+        let mut shared = lock(&self.shared);
+        shared.requests.get(id).tokens.push(token);
+        shared.requests.enter(id, Phase::Pending);
+        self.announce(&shared);
+    }
+
+    pub(super) fn end(&self, id: i64) {
+        let mut shared = lock(&self.shared);
+        shared.requests.enter(id, Phase::Ended);
+        if !shared.is_running {
+            shared.requests.tidy(&self.network);
+        }
+        self.announce(&shared);
+    }
+
+    fn announce(&self, shared: &Shared) {
+        if !shared.is_running && !shared.requests.expects_more() {
+            self.changed.notify_all();
+        }
+    }
+
+    /// The logits after a request's last token. If its step fails, the others in it try again.
+    pub(super) fn logits(&self, id: i64) -> Result<Vec<f32>> {
+        let mut shared = lock(&self.shared);
+        shared.requests.get(id).is_awaited = true;
+        while matches!(shared.requests.get(id).phase, Phase::Pending) {
+            let left = shared.due.map(|due| due.saturating_duration_since(Instant::now()));
+            shared = match left.filter(|left| !left.is_zero()) {
+                _ if shared.is_running => {
+                    self.changed.wait(shared).unwrap_or_else(PoisonError::into_inner)
+                }
+                Some(left) if shared.requests.expects_more() => {
+                    self.changed
+                        .wait_timeout(shared, left)
+                        .unwrap_or_else(PoisonError::into_inner)
+                        .0
+                }
+                _ => {
+                    self.step(shared, id)?;
+                    lock(&self.shared)
+                }
+            };
+        }
+        shared.requests.get(id).is_awaited = false;
+        match shared.requests.enter(id, Phase::Choosing) {
+            Phase::Ready(logits) => Ok(logits),
+            _ => unreachable!("only a step ends the wait of a request"),
+        }
+    }
+
+    fn step(&self, mut shared: MutexGuard<'_, Shared>, leader: i64) -> Result<()> {
+        let batch = shared.requests.begin(leader, &self.network)?;
+        shared.is_running = true;
+        drop(shared);
+        let mut step = Running { scheduler: self, batch, logits: None, start: Instant::now() };
+        step.logits = Some(self.network.forward(&step.batch.tokens, &step.batch.lengths)?);
+        Ok(())
+    }
+}
+
+/// Closes the step however it ends, so that nobody waits for ever.
+struct Running<'a> {
+    scheduler: &'a Scheduler,
+    batch: Batch,
+    logits: Option<Vec<Vec<f32>>>,
+    start: Instant,
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        let Scheduler { network, shared, changed } = self.scheduler;
+        let mut shared = lock(shared);
+        shared.requests.end(&self.batch, self.logits.take(), network);
+        shared.requests.tidy(network);
+        shared.is_running = false;
+        let patience = self.start.elapsed().mul_f64(PATIENCE).max(Duration::from_millis(1));
+        shared.due = Some(Instant::now() + patience);
+        changed.notify_all();
+    }
+}
