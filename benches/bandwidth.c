@@ -5,23 +5,23 @@
 #include <string.h>
 #include <time.h>
 
-enum { BYTES = 256 << 20, ROUNDS = 8, AHEAD = 32 };
-typedef long Line __attribute__((vector_size(64)));
+enum { BYTES = 256 << 20, ROUNDS = 8, AHEAD = 64 };
+typedef long Half __attribute__((vector_size(32)));  // of a cache line
 
 static void* read_all(void* memory) {
-  Line total = {0};
   for (int round = 0; round < ROUNDS; round++) {
-    for (const Line* line = memory; line < (Line*)memory + BYTES / sizeof(Line); line++) {
+    Half total = {0};
+    for (const Half* line = memory; line < (Half*)memory + BYTES / sizeof(Half); line += 2) {
       __builtin_prefetch(line + AHEAD);
-      total += *line;
+      total += line[0] + line[1];
     }
-    __asm__ volatile("" : : "m"(total) : "memory");
+    *(volatile Half*)memory = total;
   }
   return NULL;
 }
 
 int main(void) {
-  char* memory = memset(aligned_alloc(sizeof(Line), 2L * BYTES), 1, 2L * BYTES);
+  char* memory = memset(aligned_alloc(64, 2L * BYTES), 1, 2L * BYTES);
   struct timespec start, end;
   pthread_t other;
   clock_gettime(CLOCK_MONOTONIC, &start);

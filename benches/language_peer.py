@@ -39,7 +39,10 @@ def prepare(model: Any, tokenizer: Any) -> None:
     import language_gguf
 
     language_gguf.write(model, tokenizer, WORK / "f32.gguf")
-    cc, lib = ["cc", "-O2", "-march=native", "-pthread"], packages / "llama_cpp/lib"
+    cc, lib = (
+        ["cc", "-O2", "-march=native", "-pthread", "-Wno-deprecated-declarations"],
+        packages / "llama_cpp/lib",
+    )
     linked = [f"-L{lib}", "-lllama", "-lggml-cpu", "-lggml-base", f"-Wl,-rpath,{lib}"]
     run(*cc, f"-I{packages}/include", HERE / "llama_cpp.c", *linked, "-o", LLAMA)
     run(*cc, HERE / "bandwidth.c", "-o", WORK / "bandwidth")

@@ -70,6 +70,8 @@ def write(
             )
         else:
             tokenizer.save_pretrained(name)
+            # Without its indentation it is a third of the size, and opens sooner.
+            tokenizer.backend_tokenizer.save(str(staged / "tokenizer.json"), pretty=False)
         files = sorted(path.name for path in staged.glob("tokenizer*"))
         config = _config(shared, model, files)
         (staged / _CONFIG).write_text(json.dumps(config, indent=2) + "\n")

@@ -1,8 +1,7 @@
 """How a matrix is stored: in panels of two vectors of columns, so that a product reads it in order.
 
-An integer word holds several weights of one column. A kernel shifts the one that it wants to the
-top and converts the whole word, without masking out those below. They add a fraction of a step,
-which `_round` knows and allows for.
+An integer word holds several weights of one column, the first in its lowest bits. A kernel moves the
+one that it wants to the top and converts the whole word, so the scales include that shift.
 """
 
 import math
@@ -16,7 +15,7 @@ from ..targets import Machine
 BITS = {None: 32, "f16": 16, "int8": 8, "int4": 4}
 _BLOCK = 32  # weights that share a scale
 # The steps between zero and a block's largest weight. The one with the least error is kept.
-_RANGES = {8: (127.0,), 4: (7.5, 7.8, 8.1, 8.4, 8.8)}
+_RANGES = {8: (127.0,), 4: (7.1, 7.4, 7.7, 8.0, 8.3, 8.6, 8.9)}
 _WEIGHTS_AT_ONCE = 1 << 17
 
 
@@ -84,13 +83,17 @@ class Packing:
         return np.ascontiguousarray(np.concatenate([paired, words], axis=2))
 
 
+def top_mask(bits: int) -> int:
+    return (1 << 32) - (1 << (32 - bits))
+
+
 def rounded(matrix: np.ndarray, bits: int) -> np.ndarray:
     """The float32 weights that a packed matrix stands for."""
     if bits >= 16:
         return _as_floats(matrix, bits).astype("float32")
     words, scales = _as_integers(matrix, bits)
     shifts = np.arange(32 - bits, -1, -bits, dtype="uint32")
-    values = (words[..., None] << shifts).view("int32").astype("float32")
+    values = (words[..., None] << shifts & top_mask(bits)).view("int32").astype("float32")
     return (values * scales[..., None, None]).reshape(matrix.shape)
 
 
@@ -112,31 +115,24 @@ def _as_integers(matrix: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]
 
 
 def _best(blocks: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    weights = np.ascontiguousarray(blocks.T)  # place in a word, word, block
-    largest, unit = np.abs(weights).max(axis=(0, 1)), np.float32(2.0 ** (bits - 32))
-    tries = []
-    for steps in _RANGES[bits]:
-        scale = ((largest / np.float32(steps) * unit).view("uint32") + 0x8000 & 0xFFFF0000).view(
-            "f4"
-        )
-        # A scale that would be subnormal is slow to use, and its weights are as good as zero.
-        scale[scale < np.finfo("float32").tiny] = 0
-        step = scale / unit
-        words, error = _round(weights / np.where(step > 0, step, 1), bits)
-        tries.append((words.T, scale, error * step * step))
-    all_words, scales, errors = map(np.stack, zip(*tries, strict=True))
-    best = errors.argmin(axis=0), np.arange(len(blocks))
-    return all_words[best], scales[best]
+    weights, limit = np.ascontiguousarray(blocks.reshape(len(blocks), -1).T), 1 << (bits - 1)
+    # The largest weight goes to the negative end, which has one more step.
+    highest, lowest = weights.max(axis=0), weights.min(axis=0)
+    peak = np.where(highest > -lowest, -highest, -lowest)
+    ratios = weights / np.where(peak != 0, peak, 1)
 
+    def fit(steps: float) -> tuple[np.ndarray, np.ndarray]:
+        """The step with the least error for these whole numbers, and how much they explain."""
+        whole = np.clip(np.rint(ratios * np.float32(steps)), -limit, limit - 1)
+        along, squares = (whole * ratios).sum(axis=0), np.maximum((whole * whole).sum(axis=0), 1)
+        return along / squares, along * along / squares
 
-def _round(weights: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Fills words from their low end. Also gives each block's squared error."""
-    limit, words = 1 << (bits - 1), np.zeros(weights.shape[1:], "uint32")
-    below, error = np.zeros(words.shape, "float32"), np.zeros(words.shape, "float32")
-    for place, weight in enumerate(weights):
-        whole = np.clip(np.rint(weight - below), -limit, limit - 1)
-        error += np.square(whole + below - weight)
-        digit = whole.astype("int32").view("uint32") & (2 * limit - 1)
-        words |= digit << (place * bits)
-        below = (digit.astype("float32") + below) / (2 * limit)
-    return words, error.sum(axis=0)
+    steps, explained = map(np.stack, zip(*map(fit, _RANGES[bits]), strict=True))
+    unit = np.float32(2.0 ** (bits - 32))
+    scale = steps[explained.argmax(axis=0), np.arange(len(blocks))] * peak * unit
+    scale = (scale.view("uint32") + 0x8000 & 0xFFFF0000).view("float32")
+    # A scale that would be subnormal is slow to use, and its weights are as good as zero.
+    scale[np.abs(scale) < np.finfo("float32").tiny] = 0
+    whole = np.clip(np.rint(weights / np.where(scale != 0, scale / unit, 1)), -limit, limit - 1)
+    digits = (whole.astype("int32").view("uint32") & (2 * limit - 1)).T.reshape(blocks.shape)
+    return np.bitwise_or.reduce(digits << np.arange(0, 32, bits, dtype="uint32"), axis=2), scale

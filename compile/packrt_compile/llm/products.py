@@ -16,10 +16,11 @@ from ..kernels.code import Expr, Index, ceiling, convert, lanes_of, least, quoti
 from ..kernels.elements import sweep
 from ..targets import Machine
 from .kernel import Array, Kernel, Sums, size, splat
-from .packing import Packing
+from .packing import Packing, top_mask
 
 ACTIVATIONS = ("silu", "swish", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh")
 _LINE_BYTES = 64
+_LINE_FLOATS = _LINE_BYTES // 4
 _AHEAD_BYTES = 2048  # the processor's own prefetching stops at the end of each page
 _BLOCK_BYTES = 256 << 10  # of rows, which stay in the second-level cache
 _FEWEST_BLOCK_ROWS = 96  # so that unpacking a panel is a small part of its use
@@ -46,9 +47,10 @@ def scales_of(word: Expr) -> list[Expr]:
     return [tirx.reinterpret(vector_type("float32", lanes), half) for half in halves]
 
 
-def unscaled(word: Expr, shift: Expr) -> Expr:
-    signed = tirx.reinterpret(vector_type("int32", lanes_of(word)), word << shift)
-    return convert(signed, "float32")
+def unscaled(word: Expr, place: int, bits: int) -> Expr:
+    lanes = lanes_of(word)
+    shift, mask = (splat(n, lanes, "uint32") for n in (32 - (place + 1) * bits, top_mask(bits)))
+    return convert(tirx.reinterpret(vector_type("int32", lanes), word << shift & mask), "float32")
 
 
 class _Product:
@@ -61,6 +63,8 @@ class _Product:
         self.bias = code.tensor([packing.panels, packing.width]) if linear.has_bias else None
         self.residual = code.tensor([self.rows, linear.outputs]) if linear.has_residual else None
         self.out = code.tensor([self.rows, linear.outputs])
+        # The steps of a tile between two rounds of prefetching.
+        self.stretch = math.gcd(packing.depth, 32) if packing.bits == 32 else packing.depth
         self.element_bytes = 2 if packing.bits == 16 else 4
 
     def blocks(self, panel: Index, lane: Index = 0) -> Iterator[tuple[Index, Index]]:
@@ -84,8 +88,8 @@ class _Product:
                 yield number, [convert(word, "float32") for word in words]
                 continue
             for place in range(packing.per_word):
-                shift = splat(32 - (place + 1) * packing.bits, lanes, "uint32")
-                yield number * packing.per_word + place, [unscaled(word, shift) for word in words]
+                halves = [unscaled(word, place, packing.bits) for word in words]
+                yield number * packing.per_word + place, halves
 
     def scales(self, start: Index) -> list[Expr] | None:
         if self.packing.bits >= 16:
@@ -123,19 +127,22 @@ class _Product:
     def sum_tile(
         self, panel: Array, row: Index, height: int, ahead: tuple[Index, Index], results: Array
     ) -> None:
-        """Meanwhile it fetches the matrix from `ahead`, which is a start and a stride."""
+        """Meanwhile it fetches the matrix from `ahead`: a first line, and the lines in a round."""
         code, lanes, depth = self.code, self.lanes, self.packing.depth
-        sums, unrolled = Sums(code, 2 * height, lanes), math.gcd(depth, 4)
-        first = code.let(row * depth)
-        with code.loop(depth // unrolled) as outer, code.short_loop(unrolled, 4) as inner:
-            k = outer * unrolled + inner
-            halves = [code.let(panel.load((2 * k + half) * lanes, lanes)) for half in (0, 1)]
+        sums, first = Sums(code, 2 * height, lanes), code.let(row * depth)
+        with code.loop(depth // self.stretch) as stretch:
             if self.packing.bits == 32:
-                self.matrix.prefetch(ahead[0] + k * ahead[1])
-            for r in range(height):
-                factor = code.let(self.x.load(first + r * depth + k))
-                for half, weight in enumerate(halves):
-                    sums.add_product(2 * r + half, factor, weight)
+                with code.loop(ahead[1]) as line:
+                    self.matrix.prefetch((ahead[0] + stretch * ahead[1] + line) * _LINE_FLOATS)
+            # Unrolled any further, it makes LLVM run out of registers.
+            unrolled = math.gcd(depth, 2)
+            with code.loop(self.stretch // unrolled) as step, code.short_loop(unrolled, 2) as last:
+                k = stretch * self.stretch + step * unrolled + last
+                halves = [code.let(panel.load((2 * k + half) * lanes, lanes)) for half in (0, 1)]
+                for r in range(height):
+                    factor = code.let(self.x.load(first + r * depth + k))
+                    for half, weight in enumerate(halves):
+                        sums.add_product(2 * r + half, factor, weight)
         for number in range(len(sums)):
             results.store(number * lanes, sums[number])
 
@@ -192,13 +199,14 @@ class _Product:
             floats, tiles = self.unpack(panel), code.let(ceiling(count, tallest))
             results = code.floats(tallest * packing.width)
             # Each tile fetches its part of the next panel.
-            stride = code.let(ceiling(packing.width, tiles))
+            lines = code.let(ceiling(self.stretch * packing.width, tiles * _LINE_FLOATS))
             with code.loop(tiles) as tile:
                 row, height = _share(code, count, tiles, tile)
-                ahead = code.let(((panel + 1) * packing.width + tile * stride) * packing.depth)
+                following = quotient((panel + 1) * packing.width * packing.depth, _LINE_FLOATS)
+                ahead = code.let(following + tile * lines * (packing.depth // self.stretch))
                 for fixed in range(1, tallest + 1):
                     with code.when(tirx.EQ(height, tirx.IntImm("int64", fixed))):
-                        self.sum_tile(floats, first + row, fixed, (ahead, stride), results)
+                        self.sum_tile(floats, first + row, fixed, (ahead, lines), results)
                 self.finish_rows(first + row, height, panel, results)
 
     def write_for_gpu(self) -> None:

@@ -45,8 +45,7 @@ def embed(packing: Packing, machine: Machine) -> Any:
             pair = code.let(table.load(start - tirx.Select(is_low, index(0), index(packing.half))))
             scale = code.let(tirx.Select(is_low, *scales_of(pair)))
             for place in range(packing.per_word):
-                shift = constant(32 - (place + 1) * packing.bits, "uint32")
-                out.store(to + place, unscaled(word, shift) * scale)
+                out.store(to + place, unscaled(word, place, packing.bits) * scale)
 
     code.each_row(count, write)
     return code.done()

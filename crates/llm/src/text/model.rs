@@ -1,8 +1,9 @@
 //! Opening a model.
 
-use std::fmt;
+use std::panic::resume_unwind;
 use std::path::Path;
 use std::sync::Arc;
+use std::{fmt, thread};
 
 use packrt::{Device, Model, Module, Result, Weights};
 
@@ -39,9 +40,13 @@ impl LanguageModel {
         let config = folder.config()?;
         let model = Model::new(library, device)?;
         let template = Template::find(&folder, &config.conv_template)?;
-        let tokenizer = folder.require("tokenizer.json", Tokenizer::parse)?;
-        let scheduler =
-            Scheduler::new(Network::new(&model, Weights::load(&folder.path)?, &config)?);
+        // Building a tokenizer takes as long as reading a small model.
+        let (tokenizer, weights) = thread::scope(|scope| -> Result<_> {
+            let reader = thread::Builder::new().spawn_scoped(scope, || Weights::load(&folder.path))?;
+            let tokenizer = folder.require("tokenizer.json", Tokenizer::parse)?;
+            Ok((tokenizer, reader.join().unwrap_or_else(|panic| resume_unwind(panic))?))
+        })?;
+        let scheduler = Scheduler::new(Network::new(&model, weights, &config)?);
         Ok(Self(Arc::new(Parts { config, tokenizer, template, scheduler })))
     }
 
