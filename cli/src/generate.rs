@@ -154,7 +154,6 @@ impl<'a> Session<'a> {
                 Ok(out.flush()?)
             })
         });
-        self.is_idle.store(true, SeqCst);
         outcome.or_else(
             |error| if error.kind() == ErrorKind::CANCELLED { Ok(()) } else { Err(error) },
         )?;
@@ -180,6 +179,7 @@ impl<'a> Session<'a> {
                 "packrt: the reply ends because the context of {context} is full"
             )?;
         }
-        Ok((text, finish))
+        let was_interrupted = self.is_idle.swap(true, SeqCst);
+        Ok((text, finish.filter(|_| !was_interrupted)))
     }
 }

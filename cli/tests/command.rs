@@ -233,7 +233,6 @@ fn failures_name_their_cause_and_exit_with_1() {
         ("run classic/mlp.graph.json", "text file"),
         ("run modern/kernels_aarch64.so", "aarch64"),
         ("run modern/kernels.so", "no function `main`"),
-        ("run modern/needs_kv_cache.so", "attention_kv_cache_create"),
         ("run modern/mlp.so absent.npy", "absent.npy"),
         ("run modern/mlp.so seven", "seven"),
         ("run modern/mlp.so out:float32:2y3", "2y3"),
@@ -284,7 +283,7 @@ fn inspect_and_devices_describe_what_there_is() {
             "vm.builtin.match_shape",
         ],
     );
-    expect("inspect modern/needs_kv_cache.so", 0, &["attention_kv_cache_view (missing)"]);
+    expect("inspect modern/needs_kv_cache.so", 0, &["attention_kv_cache_view\n"]);
     expect("inspect classic/mlp_factory.so", 0, &["main(data: float32[2, 8, 8])"]);
     expect("devices", 0, &["cpu", "threads"]);
 }

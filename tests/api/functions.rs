@@ -150,3 +150,23 @@ fn changes_race_with_calls() {
     });
     assert_eq!(winners.into_inner(), 1);
 }
+
+#[test]
+fn a_default_gives_way_to_any_registration() {
+    let answer = |name| packrt::registry::get(name).unwrap().call::<i64>(()).unwrap();
+    packrt::registry::register_default("test.default", || 1);
+    packrt::registry::register_default("test.default", || 2);
+    assert_eq!(answer("test.default"), 1);
+    packrt::register("test.default", || 3).unwrap();
+    packrt::registry::register_default("test.default", || 4);
+    assert_eq!(answer("test.default"), 3);
+    assert!(packrt::register("test.default", || 5).is_err());
+}
+
+#[test]
+fn a_signed_shape_may_hold_negative_numbers() {
+    let shape = packrt::Value::signed_shape(&[-1, 2]);
+    assert_eq!(shape.as_ref().signed_shape().unwrap(), [-1, 2]);
+    assert!(shape.get::<packrt::Shape>().is_err());
+    assert_eq!(packrt::Value::new((3, -4)).unwrap().as_ref().signed_shape().unwrap(), [3, -4]);
+}

@@ -53,6 +53,12 @@ cc -O1 -Wall -Werror -Wno-unused -pthread -I"$prefix/include" "$tests/service.c"
 printed=$(timeout 300 "$SCRATCH/service")
 [[ $printed == 'service: ok' ]]
 
+for library in "$prefix"/lib/libpackrt_c.{so,a}; do
+    cc -pthread -I"$prefix/include" "$tests/language.c" "$library" -lm -Wl,-rpath,"$prefix/lib" -o "$SCRATCH/language"
+    "$SCRATCH/language"
+done
+[[ $(cd "$ROOT" && cargo tree --locked -p packrt-c | grep -cE 'tokenizers|minijinja') == 0 ]]
+
 cc -I"$ffi_package/include" "$tests/two_copies.c" -ldl -o "$SCRATCH/two_copies"
 cp "$prefix/lib/libpackrt_c.so" "$SCRATCH/second.so"
 "$SCRATCH/two_copies" "$prefix/lib/libpackrt_c.so" "$SCRATCH/second.so"

@@ -17,12 +17,14 @@ IN_SOURCE = {
         "src/builtins",
         r'"((?:ffi|relax(?!\.VMExecutable")|runtime|tvm|vm)\.[\w.]+|__tvm\w+)"[,\]]',
     ),
+    "language built-in": ("crates/llm/src/builtins", r'\badd(?:_packed)?\(\s*"(\w+)"'),
+    "generate key": ("cli/src", r'"(text|\w*tokens|finish|seconds\w*)"[]:]'),
     "memory_stats key": ("ffi/python/src", r'figures\.set_item\("(\w+)"'),
 }
 
 report = json.load(sys.stdin)
 lines = {f"bench key {key}" for key in report} | {f"kernel key {k}" for k in report["kernels"][0]}
-for manifest in ("Cargo.toml", "cli/Cargo.toml"):
+for manifest in ("Cargo.toml", "cli/Cargo.toml", "crates/llm/Cargo.toml"):
     parsed = tomllib.loads(Path(manifest).read_text())
     lines |= {f"feature {parsed['package']['name']}/{name}" for name in parsed["features"]}
 for what, (folder, pattern) in IN_SOURCE.items():

@@ -19,7 +19,7 @@ class Heads:
 
 @dataclass
 class Affine:
-    """Transformers' modules that make one matrix, or one norm. Their weights are read when needed."""
+    """Transformers' modules that make one matrix or norm. Their weights are read when needed."""
 
     modules: list[Any]
 

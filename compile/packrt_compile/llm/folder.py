@@ -193,7 +193,7 @@ def _expect_replaceable(folder: Path) -> None:
 
 
 def _move(staged: Path, folder: Path) -> None:
-    """Keeps the user's own files. The library comes last, so a folder that is half replaced fails."""
+    """Keeps the user's own files. The library comes last, so a half-replaced folder fails."""
     folder.mkdir(exist_ok=True)
     for old in (folder / LIBRARY, *(old for pattern in _OWN_FILES for old in folder.glob(pattern))):
         old.unlink(missing_ok=True)

@@ -1,7 +1,7 @@
 """How a matrix is stored: in panels of two vectors of columns, so that a product reads it in order.
 
-An integer word holds several weights of one column, the first in its lowest bits. A kernel moves the
-one that it wants to the top and converts the whole word, so the scales include that shift.
+An integer word holds several weights of one column, the first in its lowest bits. A kernel moves
+the one that it wants to the top and converts the whole word, so the scales include that shift.
 """
 
 import math

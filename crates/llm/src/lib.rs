@@ -37,3 +37,7 @@ mod text;
 pub use builtins::register;
 #[cfg(feature = "text")]
 pub use text::{Finish, Generation, LanguageModel, Message, Prompt, Sampling, Usage, library_in};
+
+#[cfg(all(doctest, feature = "text"))]
+#[doc = include_str!("../../../docs/language-models.md")]
+struct Manual;

@@ -6,12 +6,13 @@ import socket
 
 import numpy as np
 import ray
+import ray_generation
 import ray_inference
 from ray.cluster_utils import Cluster
 
 import packrt
 
-from support import DIGITS
+from support import CHAT, DIGITS
 
 
 def whereabouts(_: object) -> tuple[str, int]:
@@ -43,6 +44,13 @@ def survive_a_kill() -> None:
     print("survived")
 
 
+def generate_on_replicas() -> None:
+    prompts, model = [f"Question {number}" for number in range(12)], packrt.LanguageModel(CHAT)
+    replies = ray_generation.ask(ray_generation.start(CHAT, 2), prompts, seed=1, max_tokens=20)
+    assert replies == ["".join(model.generate(one, seed=1, max_tokens=20)) for one in prompts]
+    print("generated")
+
+
 def main() -> None:
     interfaces = [name for _, name in socket.if_nameindex()]
     assert interfaces == ["lo"], f"refusing to start Ray beside {interfaces}"
@@ -54,6 +62,7 @@ def main() -> None:
         cluster.add_node(**node)
         os.environ["RAY_ADDRESS"] = cluster.address
         ray_inference.main()
+        generate_on_replicas()
         survive_a_kill()
     finally:
         ray.shutdown()

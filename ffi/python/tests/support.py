@@ -15,6 +15,7 @@ ROOT = TESTS.parents[2]
 MODERN = ROOT / "tests/fixtures/modern"
 CLASSIC = ROOT / "tests/fixtures/classic"
 GPU = ROOT / "tests/fixtures/gpu"
+CHAT = ROOT / "tests/fixtures/llm/chat"
 DIGITS = ROOT / "examples/assets/digits.so"
 
 

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from support import DIGITS, MODERN, ROOT, run_python
+from support import CHAT, DIGITS, MODERN, ROOT, run_python
 
 
 def blocks(page: str, language: str) -> list[str]:
@@ -33,6 +33,11 @@ def test_the_tutorial(tmp_path: Path) -> None:
     assert (ROOT / "examples/tutorial.rs").read_text().endswith(program)
     built = os.environ["PACKRT_TUTORIAL"]
     assert subprocess.check_output([built], cwd=tmp_path, text=True) == expected
+
+
+def test_the_page_on_language_models(tmp_path: Path) -> None:
+    shutil.copytree(CHAT, tmp_path / "smollm")
+    assert run_python("\n".join(blocks("docs/language-models.md", "python")), cwd=tmp_path)
 
 
 def test_the_example() -> None:

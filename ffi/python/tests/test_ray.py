@@ -29,3 +29,4 @@ def test_inference_survives_a_killed_worker() -> None:
     assert done.returncode == 0, done.stdout + done.stderr
     assert "1000 of 1000 images" in done.stdout
     assert "survived" in done.stdout
+    assert "generated" in done.stdout

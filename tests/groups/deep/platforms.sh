@@ -1,4 +1,7 @@
 # Other targets: lints for macOS and Windows, and the CPU's tests on aarch64 Linux under qemu.
+prefix=$(need_pytorch)
+PATH=$prefix/bin:$PATH PYO3_PYTHON=$prefix/bin/python "$prefix/bin/python" -m pip --quiet install \
+    --no-build-isolation --no-deps --target "$SCRATCH" ./ffi/python ./compile
 use_std_source
 cargo clippy --locked -Zbuild-std --workspace --lib --bins --test api --test devices \
     --target aarch64-apple-darwin --target x86_64-pc-windows-msvc -- -D warnings
@@ -10,3 +13,8 @@ export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 CC=aarch64-linux-gnu-gcc HOST_CC=cc \
     cargo test --locked --quiet -Zbuild-std --target aarch64-unknown-linux-gnu -p packrt \
     --no-default-features --no-fail-fast --lib --test api --test devices
+
+cargo build --locked --quiet -Zbuild-std --target aarch64-unknown-linux-gnu -p packrt-cli
+# shellcheck disable=SC2086
+PYTHONPATH=$SCRATCH PYTHONDONTWRITEBYTECODE=1 "$prefix/bin/python" compile/tests/on_arm.py \
+    $PACKRT_TEST_RUNNER "$CARGO_TARGET_DIR/aarch64-unknown-linux-gnu/debug/packrt"

@@ -42,7 +42,8 @@ impl LanguageModel {
         let template = Template::find(&folder, &config.conv_template)?;
         // Building a tokenizer takes as long as reading a small model.
         let (tokenizer, weights) = thread::scope(|scope| -> Result<_> {
-            let reader = thread::Builder::new().spawn_scoped(scope, || Weights::load(&folder.path))?;
+            let reader =
+                thread::Builder::new().spawn_scoped(scope, || Weights::load(&folder.path))?;
             let tokenizer = folder.require("tokenizer.json", Tokenizer::parse)?;
             Ok((tokenizer, reader.join().unwrap_or_else(|panic| resume_unwind(panic))?))
         })?;

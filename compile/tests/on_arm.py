@@ -1,0 +1,38 @@
+"""Runs libraries for aarch64, with the command that the arguments give, beside this machine's."""
+
+import json
+import pathlib
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import torch
+
+import packrt
+import packrt_compile
+
+from language import compile_model, make
+
+with tempfile.TemporaryDirectory() as name:
+    folder, nn = pathlib.Path(name), torch.nn
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 22, 3), nn.GELU(), nn.Conv2d(22, 22, 3, groups=22), nn.Flatten(2)
+    module = nn.Sequential(*layers, nn.TransformerEncoderLayer(36, 3, 50, batch_first=True)).eval()
+    x = torch.randn(2, 3, 10, 10)
+    packrt_compile.compile(module, folder / "m.so", example_inputs=x, target="aarch64")
+    np.save(folder / "x.npy", x.numpy())
+    subprocess.run([*sys.argv[1:], "run", "m.so", "x.npy", "--out", "."], cwd=folder, check=True)
+    np.testing.assert_allclose(np.load(folder / "0.npy"), module(x).detach(), atol=1e-4)
+
+    for quantize in ("f16", "int4"):
+        here, there = (
+            compile_model(make("llama"), folder, target or "here", target=target, quantize=quantize)
+            for target in (None, "aarch64")
+        )
+        want = packrt.LanguageModel(here).generate("Hello there", temperature=0, max_tokens=20)
+        list(want)
+        command = ["generate", there, "Hello there", "--temperature=0", "--max-tokens=20", "--json"]
+        assert (
+            json.loads(subprocess.check_output([*sys.argv[1:], *command]))["tokens"] == want.tokens
+        )
