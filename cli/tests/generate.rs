@@ -32,6 +32,12 @@ fn interrupt(child: &Child) {
     assert_eq!(unsafe { libc::kill(child.id() as i32, libc::SIGINT) }, 0);
 }
 
+/// Which of the two it is depends on whether a reply was being made.
+fn expect_interrupted(mut child: Child) {
+    let status = child.wait().unwrap();
+    assert!(status.code() == Some(130) || status.signal() == Some(libc::SIGINT), "{status}");
+}
+
 #[test]
 fn the_reply_is_that_of_transformers() {
     let cases = std::fs::read(format!("{FIXTURES}/greedy.json")).unwrap();
@@ -87,7 +93,7 @@ fn ctrl_c_ends_an_idle_conversation() {
     writeln!(input, "Hi").unwrap();
     BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
     interrupt(&child);
-    assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGINT));
+    expect_interrupted(child);
 }
 
 #[test]
@@ -99,9 +105,8 @@ fn ctrl_c_ends_a_reply() {
     output.read_exact(&mut [0]).unwrap();
     interrupt(&child);
     drop(input);
-    let rest = std::io::read_to_string(output).unwrap();
-    // It may have come between two replies.
-    let status = child.wait().unwrap();
-    assert!(status.code() == Some(130) || status.signal() == Some(libc::SIGINT), "{status}");
-    assert!(rest.ends_with('\n'));
+    let mut rest = Vec::new();
+    output.read_to_end(&mut rest).unwrap();
+    expect_interrupted(child);
+    assert!(rest.ends_with(b"\n"), "it was killed in the middle of a reply");
 }

@@ -115,9 +115,10 @@ def _compile_language_model(
 ) -> Report:
     family = sources.family_of(model)
     if family not in FAMILIES:
+        found = f"{family} is not one" if family else "no config.json was found for this one"
         raise CompileError(
             f"expected an output name that ends in .so, got {folder}; a folder is for a language "
-            f"model of the families {', '.join(FAMILIES)}, and {family or 'this'} is not one"
+            f"model of the families {', '.join(FAMILIES)}, and {found}"
         )
     machine, writer = targets.resolve(target), sources.needing_torch("llm.folder")
     source, linker = str(sources.model_folder(model)), _linker(machine)

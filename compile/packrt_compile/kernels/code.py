@@ -149,6 +149,12 @@ class Code:
     def store(self, buffer: Expr, at: Index, value: Expr) -> None:
         self.add(tirx.BufferStore(buffer, spread(value, lanes_of(index(at))), [index(at)]))
 
+    def prefetch(self, buffer: Expr, at: Index) -> None:
+        address = tirx.address_of(tirx.BufferLoad(buffer, [index(at)]))
+        for_reading, second_level, data = 0, 2, 1
+        call = tirx.call_intrin("void", "tirx.prefetch", address, for_reading, second_level, data)
+        self.add(tirx.Evaluate(call))
+
     def add(self, statement: Any) -> None:
         self._blocks[-1].append(statement)
 

@@ -6,7 +6,7 @@ from tvm import tirx
 
 from ..graph import nodes
 from ..graph.view import merged_axes
-from .code import Code, Expr, Index, constant, index, ramp, spread, vector_type
+from .code import Code, Expr, Index, constant, ramp, spread, vector_type
 
 _LINE_BYTES = 64
 _UNROLL = 4
@@ -72,13 +72,7 @@ def line_elements(node: nodes.Product) -> int:
 
 
 def prefetch(code: Code, node: nodes.Node, at: Index) -> None:
-    address = tirx.address_of(tirx.BufferLoad(code.buffer(node)[0], [index(at)]))
-    for_reading, second_level, data = 0, 2, 1
-    code.add(
-        tirx.Evaluate(
-            tirx.call_intrin("void", "tirx.prefetch", address, for_reading, second_level, data)
-        )
-    )
+    code.prefetch(code.buffer(node)[0], at)
 
 
 def _left_factor(code: Code, node: nodes.Product, at: Index) -> Expr:

@@ -9,6 +9,7 @@ import torch
 import tvm
 from tvm import relax
 
+from ..errors import CompileError
 from ..targets import Machine, runs_here
 from ..verify import Unchecked, difference
 from .attention import PAGE
@@ -115,12 +116,17 @@ def compare(library: Path, model: Any, bits: int, machine: Machine, context: int
         raise Unchecked(f"that needs the packrt package and a device: {error}") from error
     count = min(_TOKENS, context)
     tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=count).tolist()
-    driver.create_cache(1, count, count)
-    driver.builtin("kv_state_add_sequence", driver.cache, 0)
-    got = [
-        driver.forward("batch_verify", {0: tokens[:-3]}),
-        driver.forward("batch_prefill", {0: tokens[-3:-1]}),
-        driver.forward("batch_decode", {0: tokens[-1:]}),
-    ]
+    try:
+        driver.create_cache(1, count, count)
+        driver.builtin("kv_state_add_sequence", driver.cache, 0)
+        got = [
+            driver.forward("batch_verify", {0: tokens[:-3]}),
+            driver.forward("batch_prefill", {0: tokens[-3:-1]}),
+            driver.forward("batch_decode", {0: tokens[-1:]}),
+        ]
+    except Exception as error:
+        raise CompileError(f"the library fails where Transformers does not: {error}") from error
     want = np.delete(reference(model, tokens, bits), -3, axis=0)
-    return difference("the logits differ from Transformers'", np.concatenate(got), want, False)
+    return difference(
+        "wrong result: the logits differ from Transformers'", np.concatenate(got), want, False
+    )

@@ -33,10 +33,7 @@ class Array:
         self.code.store(self.buffer, ramp(self.first + at, lanes_of(value)), value)
 
     def prefetch(self, at: Index) -> None:
-        for_reading, second_level, data = 0, 2, 1
-        address = tirx.address_of(self.load(at))
-        call = tirx.call_intrin("void", "tirx.prefetch", address, for_reading, second_level, data)
-        self.code.add(tirx.Evaluate(call))
+        self.code.prefetch(self.buffer, self.first + at)
 
 
 class Sums:
