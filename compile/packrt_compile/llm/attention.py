@@ -214,7 +214,7 @@ def _lane(vector: Expr, number: int) -> Expr:
 def decode(heads: Heads, machine: Machine) -> Any:
     paged = _Paged(heads, machine, is_decode=True)
     code = paged.code
-    with code.parallel(paged.sequences * heads.queries) as task:
+    with code.evenly(paged.sequences * heads.queries) as task:
         sequence = code.let(quotient(task, heads.queries))
         entry, length = paged.keys_of(sequence)
         paged.attend(entry, code.let(task - sequence * heads.queries), [sequence], [length])

@@ -1,14 +1,28 @@
 """A kernel whose parameters are declared one by one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
 
-from ..kernels.code import Code, Expr, Index, constant, index, lanes_of, ramp, spread
+from ..kernels.code import (
+    Code,
+    Expr,
+    Index,
+    ceiling,
+    constant,
+    index,
+    lanes_of,
+    quotient,
+    ramp,
+    spread,
+)
 from ..targets import Machine
+
+_SLOTS = 64  # a multiple of the usual numbers of tasks
 
 
 def size(name: str) -> Expr:
@@ -81,6 +95,19 @@ class Kernel(Code):
 
     def floats(self, count: Index) -> Array:
         return Array(self, self.scratch(count, "float32"))
+
+    @contextmanager
+    def evenly(self, count: Index) -> Iterator[Index]:
+        """A parallel loop of which each thread gets an equal run.
+
+        TVM rounds each task's share up, which leaves the last tasks of a short loop with nothing.
+        So the steps are spread over a longer loop.
+        """
+        slots = self.let(ceiling(count, _SLOTS) * _SLOTS)
+        with self.parallel(slots) as slot:
+            step = self.let(quotient(slot * count, slots))
+            with self.when(quotient((slot + 1) * count, slots) > step):
+                yield step
 
     def each_row(self, rows: Index, body: Callable[[Index], None]) -> None:
         """For light work, where a few rows are not worth waking the other threads."""

@@ -181,7 +181,7 @@ class _Product:
             sweep(self.code, length, self.lanes, finish)
 
     def write_for_one_row(self) -> None:
-        with self.code.parallel(self.packing.panels) as panel:
+        with self.code.evenly(self.packing.panels) as panel:
             results = self.code.floats(self.packing.width)
             for half, total in enumerate(self.sum_row(0, panel)):
                 results.store(half * self.lanes, total)
@@ -192,7 +192,7 @@ class _Product:
         tallest = 12 if self.lanes == 16 or code.machine.architecture == "aarch64" else 6
         most = max(_BLOCK_BYTES // (4 * packing.depth), _FEWEST_BLOCK_ROWS)
         blocks = code.let(ceiling(rows, most))
-        with code.parallel(blocks * packing.panels) as task:
+        with code.evenly(blocks * packing.panels) as task:
             block = code.let(quotient(task, packing.panels))
             panel = code.let(task - block * packing.panels)
             first, count = _share(code, rows, blocks, block)
