@@ -1,5 +1,6 @@
 """Compiling language models, and generating from Python."""
 
+import gc
 import json
 import os
 import shutil
@@ -163,11 +164,20 @@ def test_a_tokenizer_that_marks_spaces_and_falls_back_on_bytes(tmp_path):
         .ids
     )
 
-    def force(done, logits):
-        logits[tokens[1 + len(done)]] = 1e9
+    def pieces(prompt, reply):
+        def force(done, logits):
+            logits[reply[len(done)]] = 1e9
 
-    pieces = model.generate(tokens[:1], max_tokens=len(tokens) - 1, adjust_logits=force)
-    assert list(pieces) == [" b", " ", "日", "本", "a", "😀", "😀", " b"]
+        return list(model.generate(prompt, raw=True, max_tokens=len(reply), adjust_logits=force))
+
+    def bytes_of(data):
+        return [3 + byte for byte in data]
+
+    assert pieces(tokens[:1], tokens[1:]) == [" b", " ", "日", "本", "a", "😀", "😀", " b"]
+    assert pieces("a 你好", bytes_of("世界".encode())) == ["世", "界"]
+    assert pieces("a 😀\n", bytes_of(b"\nok")) == ["\n", "o", "k"]
+    broken = [*bytes_of(b"\n\xf0\x9f"), *tokens[:2]]
+    assert "".join(pieces("a", broken)) == "\n\ufffd\ufffd a b"
 
 
 def test_threads_get_the_replies_that_they_would_get_alone(chat):
@@ -196,3 +206,15 @@ def test_logits_can_be_replaced_and_errors_come_through(chat):
     assert chat.usage()["pages"] > 0
     generation.close()
     assert (list(generation), generation.tokens, chat.usage()["pages"]) == ([], [letter], 0)
+
+
+def test_a_generation_in_a_cycle_is_collected(chat):
+    def start():
+        generation = chat.generate(
+            "Hi", temperature=0, adjust_logits=lambda *_: generation and None
+        )
+        next(generation)
+
+    start()
+    gc.collect()
+    assert chat.usage()["pages"] == 0

@@ -56,6 +56,14 @@ impl Cancellation {
         check().and_then(|()| Self::polling(&check, calls))
     }
 
+    /// For code that waits, or works for long between kernels.
+    ///
+    /// # Errors
+    /// If the calls that this thread is making are to stop.
+    pub fn check() -> Result<()> {
+        check()
+    }
+
     /// Like [`run`](Self::run), with your own reason to stop: the first error from `check`.
     ///
     /// # Errors

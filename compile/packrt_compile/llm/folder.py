@@ -56,7 +56,9 @@ def write(
     with tvm.transform.PassContext(config={"tirx.disable_cse_tir": True}):
         executable = build(module, machine)
 
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".packrt-compile-") as name:
+    # A folder that exists may be on another disk than its parent.
+    near = folder if folder.exists() else folder.parent
+    with tempfile.TemporaryDirectory(dir=near, prefix=".packrt-compile-") as name:
         staged, difference = Path(name), None
         executable.export_library(str(staged / LIBRARY), cc=linker)
         say("packing the weights")

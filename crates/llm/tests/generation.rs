@@ -125,11 +125,12 @@ fn pieces_are_whole_characters() {
 
 #[test]
 fn stop_strings_are_never_shown() {
-    let tokens = encode("1 the 22€3 the");
+    let tokens = encode("1 the<|start|> 22€3 the");
     for (stop, text, finish) in [
         (&["2€"][..], "1 the 2", Finish::Stop),
         (&["3", "he 2"], "1 t", Finish::Stop),
         (&["1"], "", Finish::Stop),
+        (&["<|start|>"], "1 the", Finish::Stop),
         (&["the end"], "1 the 22€3 the", Finish::Length),
     ] {
         let (pieces, ended) = pieces(&tokens, stop);
@@ -238,7 +239,9 @@ fn more_generations_than_fit_take_turns() {
     for (seed, generation) in (0..).zip(&all).step_by(5) {
         assert_eq!(generation.tokens(), alone(&prompt(seed, 230), 12));
     }
-    assert!(model.usage().computed_tokens > 24 * 241, "none was made to start again");
+    // Only those that do not fit start again at each turn.
+    let computed = model.usage().computed_tokens;
+    assert!((24 * 241 + 1..24 * 241 + 10 * 12 * 241).contains(&computed), "{computed}");
 }
 
 #[test]
@@ -271,6 +274,19 @@ fn a_cancelled_step_does_not_harm_the_others_in_it() {
 }
 
 #[test]
+fn a_generation_that_others_advance_can_be_cancelled() {
+    let model = model();
+    let [mut leader, mut follower] =
+        [0, 1].map(|seed| endless(&model, &prompt(seed, 9), &greedy(30)));
+    follower.next().unwrap().unwrap();
+    leader.next().unwrap().unwrap();
+    let (check, before) =
+        (|| Err(Error::new(ErrorKind::CANCELLED, "enough")), follower.tokens().len());
+    expect_error(Cancellation::polling(&check, || follower.next().unwrap()), "enough");
+    assert_eq!(follower.tokens().len(), before);
+}
+
+#[test]
 fn the_context_is_a_limit() {
     let model = model();
     let error = expect_error(
@@ -282,6 +298,7 @@ fn the_context_is_a_limit() {
     generation.by_ref().for_each(drop);
     assert_eq!((generation.tokens().len(), generation.finish()), (6, Some(Finish::Context)));
     assert!(finish(endless(&model, &[5], &greedy(0))).is_empty());
+    assert!(finish(endless(&model, &prompt(0, 256), &greedy(9))).is_empty());
 }
 
 #[test]
@@ -334,7 +351,7 @@ fn each_place_of_a_chat_template() {
         })?;
         model.decode(&model.encode(Prompt::Chat(&chat))?)
     };
-    let source = "{{ messages[-1].content.upper() }} {{ strftime_now('%Y') | int > 2024 }}";
+    let source = "{%- generation %}{{ messages[-1].content.upper() }}{% endgeneration %} {{ strftime_now('%Y') | int > 2024 }}";
     for listed in [json!(source), json!([{"name": "default", "template": source}])] {
         assert_eq!(
             rendered("tokenizer_config.json", "chat_template", listed).unwrap().to_lowercase(),

@@ -3,6 +3,8 @@
 
 #include "check.h"
 
+static const char* last_error(void) { return TVMGetLastError(); }
+
 int main(void) {
   _Alignas(64) float logits[] = {1, 3, 2};
   DLTensor tensor = {logits, CPU, 1, F32, (int64_t[]){3}, NULL, 0};

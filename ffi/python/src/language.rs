@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use packrt::{Function, Module, Tensor};
 use packrt_llm::{Finish, Generation, LanguageModel, Message, Prompt, Sampling, library_in};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyMapping, PyString};
+use pyo3::{PyTraverseError, PyVisit};
 
 use crate::device::DeviceLike;
 use crate::error::{OrRaise, class_of};
@@ -23,7 +24,18 @@ pub struct PyLanguageModel(LanguageModel);
 
 /// An iterator over the pieces of a reply. Dropping or closing it frees its part of the cache.
 #[pyclass(name = "Generation", module = "packrt", frozen)]
-pub struct PyGeneration(Mutex<Generation<'static>>);
+pub struct PyGeneration {
+    generation: Mutex<Generation<'static>>,
+    /// Python's collector sees this reference. The generation has it only while it runs.
+    adjust: Option<Py<PyAny>>,
+    lent: Lent,
+}
+
+type Lent = Arc<Mutex<Option<Function>>>;
+
+fn lock(lent: &Lent) -> MutexGuard<'_, Option<Function>> {
+    lent.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 enum OwnedPrompt {
     Chat(Vec<Message>),
@@ -132,13 +144,16 @@ impl PyLanguageModel {
             (prompt.py(), OwnedPrompt::new(prompt, self.0.has_chat_template() && !raw)?);
         let mut generation =
             py.detach(|| self.0.generate(prompt.borrow(), &sampling)).or_raise(py)?;
-        if let Some(adjust) = adjust_logits {
-            let adjust = py.import("packrt._logits")?.call_method1("in_place", (adjust,))?;
-            let adjust = from_python::from_callable(&adjust);
-            generation =
-                generation.with_logits(move |tokens, logits| call(&adjust, tokens, logits));
+        let wrap = |adjust| py.import("packrt._logits")?.call_method1("in_place", (adjust,));
+        let (adjust, lent) =
+            (adjust_logits.map(wrap).transpose()?.map(Bound::unbind), Lent::default());
+        if adjust.is_some() {
+            let lent = lent.clone();
+            generation = generation.with_logits(move |tokens, logits| {
+                lock(&lent).as_ref().map_or(Ok(()), |adjust| call(adjust, tokens, logits))
+            });
         }
-        Ok(PyGeneration(Mutex::new(generation)))
+        Ok(PyGeneration { generation: Mutex::new(generation), adjust, lent })
     }
 
     /// The token ids that `generate` would start from.
@@ -176,7 +191,15 @@ fn call(adjust: &Function, tokens: &[u32], logits: &mut [f32]) -> packrt::Result
 
 impl PyGeneration {
     fn idle(&self) -> PyResult<MutexGuard<'_, Generation<'static>>> {
-        self.0.try_lock().map_err(|_| PyValueError::new_err("the generation is already running"))
+        self.generation
+            .try_lock()
+            .map_err(|_| PyValueError::new_err("the generation is already running"))
+    }
+}
+
+impl Drop for PyGeneration {
+    fn drop(&mut self) {
+        Python::try_attach(|py| self.close(py).is_ok());
     }
 }
 
@@ -190,12 +213,24 @@ impl PyGeneration {
         // `"".join` never returns to the interpreter, which would do this.
         py.check_signals()?;
         let generation = &mut *self.idle()?;
-        warnings::detached(py, || signals::interruptible(|| generation.next().transpose()))
+        *lock(&self.lent) =
+            self.adjust.as_ref().map(|adjust| from_python::from_callable(adjust.bind(py)));
+        let piece =
+            warnings::detached(py, || signals::interruptible(|| generation.next().transpose()));
+        *lock(&self.lent) = None;
+        piece
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.adjust)
     }
 
     /// End it early.
-    fn close(&self) -> PyResult<()> {
-        self.idle().map(|mut generation| generation.close())
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let generation = &mut *self.idle()?;
+        // The thread that has the model's lock may be waiting for the GIL, to look for Ctrl-C.
+        py.detach(|| generation.close());
+        Ok(())
     }
 
     /// The token ids of the prompt.

@@ -62,6 +62,8 @@ pub struct Generation<'a> {
     max_tokens: usize,
     sampler: Sampler,
     transcript: Transcript,
+    /// Stop strings that are special tokens, and so never reach the text.
+    stop_tokens: Vec<u32>,
     adjust: Option<Box<Adjust<'a>>>,
     /// Its request, from its first step to its end.
     id: Option<i64>,
@@ -127,11 +129,14 @@ impl Generation<'_> {
             prompt_length: length,
             max_tokens: sampling.max_tokens.unwrap_or(usize::MAX),
             sampler: Sampler::new(sampling, config, &tokens)?,
+            stop_tokens: stops.iter().filter_map(|stop| model.0.tokenizer.special(stop)).collect(),
             transcript: Transcript::new(continued, stops, &model.0.tokenizer)?,
             tokens,
             adjust: None,
             id: None,
-            finish: (sampling.max_tokens == Some(0)).then_some(Finish::Length),
+            finish: (sampling.max_tokens == Some(0))
+                .then_some(Finish::Length)
+                .or((length == context).then_some(Finish::Context)),
             is_closed: false,
         })
     }
@@ -191,7 +196,7 @@ impl<'a> Generation<'a> {
         };
         self.finish = match () {
             () if is_end => Some(Finish::End),
-            () if is_stopped => Some(Finish::Stop),
+            () if is_stopped || self.stop_tokens.contains(&token) => Some(Finish::Stop),
             () if self.tokens().len() == self.max_tokens => Some(Finish::Length),
             () if self.tokens.len() >= self.model.context_length() => Some(Finish::Context),
             () => None,

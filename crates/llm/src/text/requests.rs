@@ -202,8 +202,10 @@ impl Requests {
             batch.ids.pop();
             batch.lengths.pop();
         } else {
-            let holders = self.oldest_first(|other| other.cached.is_some());
-            self.evict(holders.into_iter().find(|id| *id != batch.ids[0]).ok_or(full)?, network);
+            // The newest, so that callers who take turns do not each evict the next in line.
+            let mut holders = self.all.iter().rev().filter(|(_, other)| other.cached.is_some());
+            let (id, _) = holders.find(|(id, _)| **id != batch.ids[0]).ok_or(full)?;
+            self.evict(*id, network);
         }
         Ok(())
     }

@@ -1,9 +1,9 @@
 //! Callers take turns to run the model for all of them, so it needs no thread of its own.
 
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use packrt::Result;
+use packrt::{Cancellation, Result};
 
 use super::network::Network;
 use super::requests::{Batch, Phase, Requests, Usage};
@@ -11,6 +11,8 @@ use crate::checks::lock;
 
 /// A step waits up to this share of its own time for callers that are choosing their tokens.
 const PATIENCE: f64 = 0.25;
+/// How often a waiting caller looks whether it has been cancelled.
+const POLL: Duration = Duration::from_millis(20);
 
 pub(super) struct Scheduler {
     pub(super) network: Network,
@@ -64,30 +66,29 @@ impl Scheduler {
 
     /// The logits after a request's last token. If its step fails, the others in it try again.
     pub(super) fn logits(&self, id: i64) -> Result<Vec<f32>> {
-        let mut shared = lock(&self.shared);
-        shared.requests.get(id).is_awaited = true;
-        while matches!(shared.requests.get(id).phase, Phase::Pending) {
-            let left = shared.due.map(|due| due.saturating_duration_since(Instant::now()));
-            shared = match left.filter(|left| !left.is_zero()) {
-                _ if shared.is_running => {
-                    self.changed.wait(shared).unwrap_or_else(PoisonError::into_inner)
+        loop {
+            // Not under the lock, since it may run the caller's code.
+            Cancellation::check()?;
+            let mut shared = lock(&self.shared);
+            let request = shared.requests.get(id);
+            request.is_awaited = matches!(request.phase, Phase::Pending);
+            if let Phase::Ready(logits) = &mut request.phase {
+                let logits = std::mem::take(logits);
+                shared.requests.enter(id, Phase::Choosing);
+                return Ok(logits);
+            }
+            let wait = match shared.due {
+                _ if shared.is_running => POLL,
+                Some(due) if shared.requests.expects_more() => {
+                    due.saturating_duration_since(Instant::now())
                 }
-                Some(left) if shared.requests.expects_more() => {
-                    self.changed
-                        .wait_timeout(shared, left)
-                        .unwrap_or_else(PoisonError::into_inner)
-                        .0
-                }
-                _ => {
-                    self.step(shared, id)?;
-                    lock(&self.shared)
-                }
+                _ => Duration::ZERO,
             };
-        }
-        shared.requests.get(id).is_awaited = false;
-        match shared.requests.enter(id, Phase::Choosing) {
-            Phase::Ready(logits) => Ok(logits),
-            _ => unreachable!("only a step ends the wait of a request"),
+            if wait.is_zero() {
+                self.step(shared, id)?;
+            } else {
+                drop(self.changed.wait_timeout(shared, wait.min(POLL)));
+            }
         }
     }
 

@@ -100,5 +100,10 @@ fn render(source: &str, variables: &Map<String, Value>) -> Result<String, miniji
         jiff::fmt::strtime::format(format, &jiff::Zoned::now())
             .map_err(|why| refusal(why.to_string()))
     });
-    environment.render_str(source, Serde(variables))
+    // This tag only marks the assistant's part, for training.
+    let source = ["{% ", "{%- "].iter().fold(source.to_owned(), |source, open| {
+        let source = source.replace(&format!("{open}generation "), &format!("{open}if true "));
+        source.replace(&format!("{open}endgeneration "), &format!("{open}endif "))
+    });
+    environment.render_str(&source, Serde(variables))
 }

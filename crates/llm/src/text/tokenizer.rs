@@ -1,5 +1,7 @@
 //! Between text and tokens.
 
+use std::collections::BTreeSet;
+
 use packrt::Result;
 use tokenizers::{DecodeOptions, EncodeOptions};
 
@@ -41,22 +43,26 @@ impl Tokenizer {
 
     /// The tokens of a rendered chat, whose messages went through `shield`.
     pub(super) fn encode_shielded(&self, text: &str, mark: char) -> Result<Vec<u32>> {
-        if !text.contains(mark) {
-            return self.encode_with(text, EncodeOptions::no_specials());
-        }
-        let found = self.specials.iter().flat_map(|special| text.match_indices(special));
-        let mut found: Vec<_> = found.chain([(text.len(), "")]).collect();
-        found.sort_by_key(|(at, special)| (*at, usize::MAX - special.len()));
+        let found = || self.specials.iter().flat_map(|special| text.match_indices(special));
+        let starts: BTreeSet<_> = found().map(|(at, _)| at).collect();
+        let ends: BTreeSet<_> = found().map(|(at, special)| at + special.len()).collect();
         let (mut tokens, mut done) = (Vec::new(), 0);
-        for (at, special) in found {
-            if at >= done {
-                let as_text = EncodeOptions::no_specials().with_encode_special_tokens(true);
-                tokens.extend(self.encode_with(&text[done..at].replace(mark, ""), as_text)?);
-                tokens.extend(self.inner.token_to_id(special).filter(|_| !special.is_empty()));
-                done = at + special.len();
-            }
+        // Only the stretches between two special tokens that have a mark are encoded apart.
+        while let Some(at) = text[done..].find(mark).map(|at| done + at) {
+            let start = ends.range(done..=at).next_back().map_or(done, |end| *end);
+            let end = starts.range(at..).next().map_or(text.len(), |start| *start);
+            let as_text = EncodeOptions::no_specials().with_encode_special_tokens(true);
+            tokens.extend(self.encode_with(&text[done..start], EncodeOptions::no_specials())?);
+            tokens.extend(self.encode_with(&text[start..end].replace(mark, ""), as_text)?);
+            done = end;
         }
+        tokens.extend(self.encode_with(&text[done..], EncodeOptions::no_specials())?);
         Ok(tokens)
+    }
+
+    /// The special token that has this text.
+    pub(super) fn special(&self, text: &str) -> Option<u32> {
+        self.inner.token_to_id(text).filter(|_| self.specials.iter().any(|special| special == text))
     }
 
     /// Without the special tokens.

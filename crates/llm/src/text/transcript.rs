@@ -6,14 +6,16 @@ use super::tokenizer::Tokenizer;
 use crate::checks::ensure;
 
 const INCOMPLETE: char = char::REPLACEMENT_CHARACTER;
-/// Enough for any character, which has at most four bytes.
-const CONTEXT_TOKENS: usize = 4;
+/// Enough for a whole character and the start of another, of up to four bytes each.
+const CONTEXT_TOKENS: usize = 8;
 
 pub(super) struct Transcript {
     /// A token's text can depend on those before it, so the last few are decoded together.
     recent: Vec<u32>,
-    /// How many bytes of their text have been taken.
-    taken: usize,
+    /// How many of them only serve as context.
+    settled: usize,
+    /// The start of their text, which has been passed on.
+    taken: String,
     /// Whether the prompt ended inside a character.
     is_open: bool,
     /// Text that may be the start of a stop string.
@@ -26,23 +28,29 @@ impl Transcript {
     pub(super) fn new(context: &[u32], stops: Vec<String>, tokenizer: &Tokenizer) -> Result<Self> {
         ensure!(!stops.contains(&String::new()), INPUT, "expected stop strings, got an empty one");
         let recent = context[context.len().saturating_sub(CONTEXT_TOKENS)..].to_vec();
-        let text = tokenizer.decode(&recent)?;
-        let taken = text.strip_suffix(INCOMPLETE).unwrap_or(&text).len();
-        Ok(Self { recent, taken, is_open: taken < text.len(), held: String::new(), stops })
+        let is_open = tokenizer.decode(&recent)?.ends_with(INCOMPLETE);
+        let (taken, held) = Default::default();
+        let mut transcript = Self { recent, settled: 0, taken, is_open, held, stops };
+        transcript.settle(tokenizer)?;
+        Ok(transcript)
     }
 
     /// The text that is now certain, and whether a stop string follows it.
     pub(super) fn push(&mut self, token: u32, tokenizer: &Tokenizer) -> Result<(String, bool)> {
         self.recent.push(token);
         let text = tokenizer.decode(&self.recent)?;
-        let whole = text.trim_end_matches(INCOMPLETE);
-        if let Some(new) = whole.get(self.taken..).filter(|new| !new.is_empty()) {
-            let prompts_own = new.strip_prefix(INCOMPLETE).filter(|_| self.is_open);
-            self.held += prompts_own.unwrap_or(new);
-            self.is_open = false;
-            self.taken = whole.len();
-            if whole.len() == text.len() {
-                self.forget(tokenizer)?;
+        let (whole, is_whole) = (text.trim_end_matches(INCOMPLETE), !text.ends_with(INCOMPLETE));
+        let new = match whole.strip_prefix(&self.taken) {
+            Some(new) => new.to_owned(),
+            // Some decoders spoil a whole run of bytes for one that is bad, the context's too.
+            None if is_whole => tokenizer.decode(&self.recent[self.settled..])?,
+            None => String::new(),
+        };
+        if !new.is_empty() {
+            self.held += if self.is_open { new.trim_start_matches(INCOMPLETE) } else { &new };
+            (self.taken, self.is_open) = (whole.to_owned(), false);
+            if is_whole {
+                self.settle(tokenizer)?;
             }
         }
 
@@ -61,16 +69,18 @@ impl Transcript {
         std::mem::take(&mut self.held)
     }
 
-    /// Keeps the fewest last tokens that are whole characters.
-    fn forget(&mut self, tokenizer: &Tokenizer) -> Result<()> {
-        for start in (0..self.recent.len()).rev() {
+    /// Keeps as context the fewest last tokens that start with a whole character.
+    fn settle(&mut self, tokenizer: &Tokenizer) -> Result<()> {
+        let mut kept = (self.recent.len(), String::new());
+        for start in (0..self.recent.len()).rev().take(CONTEXT_TOKENS) {
             let text = tokenizer.decode(&self.recent[start..])?;
             if !text.is_empty() && !text.starts_with(INCOMPLETE) {
-                self.recent.drain(..start);
-                self.taken = text.len();
+                kept = (start, text.trim_end_matches(INCOMPLETE).to_owned());
                 break;
             }
         }
+        self.recent.drain(..kept.0);
+        (self.settled, self.taken) = (self.recent.len(), kept.1);
         Ok(())
     }
 }
