@@ -228,6 +228,21 @@ fn every_form_of_npy_gives_the_same_result() {
 }
 
 #[test]
+fn a_missing_global_function_is_named() {
+    let mut library = std::fs::read(fixture("modern/needs_kv_cache.so")).unwrap();
+    for at in 0..library.len() {
+        if library[at..].starts_with(b"kv_cache_view") {
+            library[at..][..13].copy_from_slice(b"kv_cache_void");
+        }
+    }
+    let file = tempfile::NamedTempFile::with_suffix(".so").unwrap();
+    std::fs::write(&file, library).unwrap();
+    let path = file.path().display();
+    expect(&format!("run {path}"), 1, &["attention_kv_cache_void"]);
+    expect(&format!("inspect {path}"), 0, &["attention_kv_cache_void (missing)"]);
+}
+
+#[test]
 fn failures_name_their_cause_and_exit_with_1() {
     for (words, phrase) in [
         ("run classic/mlp.graph.json", "text file"),

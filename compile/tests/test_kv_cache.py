@@ -157,6 +157,14 @@ def test_a_tree_grows_over_several_steps(folders, model, device):
     close(driver.forward("batch_decode", {0: [13]})[0], want)
 
 
+@pytest.mark.parametrize("device", [None, *DEVICES])
+def test_the_entry_points_for_one_sequence(folders, model, device):
+    driver, text = drive(folders[device or "cpu"], device), list(range(21))
+    call(driver, "add_sequence", 0)
+    got = [driver.forward("prefill", {0: text[:20]}), driver.forward("decode", {0: text[20:]})]
+    close(np.concatenate(got), logits_of(model, text)[19:])
+
+
 def test_a_window_can_be_rolled_back(folders):
     def last_logits(detour):
         driver = drive(folders["cpu"], "cpu", slides=True)
