@@ -125,19 +125,7 @@ class Program:
         return self._values[node]
 
     def _on_host(self, node: Node) -> Any:
-        value = self._value(node)
-        if not self.machine.is_gpu:
-            return value
-        return self._builder.emit(
-            call_builtin(
-                "vm.builtin.to_device",
-                value,
-                index(1),
-                index(0),
-                tvm.ir.StringImm("global"),
-                result=value.ty,
-            )
-        )
+        return on_host(self._builder, self._value(node), self.machine)
 
     def _emit(self, node: Node) -> None:
         builder = self._builder
@@ -200,6 +188,13 @@ class Program:
 
 def call_builtin(name: str, *arguments: Any, result: Any) -> Any:
     return relax.Call(relax.ExternFunc(name), arguments, ty_args=[result])
+
+
+def on_host(builder: Any, value: Any, machine: Machine) -> Any:
+    if not machine.is_gpu:
+        return value
+    host = index(1), index(0), tvm.ir.StringImm("global")
+    return builder.emit(call_builtin("vm.builtin.to_device", value, *host, result=value.ty))
 
 
 def _needs(node: nodes.Require) -> set[sympy.Symbol]:

@@ -172,6 +172,13 @@ class Code:
         self.add(tirx.Bind(variable, value))
         return variable
 
+    def split(self, position: Index, inner: Index) -> tuple[Index, Index]:
+        """The quotient and the remainder."""
+        if isinstance(inner, int) and inner == 1:
+            return position, 0
+        outer = self.let(quotient(position, greatest(inner, 1)))
+        return outer, self.let(position - outer * inner)
+
     def scratch(self, length: Index, dtype: str) -> Expr:
         """Small ones are on the stack, and in registers if all their indices are constants."""
         is_small = isinstance(length, int) and length <= _STACK_ELEMENTS

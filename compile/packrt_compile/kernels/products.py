@@ -109,12 +109,12 @@ def write_stage(code: Code, stage: Stage) -> None:
     blocks = code.let(greatest(ceiling(tiles, most_tiles), 1))
     block_rows = code.let(ceiling(tiles, blocks) * height)
     with code.parallel(matrices * blocks * panels) as step:
-        matrix, task = _split(code, step, blocks * panels)
-        block, panel = _split(code, task, panels)
+        matrix, task = code.split(step, blocks * panels)
+        block, panel = code.split(task, panels)
         if not code.is_gpu and not any(isinstance(n, int) and n == 1 for n in (blocks, panels)):
             # Neighbouring tasks run on one thread. They share the operand that is larger.
             shares_panel = index(code.size(left.base.size)) < index(code.size(right.base.size))
-            other_panel, other_block = _split(code, task, blocks)
+            other_panel, other_block = code.split(task, blocks)
             block = code.let(tirx.Select(shares_panel, other_block, block))
             panel = code.let(tirx.Select(shares_panel, other_panel, panel))
         first = code.let(block * block_rows)
@@ -125,13 +125,6 @@ def write_stage(code: Code, stage: Stage) -> None:
             _Product(code, stage, matrix).write_block(first, code.let(count), panel)
 
 
-def _split(code: Code, position: Index, inner: Index) -> tuple[Index, Index]:
-    if isinstance(inner, int) and inner == 1:
-        return position, 0
-    outer = code.let(quotient(position, greatest(inner, 1)))
-    return outer, code.let(position - outer * inner)
-
-
 def _write_chain(code: Code, last: Stage, matrices: Index, rows: Index) -> None:
     """Attention's scores never leave the cache: a few rows go through all three stages."""
     opening, middle = last.feeders
@@ -139,7 +132,7 @@ def _write_chain(code: Code, last: Stage, matrices: Index, rows: Index) -> None:
     assert isinstance(scores, nodes.Product)
     length, blocks = code.size(scores.shape[-1]), ceiling(rows, _CHAINED_ROWS)
     with code.parallel(matrices * blocks) as step:
-        matrix, block = _split(code, step, blocks)
+        matrix, block = code.split(step, blocks)
         first = code.let(block * _CHAINED_ROWS)
         count = code.let(least(rows - first, _CHAINED_ROWS))
         buffer = code.scratch(_CHAINED_ROWS * length, "float32")
@@ -165,7 +158,7 @@ def write_panels(code: Code, node: nodes.Panels) -> None:
     rows, columns = code.size(depth), code.size(source.shape[-1])
     down, across = (code.size(stride) for stride in source.strides[-2:])
     with code.parallel(code.count([*batch, panels])) as step:
-        matrix, panel = _split(code, step, code.size(panels))
+        matrix, panel = code.split(step, code.size(panels))
         start = code.advance(code.start([source]), range(len(batch)), matrix)[source]
         used = code.let(least(columns - panel * width, width))
         with code.loop(rows) as row:

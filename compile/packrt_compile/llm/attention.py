@@ -215,9 +215,9 @@ def decode(heads: Heads, machine: Machine) -> Any:
     paged = _Paged(heads, machine, is_decode=True)
     code = paged.code
     with code.evenly(paged.sequences * heads.queries) as task:
-        sequence = code.let(quotient(task, heads.queries))
+        sequence, head = code.split(task, heads.queries)
         entry, length = paged.keys_of(sequence)
-        paged.attend(entry, code.let(task - sequence * heads.queries), [sequence], [length])
+        paged.attend(entry, head, [sequence], [length])
     return code.done()
 
 
@@ -229,9 +229,9 @@ def prefill(heads: Heads, machine: Machine) -> Any:
         count = code.let(paged.token_bounds.number(sequence + 1) - first)
         (entry, length), groups = paged.keys_of(sequence), code.let(ceiling(count, 4))
         with code.parallel(heads.queries * groups) as task:
-            head = code.let(quotient(task, groups))
+            head, group = code.split(task, groups)
             # Rows past the end repeat the last one.
-            rows = [code.let(least((task - head * groups) * 4 + n, count - 1)) for n in range(4)]
+            rows = [code.let(least(group * 4 + n, count - 1)) for n in range(4)]
             visible = [
                 code.let(tirx.Select(paged.is_causal, length - count + row + 1, length))
                 for row in rows

@@ -193,8 +193,7 @@ class _Product:
         most = max(_BLOCK_BYTES // (4 * packing.depth), _FEWEST_BLOCK_ROWS)
         blocks = code.let(ceiling(rows, most))
         with code.evenly(blocks * packing.panels) as task:
-            block = code.let(quotient(task, packing.panels))
-            panel = code.let(task - block * packing.panels)
+            block, panel = code.split(task, packing.panels)
             first, count = _share(code, rows, blocks, block)
             floats, tiles = self.unpack(panel), code.let(ceiling(count, tallest))
             results = code.floats(tallest * packing.width)
@@ -212,12 +211,8 @@ class _Product:
     def write_for_gpu(self) -> None:
         code, packing = self.code, self.packing
         with code.parallel(self.rows * packing.panels * packing.half) as thread:
-            task = code.let(quotient(thread, packing.half))
-            row, lane = (
-                code.let(quotient(task, packing.panels)),
-                code.let(thread - task * packing.half),
-            )
-            panel = code.let(task - row * packing.panels)
+            task, lane = code.split(thread, packing.half)
+            row, panel = code.split(task, packing.panels)
             low, high = self.sum_row(row, panel, lane)
             parts = (
                 [(0, low, high)]

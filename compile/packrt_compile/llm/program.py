@@ -9,7 +9,7 @@ from tvm.relax.frontend.nn.llm.kv_cache import RopeMode, TIRPagedKVCache
 
 from ..errors import CompileError
 from ..kernels.code import index
-from ..program import call_builtin
+from ..program import call_builtin, on_host
 from ..targets import Machine
 from . import attention, products, rows
 from .families import Affine, Network
@@ -72,10 +72,7 @@ class Program:
         )
 
     def _check(self, what: str, indices: Any, limit: Any) -> None:
-        if self.machine.is_gpu:
-            host = index(1), index(0), tvm.ir.StringImm("global")
-            copy = call_builtin("vm.builtin.to_device", indices, *host, result=indices.ty)
-            indices = self._builder.emit(copy)
+        indices = on_host(self._builder, indices, self.machine)
         kernel = self._kernel("check", rows.check, what, self.machine)
         self._builder.emit(relax.Call(kernel, [indices, index(limit)]))
 

@@ -6,7 +6,7 @@ from typing import Any
 from tvm import tirx
 
 from ..kernels.checks import fail
-from ..kernels.code import Expr, Index, constant, convert, index, quotient, spread
+from ..kernels.code import Expr, Index, constant, convert, index, spread
 from ..targets import Machine
 from .kernel import Kernel, Sums, size
 from .packing import Packing
@@ -31,9 +31,7 @@ def embed(packing: Packing, machine: Machine) -> Any:
     out = code.tensor([count, packing.depth])
 
     def write(row: Index) -> None:
-        token = ids.number(row)
-        panel = code.let(quotient(token, packing.width))
-        column = code.let(token - panel * packing.width)
+        panel, column = code.split(ids.number(row), packing.width)
         is_low = column < packing.half
         with code.loop(blocks) as block, code.loop(packing.block // packing.per_word) as number:
             start = code.let((panel * blocks + block) * elements + column)

@@ -26,6 +26,7 @@
 
 mod builtins;
 mod checks;
+mod indices;
 mod legacy;
 mod paged;
 mod probability;

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use packrt::{Function, NativeType, Result, Tensor};
 
 use crate::checks::{batch_size, ensure, error, expect_new, find, no_step};
+use crate::indices::upload_list;
 use crate::state::State;
 
 const MOST_LAYERS: usize = 1 << 16;
@@ -183,8 +184,8 @@ impl State for Recurrent {
         let members =
             ids.iter().map(|id| find(&self.sequences, *id)).collect::<Result<Vec<_>>>()?;
         let upload = |field: fn(&Sequence) -> usize| {
-            let numbers: Vec<_> = members.iter().map(|member| field(member) as i32).collect();
-            Tensor::from_slice(&numbers, [ids.len()])?.copy_to(self.parts[0].layers[0].device())
+            let device = self.parts[0].layers[0].device();
+            upload_list(members.iter().map(|member| field(member) as i32), device)
         };
         self.step = Some(Step {
             members: ids.iter().copied().zip(lengths.iter().copied()).collect(),

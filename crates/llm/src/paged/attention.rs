@@ -104,7 +104,7 @@ impl Layer<'_> {
         let rows = [queries, keys, values].map(|tensor| tensor.shape().first().map_or(0, |n| *n));
         let tokens = step.tokens;
         ensure!(rows == [tokens; 3], VALUE, "expected {tokens} rows of q, k and v, got {rows:?}");
-        ensure!(!step.continues_tree, UNSUPPORTED, "self-attention cannot add to a token tree");
+        ensure!(!step.continues_tree(), UNSUPPORTED, "self-attention cannot add to a token tree");
         let bounds = &step.token_bounds;
         let inputs = values![queries, bounds, keys, values, bounds, &step.positions];
         let outputs = values![&out.values, &out.log_sums];
@@ -123,11 +123,12 @@ impl Layer<'_> {
         self.expect_queries(queries)?;
         let step = self.step;
         ensure!(
-            self.kind != LayerKind::Local && !step.continues_tree,
+            self.kind != LayerKind::Local && !step.continues_tree(),
             UNSUPPORTED,
             "cross-attention does not go with a layer's own window, or adding to a token tree"
         );
-        let table = if step.is_decode && !self.layout.slides { &step.all } else { &step.old };
+        let table =
+            if step.is_decode && !self.layout.slides { &step.all } else { step.old(self.layout)? };
         if self.kind != LayerKind::Latent {
             return self.paged(queries, table, false, out);
         }
@@ -156,7 +157,7 @@ impl Layer<'_> {
         if self.layout.slides {
             let earlier = self.with_log_sums(self.layout.allocate(out.values.shape())?)?;
             self.attend_new([queries, keys, values], &out)?;
-            self.paged(queries, &step.old, false, &earlier)?;
+            self.paged(queries, step.old(self.layout)?, false, &earlier)?;
             let args = (&out.values, &out.log_sums, &earlier.values, &earlier.log_sums);
             return self.kernels.merge.run(args);
         }

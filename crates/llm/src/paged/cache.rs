@@ -8,11 +8,12 @@ use super::kernels::Kernels;
 use super::layout::{LayerKind, Layout, Rope};
 use super::pages::{Page, Pages};
 use super::sequence::{Sequence, WANTED};
-use super::step::{Step, upload, upload_list};
+use super::step::Step;
 use super::tree::Tree;
 use crate::checks::{
     batch_size, ensure, expect_count, expect_new, expect_one_each, expect_tensor, find,
 };
+use crate::indices::{upload, upload_list};
 use crate::state::State;
 
 pub(crate) struct Cache {
@@ -269,9 +270,9 @@ impl State for Cache {
             after.iter_mut().flat_map(|new| &mut new.pages).filter(|page| **page == WANTED);
         places.zip(released.into_iter().chain(fresh)).for_each(|(place, page)| *place = page);
 
-        self.step = Some(Step::new(&before, &after, &self.layout)?);
+        let step = self.step.insert(Step::new(before, &after, &self.layout)?);
         after.iter().for_each(|new| self.pages.hold(&new.pages));
-        before.iter().for_each(|old| self.pages.release(&old.pages));
+        step.before.iter().for_each(|old| self.pages.release(&old.pages));
         self.sequences.extend(ids.iter().copied().zip(after));
         Ok(())
     }

@@ -1,21 +1,13 @@
 //! The index tensors that tell the kernels about one step.
 
+use std::cell::OnceCell;
+
 use packrt::{Device, Result, Tensor};
 
 use super::layout::{LayerKind, Layout};
 use super::pages::Page;
 use super::sequence::Sequence;
-
-pub(super) fn upload(numbers: &[i32], shape: &[usize], device: Device) -> Result<Tensor> {
-    let tensor = Tensor::empty(shape, packrt::DataType::I32, device)?;
-    tensor.copy_from_slice(numbers)?;
-    Ok(tensor)
-}
-
-pub(super) fn upload_list(numbers: impl IntoIterator<Item = i32>, on: Device) -> Result<Tensor> {
-    let numbers = Vec::from_iter(numbers);
-    upload(&numbers, &[numbers.len()], on)
-}
+use crate::indices::{upload, upload_list};
 
 /// Zero, then the sum so far after each count.
 fn bounds(counts: impl Iterator<Item = usize>, device: Device) -> Result<Tensor> {
@@ -101,18 +93,16 @@ pub(super) struct Step {
     pub(super) positions: Tensor,
     pub(super) first_positions: Tensor,
     pub(super) slots: Tensor,
-    /// The tokens from before the step.
-    pub(super) old: PageTable,
+    pub(super) before: Vec<Sequence>,
+    old: OnceCell<PageTable>,
     pub(super) all: PageTable,
     /// A window for each new token.
     pub(super) local: Option<PageTable>,
     pub(super) tree: Option<TreeMask>,
-    /// Whether a tree has nodes from an earlier step.
-    pub(super) continues_tree: bool,
 }
 
 impl Step {
-    pub(super) fn new(before: &[Sequence], after: &[Sequence], layout: &Layout) -> Result<Self> {
+    pub(super) fn new(before: Vec<Sequence>, after: &[Sequence], layout: &Layout) -> Result<Self> {
         let device = layout.device;
         let (mut positions, mut slots) = (Vec::new(), Vec::new());
         for (old, new) in before.iter().zip(after) {
@@ -141,11 +131,24 @@ impl Step {
             positions: upload_list(positions, device)?,
             first_positions: upload_list(before.iter().map(|old| old.length as i32), device)?,
             slots: upload_list(slots, device)?,
-            old: PageTable::of(before, layout)?,
+            old: OnceCell::new(),
             all: PageTable::of(after, layout)?,
             local: local.transpose()?,
             tree: tree.transpose()?,
-            continues_tree: before.iter().any(|old| !old.tree.is_empty()),
+            before,
         })
+    }
+
+    /// The tokens from before the step, which only sliding windows and cross-attention ask for.
+    pub(super) fn old(&self, layout: &Layout) -> Result<&PageTable> {
+        if let Some(table) = self.old.get() {
+            return Ok(table);
+        }
+        PageTable::of(&self.before, layout).map(|table| self.old.get_or_init(|| table))
+    }
+
+    /// Whether a tree has nodes from an earlier step.
+    pub(super) fn continues_tree(&self) -> bool {
+        self.before.iter().any(|old| !old.tree.is_empty())
     }
 }

@@ -124,7 +124,7 @@ impl Generation<'_> {
             }
             Prompt::Text(_) | Prompt::Tokens(_) => &tokens,
         };
-        Ok(Self {
+        let mut generation = Self {
             model: model.clone(),
             prompt_length: length,
             max_tokens: sampling.max_tokens.unwrap_or(usize::MAX),
@@ -134,11 +134,18 @@ impl Generation<'_> {
             tokens,
             adjust: None,
             id: None,
-            finish: (sampling.max_tokens == Some(0))
-                .then_some(Finish::Length)
-                .or((length == context).then_some(Finish::Context)),
+            finish: None,
             is_closed: false,
-        })
+        };
+        generation.finish = generation.limit_reached();
+        Ok(generation)
+    }
+
+    fn limit_reached(&self) -> Option<Finish> {
+        if self.tokens().len() == self.max_tokens {
+            return Some(Finish::Length);
+        }
+        (self.tokens.len() >= self.model.context_length()).then_some(Finish::Context)
     }
 }
 
@@ -194,12 +201,12 @@ impl<'a> Generation<'a> {
         } else {
             self.transcript.push(token, &parts.tokenizer)?
         };
-        self.finish = match () {
-            () if is_end => Some(Finish::End),
-            () if is_stopped || self.stop_tokens.contains(&token) => Some(Finish::Stop),
-            () if self.tokens().len() == self.max_tokens => Some(Finish::Length),
-            () if self.tokens.len() >= self.model.context_length() => Some(Finish::Context),
-            () => None,
+        self.finish = if is_end {
+            Some(Finish::End)
+        } else if is_stopped || self.stop_tokens.contains(&token) {
+            Some(Finish::Stop)
+        } else {
+            self.limit_reached()
         };
         if self.finish.is_none() {
             parts.scheduler.submit(id, token);

@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::folder::{Config, json};
 use crate::checks::{ensure, error, lock};
+use crate::indices::upload_list;
 use crate::paged::{Cache, PagedCache};
 
 /// TVM's attention kernels are compiled for this size alone.
@@ -87,9 +88,7 @@ impl Network {
 
     /// Runs the step that is open in the cache, and gives the logits after each sequence's tokens.
     pub(super) fn forward(&self, tokens: &[u32], lengths: &[usize]) -> Result<Vec<Vec<f32>>> {
-        let upload =
-            |numbers: Vec<i32>| Tensor::from_slice(&numbers, [numbers.len()])?.copy_to(self.device);
-        let ids = upload(tokens.iter().map(|token| *token as i32).collect())?;
+        let ids = upload_list(tokens.iter().map(|token| *token as i32), self.device)?;
         let embedded: Tensor = self.embed.call((ids, &self.weights))?;
         let (rows, width) = (tokens.len(), embedded.len() / tokens.len());
         let (logits, _): (Tensor, Value) = if rows == lengths.len() {
@@ -99,7 +98,8 @@ impl Network {
                 *last += *length as i32;
                 Some(*last)
             });
-            let (input, lasts) = (embedded.reshape([1, rows, width])?, upload(lasts.collect())?);
+            let (input, lasts) =
+                (embedded.reshape([1, rows, width])?, upload_list(lasts, self.device)?);
             self.prefill.call((input, lasts, &self.cache, &self.weights))?
         };
         let logits = logits.reshape([lengths.len(), logits.len() / lengths.len()])?;

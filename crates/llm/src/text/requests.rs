@@ -37,7 +37,7 @@ pub(super) struct Request {
     pub(super) tokens: Vec<u32>,
     pub(super) phase: Phase,
     /// When it entered that phase.
-    pub(super) since: u64,
+    since: u64,
     /// Whether a thread is blocked on it.
     pub(super) is_awaited: bool,
     /// How many of its tokens are in the cache. `None` if it has no sequence there.
@@ -50,7 +50,6 @@ impl Request {
     }
 }
 
-#[derive(Default)]
 pub(super) struct Batch {
     ids: Vec<i64>,
     pub(super) lengths: Vec<usize>,
@@ -83,11 +82,10 @@ impl Requests {
         self.all.get_mut(&id).expect("a request stays until it has ended")
     }
 
-    /// Gives the phase that it leaves.
-    pub(super) fn enter(&mut self, id: i64, phase: Phase) -> Phase {
+    pub(super) fn enter(&mut self, id: i64, phase: Phase) {
         self.clock += 1;
         self.get(id).since = self.clock;
-        std::mem::replace(&mut self.get(id).phase, phase)
+        self.get(id).phase = phase;
     }
 
     /// Whether some caller is about to hand in its next token.

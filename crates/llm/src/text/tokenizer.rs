@@ -43,6 +43,9 @@ impl Tokenizer {
 
     /// The tokens of a rendered chat, whose messages went through `shield`.
     pub(super) fn encode_shielded(&self, text: &str, mark: char) -> Result<Vec<u32>> {
+        if !text.contains(mark) {
+            return self.encode_with(text, EncodeOptions::no_specials());
+        }
         let found = || self.specials.iter().flat_map(|special| text.match_indices(special));
         let starts: BTreeSet<_> = found().map(|(at, _)| at).collect();
         let ends: BTreeSet<_> = found().map(|(at, special)| at + special.len()).collect();
