@@ -54,10 +54,14 @@ pub(crate) fn draw(chances: &[f32], top_k: usize, top_p: f64, uniform: f64) -> R
         tokens.truncate(top_k);
     }
     let total = sum(tokens.iter().map(|token| token.1));
-    // Tokens below this cannot add up to the share that is left out, and need no sorting.
-    let negligible = (1.0 - top_p) * total / tokens.len() as f64 / 2.0;
+    // The draw lies within this share. Tokens that cannot add up to the rest need no sorting.
+    let share = if top_p < 1.0 { top_p } else { uniform };
+    let negligible = (1.0 - share) * total / tokens.len() as f64 / 2.0;
     tokens.retain(|token| f64::from(token.1) >= negligible);
     tokens.sort_unstable_by(order);
+    if top_p == 1.0 {
+        return Ok(pick(&tokens, uniform * total));
+    }
     let mut reached = 0.0;
     let last = tokens.iter().position(|token| {
         reached += f64::from(token.1);
