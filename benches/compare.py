@@ -187,6 +187,21 @@ def devices() -> Iterator[Row]:
             yield Row(name.replace("_", " "), *times, 1.2)
 
 
+def launches() -> Iterator[Row]:
+    """The host's time for a CUDA launch, on a driver that does nothing."""
+    start: Command = [WORK / "launches", "runtime", "cuda:0"]
+    start.append(ROOT / "tests/fixtures/gpu/cuda-ptx/vadd.so")
+    theirs = [PACKAGES / "tvm_ffi/lib/libtvm_ffi.so", PACKAGES / "tvm/lib/libtvm_runtime.so"]
+    theirs.append(PACKAGES / "tvm/lib/libtvm_runtime_cuda.so")
+    both = in_turn(
+        lambda: output([*start, OURS], LD_LIBRARY_PATH=str(WORK / "idle")),
+        lambda: output([*start, *theirs], LD_LIBRARY_PATH=str(WORK / "idle")),
+    )
+    yield row("launch with tensor objects", both, "launch", 1.0)
+    yield row("launch with lent `DLTensor`s", both, "launch_lent", 1.0)
+    yield row("import, set a stream, launch, restore, release", both, "launch_borrowed", 1.0)
+
+
 def growth() -> Iterator[Row]:
     """Load time at ten times the size, against the base size."""
     for name, times in program("growth").items():
@@ -253,7 +268,7 @@ def footprint() -> str:
 def main() -> None:
     sections = {
         f.__name__: f
-        for f in (onnx, language, calls, models, front_ends, throughput, devices, growth)
+        for f in (onnx, language, calls, models, front_ends, throughput, devices, launches, growth)
     }
     results = {}
     for name in sys.argv[1:] or sections:

@@ -72,6 +72,9 @@ pub(crate) mod device {
         [const { Once::new() }; BACKENDS.len()];
     /// Each has its pools, whose shards are `Lock`s. Only the CPU is usable in the child.
     pub(crate) static DEVICES: Lock<Vec<&'static DeviceState>> = Lock::new(Vec::new());
+    /// The first of those by kind and index, so that a launch takes no lock.
+    pub(crate) static FOUND: [[OnceRef<'static, DeviceState>; 16]; 16] =
+        [const { [const { OnceRef::new() }; 16] }; 16];
     pub(crate) static HOST: OnceRef<'static, DeviceState> = OnceRef::new();
     /// By thread slot. In the child, a workspace that another thread was using stays lent.
     pub(crate) static WORKSPACE_STACKS: [Stack; THREAD_SLOTS] =

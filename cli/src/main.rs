@@ -19,6 +19,10 @@ use std::process::ExitCode;
 use clap::Parser;
 use packrt::{Error, ErrorKind, Result};
 
+// On macOS a compiled library takes TVM's functions from the program's exports.
+#[cfg(target_vendor = "apple")]
+packrt::export_c_symbols!();
+
 /// Runs, times and inspects what Apache TVM compiles.
 ///
 /// A library is native code: give these commands only libraries that you trust.

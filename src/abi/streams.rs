@@ -13,11 +13,7 @@ pub(super) fn handle_of(stream: &Stream) -> *mut c_void {
     if device.is_host() {
         return std::ptr::null_mut();
     }
-    let is_default = || {
-        DeviceState::of(device)
-            .and_then(DeviceState::default_stream)
-            .is_ok_and(|default| default == stream)
-    };
+    let is_default = || DeviceState::known(device).is_some_and(|state| state.is_default(stream));
     match if device.uses_descriptors() { std::ptr::null_mut() } else { stream.native_handle() } {
         native if native.is_null() && !is_default() => stream.id(),
         native => native,
@@ -65,8 +61,9 @@ pub(super) unsafe fn resolve(device: Device, handle: *mut c_void) -> Result<Stre
         .iter()
         .find(|(own, stream)| *own == handle.addr() && stream.device() == device)
         .map(|(_, stream)| stream.clone());
-    match created.or(Some(Stream::current(device)?).filter(|current| handle_of(current) == handle))
-    {
+    // A visitor is found by its handle anyway.
+    let current = device_state.cuda_like.is_none().then(|| Stream::current(device)).transpose()?;
+    match created.or(current.filter(|current| handle_of(current) == handle)) {
         Some(stream) => Ok(stream),
         None if device.uses_descriptors() => {
             Err(error!(VALUE, "{handle:?} is not a stream that was created on {device}"))

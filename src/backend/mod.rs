@@ -7,6 +7,8 @@ pub(crate) mod cuda;
 mod cuda_family;
 #[cfg(any(feature = "cuda", feature = "opencl", feature = "rocm", feature = "vulkan"))]
 mod driver_file;
+#[cfg(any(feature = "cuda", feature = "rocm"))]
+mod installations;
 #[cfg(feature = "metal")]
 pub(crate) mod metal;
 #[cfg(feature = "opencl")]
@@ -20,15 +22,15 @@ use crate::base::DeviceKind;
 use crate::device::Backend;
 
 pub(crate) const BUILT_IN: &[Backend] = &[
-    Backend { kind: DeviceKind::CPU, discover: cpu::discover },
+    Backend::new(DeviceKind::CPU, cpu::discover),
     #[cfg(feature = "cuda")]
-    Backend { kind: DeviceKind::CUDA, discover: cuda::discover },
+    Backend { kind: DeviceKind::CUDA, discover: cuda::discover, cuda_like: cuda::cuda_like },
     #[cfg(feature = "rocm")]
-    Backend { kind: DeviceKind::ROCM, discover: rocm::discover },
+    Backend { kind: DeviceKind::ROCM, discover: rocm::discover, cuda_like: rocm::cuda_like },
     #[cfg(feature = "metal")]
-    Backend { kind: DeviceKind::METAL, discover: metal::discover },
+    Backend::new(DeviceKind::METAL, metal::discover),
     #[cfg(feature = "opencl")]
-    Backend { kind: DeviceKind::OPENCL, discover: opencl::discover },
+    Backend::new(DeviceKind::OPENCL, opencl::discover),
     #[cfg(feature = "vulkan")]
-    Backend { kind: DeviceKind::VULKAN, discover: vulkan::discover },
+    Backend::new(DeviceKind::VULKAN, vulkan::discover),
 ];

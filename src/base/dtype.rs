@@ -82,6 +82,9 @@ impl DataType {
     /// TVM's "any type", which no tensor has.
     pub(crate) const VOID: Self = Self::unchecked(Self::CODE_HANDLE, 0, 0);
 
+    /// The 128 bytes of a `CUtensorMap`, as a kernel's parameter.
+    pub(crate) const TENSOR_MAP: Self = Self::unchecked(Self::CODE_HANDLE, 64, 16);
+
     /// How TVM wrote `bool` before tvm-ffi: one unsigned bit, stored in a byte.
     pub(crate) const CLASSIC_BOOL: Self = Self::unchecked(Self::CODE_UINT, 1, 1);
 

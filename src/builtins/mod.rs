@@ -1,6 +1,8 @@
 //! The built-in functions and module loaders.
 
 mod containers;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod debugging;
 mod devices;
 mod modules;
@@ -42,6 +44,8 @@ pub(crate) const LOADERS: &[Loader] = &[
 
 pub(crate) fn add_all(built_ins: &mut BuiltIns) {
     containers::add(built_ins);
+    #[cfg(feature = "cuda")]
+    cuda::add(built_ins);
     debugging::add(built_ins);
     devices::add(built_ins);
     modules::add(built_ins);

@@ -10,7 +10,7 @@ use crate::device::pool::Purpose;
 use crate::function::registry::BuiltIns;
 use crate::function::{Function, Omissible, Rest};
 use crate::model::RunningModel;
-use crate::model::relax::Closure;
+use crate::model::relax::{Closure, replay};
 use crate::object::{Extents, Value, ValueKind, ValueRef};
 use crate::tensor::{Scalar, Storage, Tensor, TensorRef, layout};
 
@@ -30,8 +30,13 @@ pub(super) fn add(built_ins: &mut BuiltIns) {
     built_ins.add_verbatim("vm.builtin.invoke_closure", invoke_closure);
     built_ins.add_verbatim("vm.builtin.call_tir_dyn", call_tir_dyn);
     built_ins.add("vm.builtin.memory_manager.clear", crate::device::trim_all);
-    // Only a model has a use for bare storage.
-    built_ins.restrict_to_native_callers(&["vm.builtin.alloc_storage"]);
+    built_ins.add_verbatim("vm.builtin.cuda_graph.get_cached_alloc", replay::cached_allocation);
+    built_ins.add_verbatim("vm.builtin.cuda_graph.run_or_capture", replay::run_or_capture);
+    // Only a model has a use for bare storage, or can promise that a replay finds all as it was.
+    built_ins.restrict_to_native_callers(&[
+        "vm.builtin.alloc_storage",
+        "vm.builtin.cuda_graph.run_or_capture",
+    ]);
 }
 
 fn alloc_storage(
@@ -57,7 +62,10 @@ fn alloc_tensor(
     let shape = layout::unsigned(shape.0)?;
     let tensor = Tensor::in_storage(Storage::of(&storage)?.clone(), offset, shape, dtype)?;
     // Compiled-mode code hands the tensor straight to kernels, which refuse an offset.
-    Ok(if offset == 0 { tensor } else { tensor.folded(KERNEL_ALIGNMENT)?.unwrap_or(tensor) })
+    if tensor.as_ref().is_kernel_ready() {
+        return Ok(tensor);
+    }
+    Ok(tensor.folded(KERNEL_ALIGNMENT)?.unwrap_or(tensor))
 }
 
 fn reshape(tensor: ValueRef<'_>, shape: Extents<'_>) -> Result<Tensor> {

@@ -34,7 +34,7 @@ impl Address {
     pub(crate) unsafe fn of(device: Device, data: *mut c_void) -> Self {
         if device.uses_descriptors() && !data.is_null() {
             // SAFETY: on such a device the caller's `data`, not null here, is a live `Descriptor`.
-            unsafe { (*data.cast::<Descriptor>()).0 }
+            unsafe { (*data.cast::<Descriptor>()).address }
         } else {
             Self { handle: data, offset: 0 }
         }
@@ -49,4 +49,20 @@ impl Address {
 
 /// What `data` points to where buffers have no address. Host code assumes its alignment.
 #[repr(C, align(64))]
-pub(crate) struct Descriptor(pub(crate) Address);
+pub(crate) struct Descriptor {
+    pub(crate) address: Address,
+    /// The bytes that a kernel is given. Host code passes on nothing else of a tensor.
+    pub(crate) len: usize,
+}
+
+impl Descriptor {
+    /// The length behind a tensor's or a kernel argument's `data`.
+    ///
+    /// # Safety
+    /// `data` is null or points to a live descriptor.
+    #[inline]
+    pub(crate) unsafe fn len_at(data: *mut c_void) -> usize {
+        // SAFETY: `as_ref` takes the null case, and otherwise the descriptor is live.
+        unsafe { data.cast::<Self>().as_ref() }.map_or(0, |descriptor| descriptor.len)
+    }
+}

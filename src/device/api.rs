@@ -91,6 +91,22 @@ pub unsafe trait DeviceApi: Any + Send + Sync {
         Ok(handle)
     }
 
+    /// A `data` pointer for just the `bytes` at `start`, and whatever must outlive its use.
+    ///
+    /// Many consumers ignore DLPack's byte offset. With `None`, they get one all the same.
+    ///
+    /// # Safety
+    /// The handle is live, and covers the range.
+    #[allow(clippy::type_complexity, reason = "it is the pair that `import_memory` gives")]
+    unsafe fn export_range(
+        &self,
+        start: Address,
+        bytes: usize,
+    ) -> Result<Option<(NonNull<c_void>, Box<dyn Send + Sync>)>> {
+        let _ = (start, bytes);
+        Ok(None)
+    }
+
     /// Bytes that are free now, if the driver tells.
     fn available_memory(&self) -> Option<u64> {
         None
@@ -152,6 +168,11 @@ pub trait StreamApi: Any + Send + Sync {
 
     /// An event that fires when the work enqueued so far has run, with no further call needed.
     fn record(&self) -> Result<Box<dyn EventApi>>;
+
+    /// Like [`record`](Self::record), for an event that is never timed, which may cost less.
+    fn record_untimed(&self) -> Result<Box<dyn EventApi>> {
+        self.record()
+    }
 
     /// Makes later work wait for an event of the same device, without blocking the host.
     fn wait(&self, event: &dyn EventApi) -> Result<()>;

@@ -6,6 +6,7 @@
 mod address;
 mod api;
 pub mod cache;
+pub(crate) mod cuda_like;
 mod info;
 pub(crate) mod memory;
 pub(crate) mod pool;
@@ -13,6 +14,7 @@ mod program;
 mod queue;
 mod state;
 pub(crate) mod stream;
+mod visitors;
 pub(crate) mod workspace;
 
 pub use address::Address;
@@ -20,6 +22,7 @@ pub(crate) use address::Descriptor;
 pub use api::{DeviceApi, EventApi, KernelApi, ProgramApi, StreamApi};
 pub use info::{DeviceClass, DeviceInfo, MemoryKind};
 pub use program::{KernelArgument, KernelSignature, Launch, Program};
+pub(crate) use queue::Clock;
 pub(crate) use state::{Backend, DeviceState, trim_all};
 pub use state::{kinds, list, register};
 

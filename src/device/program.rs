@@ -33,7 +33,7 @@ impl Program {
 pub struct KernelSignature {
     /// The entry point.
     pub name: String,
-    /// [`DataType::HANDLE`] for a buffer, or else a 32-bit or 64-bit scalar type.
+    /// [`DataType::HANDLE`] for a buffer, [`TENSOR_MAP`](Self::TENSOR_MAP), or else a 32-bit or 64-bit scalar type.
     pub parameters: Vec<DataType>,
     /// TVM's tags, such as `blockIdx.x` and `threadIdx.x`. An axis with no tag has extent 1.
     pub launch_tags: Vec<String>,
@@ -42,6 +42,9 @@ pub struct KernelSignature {
 }
 
 impl KernelSignature {
+    /// The type of a `CUtensorMap` that a kernel takes by value. The argument is a pointer to one.
+    pub const TENSOR_MAP: DataType = DataType::TENSOR_MAP;
+
     /// A kernel that takes `parameters` and is launched by `launch_tags`.
     pub fn new(name: impl Into<String>, parameters: &[DataType], launch_tags: &[&str]) -> Self {
         Self {
@@ -63,6 +66,8 @@ pub enum KernelArgument {
     Bits32(u32),
     /// The bits of a 64-bit integer or float.
     Bits64(u64),
+    /// The 128 bytes of a CUDA tensor map, in host memory. Only CUDA devices get one.
+    TensorMap(Address),
 }
 
 /// A launch that is within the device's limits. No extent is zero.
@@ -88,4 +93,10 @@ pub struct Launch<'a> {
     pub cooperative: bool,
     /// Whether the kernel may start before the previous one has ended.
     pub programmatic_dependency: bool,
+    /// Whether the CUDA kernel was compiled for exactly this block and cluster.
+    #[allow(dead_code, reason = "only CUDA uses it")]
+    pub(crate) has_required_block: bool,
+    /// On devices whose handles are opaque, the bytes of each buffer argument, in order.
+    #[allow(dead_code, reason = "only OpenCL and Vulkan use it")]
+    pub(crate) buffer_lens: &'a [usize],
 }

@@ -1,8 +1,9 @@
 //! Tracks how far a stream has got, so that memory is not reused or freed under it.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, RwLock};
+use std::thread::{self, ThreadId};
 
 use smallvec::SmallVec;
 
@@ -11,17 +12,33 @@ use crate::base::{Result, locked};
 
 /// Counts a stream's operations. Reading it never calls the driver.
 #[derive(Default)]
-pub(super) struct Clock {
+pub(crate) struct Clock {
     enqueued: AtomicU64,
     finished: AtomicU64,
 }
 
+/// How many resources may wait for a stream that cannot be asked, before the device is waited for.
+const MOST_HELD_UNSEEN: usize = 32;
+
 #[derive(Default)]
 struct Pending {
-    /// An event that is being polled, and the tick that it stands for.
-    probe: Option<(u64, Box<dyn EventApi>)>,
+    /// Events that are being polled, oldest first, and the ticks that they stand for.
+    probes: SmallVec<[(u64, Box<dyn EventApi>); 2]>,
     /// What must outlive the operation at each tick.
     held: VecDeque<(u64, Arc<dyn Send + Sync>)>,
+}
+
+/// Whose stream it is, which decides what happens when its last holder leaves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tenure {
+    /// It is waited for.
+    Own,
+    /// The application's. It is waited for.
+    Adopted,
+    /// The application's, on CUDA or ROCm; see `visitors`. It may belong to one thread.
+    Visiting(Option<ThreadId>),
+    /// It only ever records a graph, so nothing runs on it.
+    Recording,
 }
 
 pub(super) struct Queue {
@@ -29,35 +46,101 @@ pub(super) struct Queue {
     pub(super) api: Box<dyn StreamApi>,
     pub(super) device_state: &'static DeviceState,
     pub(super) clock: Arc<Clock>,
+    pub(super) tenure: Tenure,
     /// The application may enqueue work too, so the stream never counts as idle.
     shared: AtomicBool,
-    /// An event may outlive its stream, whose adopted handle must then be left alone.
-    closed: RwLock<bool>,
+    /// Without any, the stream's handle must be left alone: an event or a fence may outlive it.
+    holders: AtomicUsize,
+    /// Read while the handle is used without a holder, so that the last one can wait for that.
+    handle_in_use: RwLock<()>,
+    /// The tick of the last copy that uses host memory.
+    host_lent_until: AtomicU64,
 }
 
 impl Queue {
+    /// A queue with one holder.
     pub(super) fn new(
         device_state: &'static DeviceState,
         api: Box<dyn StreamApi>,
-        shared: bool,
+        tenure: Tenure,
     ) -> Arc<Self> {
-        let (pending, clock, shared) = (Mutex::default(), Arc::default(), shared.into());
-        let queue =
-            Arc::new(Self { pending, api, device_state, clock, shared, closed: false.into() });
-        device_state.track(&queue);
+        let queue = Arc::new(Self {
+            pending: Mutex::default(),
+            api,
+            device_state,
+            clock: Arc::default(),
+            tenure,
+            shared: (tenure != Tenure::Own).into(),
+            holders: 1.into(),
+            handle_in_use: RwLock::default(),
+            host_lent_until: 0.into(),
+        });
+        if tenure != Tenure::Recording {
+            device_state.track(&queue);
+        }
         queue
     }
 
+    #[inline]
     pub(super) fn share(&self) {
         self.shared.store(true, Ordering::Relaxed);
     }
 
-    /// Waits for the stream, and never calls the driver on it again.
-    pub(super) fn close(&self) -> Result<()> {
-        self.shared.store(false, Ordering::Relaxed);
-        let outcome = self.drain();
-        *self.closed.write().unwrap_or_else(PoisonError::into_inner) = true;
+    pub(super) fn arrive(&self) {
+        self.holders.fetch_add(1, Ordering::AcqRel);
+    }
+
+    /// Gives up a hold. After the last, the driver is not called on the stream.
+    pub(super) fn leave(&self) -> Result<()> {
+        let mut outcome = Ok(());
+        match self.tenure {
+            Tenure::Own | Tenure::Adopted => {
+                self.shared.store(false, Ordering::Relaxed);
+                outcome = self.drain();
+            }
+            Tenure::Visiting(_) => {
+                if !self.has_finished(self.host_lent_until.load(Ordering::Acquire)) {
+                    outcome = self.drain();
+                } else if self.device_state.visitors.leave_events.load(Ordering::Relaxed) {
+                    self.look(true);
+                }
+            }
+            Tenure::Recording => {}
+        }
+        if self.holders.fetch_sub(1, Ordering::AcqRel) == 1 {
+            drop(self.handle_in_use.write());
+        }
         outcome
+    }
+
+    /// Declares a stream idle for good if it is away and has passed all that it was given.
+    pub(super) fn end_if_idle(&self) -> bool {
+        let ends = self.holders.load(Ordering::Acquire) == 0
+            && self.has_finished(self.clock.enqueued.load(Ordering::Acquire));
+        if ends {
+            self.clock.finished.store(u64::MAX, Ordering::Release);
+        }
+        ends
+    }
+
+    #[inline]
+    pub(super) fn is_another_threads(&self) -> bool {
+        matches!(self.tenure, Tenure::Visiting(Some(owner)) if owner != thread::current().id())
+    }
+
+    /// Whether this thread may use the stream's handle.
+    pub(super) fn is_within_reach(&self) -> bool {
+        self.holders.load(Ordering::Acquire) > 0 && !self.is_another_threads()
+    }
+
+    /// Only for a holder, or with the handle marked as in use.
+    #[inline]
+    pub(super) fn is_capturing(&self) -> bool {
+        let Some(driver) = self.device_state.cuda_like else { return false };
+        // Nobody can start a capture without the handle, or on the null stream.
+        let handle = self.shared.load(Ordering::Relaxed).then(|| self.api.native_handle());
+        // SAFETY: the handle is that of `api`, which is valid while the queue has a holder.
+        handle.is_some_and(|handle| !handle.is_null() && unsafe { driver.is_capturing(handle) })
     }
 
     /// Counts an operation that has been handed to the driver.
@@ -84,6 +167,7 @@ impl Queue {
         // Dropped after the lock, as a destructor may come back to this queue.
         let _released: Vec<_> = {
             let mut pending = locked(&self.pending);
+            pending.probes.retain(|(tick, _)| !self.has_finished(*tick));
             let due = pending.held.partition_point(|(tick, _)| self.has_finished(*tick));
             pending.held.drain(..due).collect()
         };
@@ -95,33 +179,44 @@ impl Queue {
         if self.device_state.device.is_host() {
             return Ok(());
         }
-        let (tick, closed) =
-            (self.now(), self.closed.read().unwrap_or_else(PoisonError::into_inner));
-        let outcome = if *closed { Ok(()) } else { self.api.synchronize() };
-        drop(closed);
+        let (tick, in_use) = (self.now(), self.handle_in_use.read());
+        let outcome = self.is_within_reach().then(|| self.api.synchronize());
+        drop(in_use);
+        if outcome.is_none() && !self.has_finished(tick) {
+            return self.device_state.wait_for_all();
+        }
         self.reached(tick);
-        outcome
+        outcome.unwrap_or(Ok(()))
     }
 
     /// Learns of progress without blocking.
     pub(super) fn poll(&self) {
+        self.look(false);
+    }
+
+    /// With `mark_end`, an event follows all the work so far, even while an older one is pending.
+    fn look(&self, mark_end: bool) {
         let progress = || -> Result<Option<u64>> {
-            let closed = self.closed.read().unwrap_or_else(PoisonError::into_inner);
-            if *closed {
-                return Ok(None);
-            }
-            let mut pending = locked(&self.pending);
+            let _in_use = self.handle_in_use.read();
+            let probes = &mut locked(&self.pending).probes;
             let tick = self.clock.enqueued.load(Ordering::Acquire);
-            if pending.probe.as_ref().is_none_or(|(tick, _)| self.has_finished(*tick)) {
-                if self.has_finished(tick) {
-                    return Ok(None);
+            let is_covered = probes.last().is_some_and(|(last, _)| !mark_end || *last == tick);
+            if !is_covered
+                && !self.has_finished(tick)
+                && self.is_within_reach()
+                && !self.is_capturing()
+            {
+                probes.truncate(1);
+                probes.push((tick, self.api.record_untimed()?));
+            }
+            let mut passed = None;
+            for (tick, event) in probes {
+                if !event.is_complete()? {
+                    break;
                 }
-                pending.probe = Some((tick, self.api.record()?));
+                passed = Some(*tick);
             }
-            match &pending.probe {
-                Some((tick, event)) if event.is_complete()? => Ok(Some(*tick)),
-                _ => Ok(None),
-            }
+            Ok(passed)
         };
         match progress() {
             Ok(Some(tick)) => self.reached(tick),
@@ -129,18 +224,33 @@ impl Queue {
         }
     }
 
-    /// Keeps `resource` until the work enqueued so far has run.
-    pub(super) fn hold(&self, resource: Arc<dyn Send + Sync>) {
-        {
-            let mut pending = locked(&self.pending);
-            let tick = self.now();
-            if self.has_finished(tick) {
-                drop(pending);
-                return;
-            }
+    /// Keeps `resource` until the work enqueued so far has run. It says whether that is still to come.
+    pub(super) fn hold(&self, resource: Arc<dyn Send + Sync>) -> bool {
+        let mut pending = locked(&self.pending);
+        let tick = self.now();
+        let is_busy = !self.has_finished(tick);
+        if is_busy {
             pending.held.push_back((tick, resource));
         }
-        self.poll();
+        is_busy
+    }
+
+    /// Like `hold`, for host memory, which its owner expects back once the stream is dropped.
+    pub(super) fn hold_host(&self, resource: Arc<dyn Send + Sync>) {
+        if self.hold(resource) && !self.is_capturing() {
+            let tick = self.clock.enqueued.load(Ordering::Acquire);
+            self.host_lent_until.fetch_max(tick, Ordering::AcqRel);
+            self.poll();
+        }
+    }
+
+    pub(super) fn is_hoarding(&self) -> bool {
+        !self.is_within_reach() && locked(&self.pending).held.len() > MOST_HELD_UNSEEN
+    }
+
+    /// What the queue holds, whether or not the stream has passed it.
+    pub(super) fn take_held(&self) -> Vec<Arc<dyn Send + Sync>> {
+        locked(&self.pending).held.drain(..).map(|(_, resource)| resource).collect()
     }
 }
 

@@ -4,20 +4,33 @@ use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use once_cell::race::OnceBox;
+use once_cell::race::{OnceBox, OnceRef};
 
+use super::cuda_like::CudaLike;
 use super::pool::Pool;
-use super::queue::{Fence, Queue};
+use super::queue::{Fence, Queue, Tenure};
 use super::stream::Stream;
+use super::visitors::Visitors;
 use super::{DeviceApi, DeviceInfo, MemoryKind};
 use crate::base::{Context, Device, DeviceKind, Error, Result, ensure, error, fail, locked};
-use crate::process::device::{BACKENDS, DEVICES, DISCOVERED, HOST};
+use crate::process::device::{BACKENDS, DEVICES, DISCOVERED, FOUND, HOST};
 
 /// A built-in back end. Its driver is opened when one of its devices is first named.
 pub(crate) struct Backend {
     pub(crate) kind: DeviceKind,
     /// Lists devices in the driver's order. An error says what was looked for.
     pub(crate) discover: fn() -> Result<Vec<Box<dyn DeviceApi>>>,
+    /// Given one of those devices.
+    pub(crate) cuda_like: fn(&dyn DeviceApi) -> Option<&'static dyn CudaLike>,
+}
+
+impl Backend {
+    pub(crate) const fn new(
+        kind: DeviceKind,
+        discover: fn() -> Result<Vec<Box<dyn DeviceApi>>>,
+    ) -> Self {
+        Self { kind, discover, cuda_like: |_| None }
+    }
 }
 
 /// Adds the built-in devices of `kind` to the table, the first time.
@@ -115,6 +128,8 @@ struct Fault {
 pub(crate) struct DeviceState {
     pub(crate) device: Device,
     pub(crate) api: Box<dyn DeviceApi>,
+    pub(crate) cuda_like: Option<&'static dyn CudaLike>,
+    pub(super) visitors: Visitors,
     pub(crate) memory: Pool,
     pub(crate) pinned: Pool,
     pub(crate) staged_bytes: AtomicU64,
@@ -126,8 +141,11 @@ pub(crate) struct DeviceState {
 impl DeviceState {
     fn new(kind: DeviceKind, api: Box<dyn DeviceApi>) -> Box<Self> {
         let total_memory = api.info().total_memory.filter(|_| kind != DeviceKind::CPU);
+        let backend = BACKENDS.iter().find(|backend| backend.kind == kind);
         Box::new(Self {
             device: Device::new(kind, 0),
+            cuda_like: backend.and_then(|backend| (backend.cuda_like)(&*api)),
+            visitors: Visitors::default(),
             api,
             memory: Pool::new(MemoryKind::Device, total_memory),
             pinned: Pool::new(MemoryKind::Pinned, None),
@@ -152,9 +170,23 @@ impl DeviceState {
     pub(crate) fn of(device: Device) -> Result<&'static Self> {
         // TVM accepts any id for the CPU.
         if !device.is_host() || (device.index() as i32) < 0 {
-            return Self::find(device);
+            return match Self::shortcut(device) {
+                Some(found) => found.get_or_try_init(|| Self::find(device)),
+                None => Self::find(device),
+            };
         }
         HOST.get_or_try_init(|| Self::find(Device::CPU))
+    }
+
+    /// Like `of`, where a missing device is no error.
+    #[inline]
+    pub(crate) fn known(device: Device) -> Option<&'static Self> {
+        Self::shortcut(device).and_then(OnceRef::get).or_else(|| Self::of(device).ok())
+    }
+
+    #[inline]
+    fn shortcut(device: Device) -> Option<&'static OnceRef<'static, Self>> {
+        FOUND.get(device.kind().code() as usize)?.get(device.index() as usize)
     }
 
     fn find(device: Device) -> Result<&'static Self> {
@@ -170,16 +202,28 @@ impl DeviceState {
     }
 
     /// The back end's own type, for its interop functions.
-    #[allow(dead_code, reason = "only OpenCL and Vulkan use it")]
+    #[allow(dead_code, reason = "only some back ends use it")]
     pub(crate) fn backend<T: DeviceApi>(&self) -> Result<&T> {
         let api: &dyn Any = &*self.api;
         api.downcast_ref()
             .ok_or_else(|| error!(VALUE, "{} belongs to another back end", self.device))
     }
 
+    #[inline]
     pub(crate) fn default_stream(&'static self) -> Result<&'static Stream> {
-        let create = || Ok(Box::new(Stream::from_api(self, self.api.default_stream()?, false)));
+        let create =
+            || Ok(Box::new(Stream::from_api(self, self.api.default_stream()?, Tenure::Own)));
         self.default_stream.get_or_try_init(create)
+    }
+
+    pub(crate) fn is_default(&self, stream: &Stream) -> bool {
+        self.default_stream.get() == Some(stream)
+    }
+
+    /// Whether this thread's stream is being captured, when asking about other work may spoil that.
+    pub(crate) fn is_capturing(&'static self) -> bool {
+        self.cuda_like.is_some()
+            && Stream::current_on(self).is_ok_and(|stream| stream.is_capturing())
     }
 
     pub(super) fn track(&self, queue: &Arc<Queue>) {
@@ -213,10 +257,15 @@ impl DeviceState {
     }
 
     /// Drops `resource` once the work enqueued so far has run, without waiting for that.
-    pub(crate) fn retire(&self, resource: impl Send + Sync + 'static) {
-        let resource: Arc<dyn Send + Sync> = Arc::new(resource);
-        for queue in self.queues() {
-            queue.hold(resource.clone());
+    pub(crate) fn retire(&'static self, resource: impl Send + Sync + 'static) {
+        let (resource, mut busy) = (Arc::new(resource), self.queues());
+        busy.retain(|queue| queue.hold(resource.clone()));
+        drop(resource);
+        if !busy.is_empty() && !self.is_capturing() {
+            busy.iter().for_each(|queue| queue.poll());
+            if busy.iter().any(|queue| queue.is_hoarding()) {
+                self.catch_up();
+            }
         }
     }
 

@@ -1,14 +1,16 @@
 //! Streams, events, and each thread's current stream.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::queue::{Clock, Queue};
+use super::cuda_like::LEGACY_STREAM;
+use super::queue::{Clock, Queue, Tenure};
 use super::{DeviceState, EventApi, StreamApi};
-use crate::base::{Context, Device, Result, ensure};
+use crate::base::{Context, Device, Result, catch_panic, ensure};
 
 thread_local! {
     static CURRENT: RefCell<Vec<Stream>> = const { RefCell::new(Vec::new()) };
@@ -22,12 +24,12 @@ thread_local! {
 #[derive(Clone)]
 pub struct Stream(Arc<Owner>);
 
-/// Drains the queue while it is still listed, so that an unlisted queue is always idle.
+/// One holder of a queue. A queue stays listed for as long as its work may be running.
 struct Owner(Arc<Queue>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.device_state.keep_fault(self.0.close(), true);
+        self.0.device_state.keep_fault(self.0.leave(), true);
     }
 }
 
@@ -42,13 +44,15 @@ impl Stream {
             .api
             .create_stream()
             .context(|| format!("creating a stream on {device}"))?;
-        Ok(Self::from_api(device_state, api, false))
+        Ok(Self::from_api(device_state, api, Tenure::Own))
     }
 
     /// Uses the application's `CUstream`, `hipStream_t`, `cl_command_queue` or `MTLCommandQueue`.
     ///
-    /// Adopt a stream once and keep the result, as dropping it may block. A thread holds a clone of
-    /// its current stream.
+    /// A thread holds a clone of its current stream. On CUDA and ROCm a stream is cheap to adopt for
+    /// a single call: dropping it only waits for a [copy](Self::copy) that uses host memory. The
+    /// per-thread default stream works on the thread that adopted it. On other devices, adopt a
+    /// stream once and keep the result, as dropping it blocks.
     ///
     /// # Safety
     /// `native` is an in-order stream of `device`, and stays valid until the last clone is dropped.
@@ -57,22 +61,28 @@ impl Stream {
     /// If the device is absent, or cannot adopt streams.
     pub unsafe fn from_native(device: Device, native: *mut c_void) -> Result<Self> {
         let device_state = DeviceState::of(device)?;
+        let is_visitor = device_state.cuda_like.is_some();
+        if is_visitor && native.addr() <= LEGACY_STREAM {
+            return device_state.default_stream().inspect(|null| null.queue().share()).cloned();
+        }
         // SAFETY: the caller keeps `native`, a stream of this device, valid until the last clone is
-        // dropped, and `api` goes with that clone.
-        let api = unsafe { device_state.api.adopt_stream(native) };
-        Ok(Self::from_api(
-            device_state,
-            api.context(|| format!("adopting a stream on {device}"))?,
-            true,
-        ))
+        // dropped, which is when the holder leaves the queue.
+        let queue = unsafe {
+            match is_visitor {
+                true => device_state.receive(native),
+                false => (device_state.api.adopt_stream(native))
+                    .map(|api| Queue::new(device_state, api, Tenure::Adopted)),
+            }
+        };
+        Ok(Self(Arc::new(Owner(queue.context(|| format!("adopting a stream on {device}"))?))))
     }
 
     pub(crate) fn from_api(
         device_state: &'static DeviceState,
         api: Box<dyn StreamApi>,
-        shared: bool,
+        tenure: Tenure,
     ) -> Self {
-        Self(Arc::new(Owner(Queue::new(device_state, api, shared))))
+        Self(Arc::new(Owner(Queue::new(device_state, api, tenure))))
     }
 
     /// The stream that this thread uses on `device`: at first, one that all threads share.
@@ -80,14 +90,19 @@ impl Stream {
     /// # Errors
     /// If the device is absent, or its driver fails.
     pub fn current(device: Device) -> Result<Self> {
-        Self::current_on(DeviceState::of(device)?)
+        Self::current_on(DeviceState::of(device)?).map(Cow::into_owned)
     }
 
-    pub(crate) fn current_on(device_state: &'static DeviceState) -> Result<Self> {
+    /// The shared stream is borrowed, which saves a launch two locked instructions.
+    #[inline]
+    pub(crate) fn current_on(device_state: &'static DeviceState) -> Result<Cow<'static, Self>> {
         let chosen = CURRENT.try_with(|streams| {
             streams.borrow().iter().find(|stream| stream.device() == device_state.device).cloned()
         });
-        chosen.ok().flatten().map_or_else(|| device_state.default_stream().cloned(), Ok)
+        match chosen {
+            Ok(Some(stream)) => Ok(Cow::Owned(stream)),
+            _ => device_state.default_stream().map(Cow::Borrowed),
+        }
     }
 
     /// Makes this the calling thread's stream on its device, and returns the one before.
@@ -95,14 +110,28 @@ impl Stream {
     /// # Errors
     /// If the device's shared stream is needed as the result and cannot be created.
     pub fn make_current(&self) -> Result<Self> {
-        let previous = Self::current_on(self.queue().device_state)?;
+        self.expect_own_thread()?;
+        let device_state = self.queue().device_state;
+        let previous = Self::current_on(device_state)?;
+        self.clone().displace();
+        Ok(previous.into_owned())
+    }
+
+    /// Makes this the thread's stream, and gives the one that it had chosen before, if any.
+    #[inline]
+    pub(crate) fn displace(self) -> Option<Self> {
+        let (device, is_shared) = (self.device(), self.queue().device_state.is_default(&self));
         // A thread that is exiting keeps the shared stream.
-        let _ = CURRENT.try_with(|streams| {
+        let exchange = |streams: &RefCell<Vec<Self>>| {
             let mut streams = streams.borrow_mut();
-            streams.retain(|stream| stream.device() != self.device());
-            streams.push(self.clone());
-        });
-        Ok(previous)
+            let place = streams.iter().position(|stream| stream.device() == device);
+            let previous = place.map(|place| streams.swap_remove(place));
+            if !is_shared {
+                streams.push(self);
+            }
+            previous
+        };
+        CURRENT.try_with(exchange).ok().flatten()
     }
 
     /// The stream's device.
@@ -118,11 +147,19 @@ impl Stream {
         self.queue().api.native_handle()
     }
 
+    /// Whether the application is capturing this CUDA or ROCm stream into a graph.
+    ///
+    /// Its work then does not run, so it can neither be waited for nor wait for other streams.
+    pub fn is_capturing(&self) -> bool {
+        self.queue().is_within_reach() && self.queue().is_capturing()
+    }
+
     /// Marks the end of the work enqueued so far.
     ///
     /// # Errors
     /// If the driver fails.
     pub fn record(&self) -> Result<Event> {
+        self.expect_own_thread()?;
         let (queue, tick) = (self.0.0.clone(), self.queue().now());
         let api =
             queue.api.record().context(|| format!("recording an event on {}", self.device()))?;
@@ -151,34 +188,61 @@ impl Stream {
         self.queue().device_state.report(self.queue().drain())
     }
 
-    fn queue(&self) -> &Queue {
+    #[inline]
+    fn expect_own_thread(&self) -> Result<()> {
+        ensure!(
+            !self.queue().is_another_threads(),
+            VALUE,
+            "expected a stream that this thread may use, got another thread's default stream"
+        );
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn queue(&self) -> &Queue {
         &self.0.0
     }
 
-    pub(super) fn clock(&self) -> &Arc<Clock> {
+    pub(crate) fn clock(&self) -> &Arc<Clock> {
         &self.queue().clock
     }
 
     /// Identifies the stream, for as long as it lives.
     pub(crate) fn id(&self) -> *mut c_void {
-        Arc::as_ptr(&self.0).cast_mut().cast()
+        Arc::as_ptr(&self.0.0).cast_mut().cast()
     }
 
     /// Hands an operation to the driver. Part of it may be enqueued even if it fails.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enqueue<T>(
         &self,
         what: impl fmt::Display,
         operation: impl FnOnce(&dyn StreamApi) -> Result<T>,
     ) -> Result<T> {
+        self.expect_own_thread()?;
         let outcome = operation(&*self.queue().api);
         self.queue().tick();
         outcome.context(|| format!("{what} on {}", self.device()))
     }
 
-    /// Keeps `resource` until the work enqueued so far has run.
+    /// Keeps host memory until the work enqueued so far has run.
     pub(crate) fn hold(&self, resource: impl Send + Sync + 'static) {
-        self.queue().hold(Arc::new(resource));
+        self.queue().hold_host(Arc::new(resource));
+    }
+
+    /// Runs `body` with a stream that only records as the current one. It also gives the memory
+    /// that the recorded work uses, which must outlive every replay.
+    #[allow(dead_code, reason = "only CUDA uses it")]
+    pub(crate) fn recording<T>(
+        device_state: &'static DeviceState,
+        body: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<(T, Vec<Arc<dyn Send + Sync>>)> {
+        let api = device_state.api.create_stream()?;
+        let recorder = Self::from_api(device_state, api, Tenure::Recording);
+        let displaced = recorder.make_current()?;
+        let outcome = catch_panic(|| body(&recorder));
+        displaced.make_current()?;
+        Ok((outcome?, recorder.queue().take_held()))
     }
 }
 

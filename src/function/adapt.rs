@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::staging::Staging;
 use crate::base::{Context, Device, FastMap, Result, ensure, limits};
-use crate::device::KERNEL_ALIGNMENT;
+use crate::device::{KERNEL_ALIGNMENT, cuda_like};
 use crate::object::{Value, ValueKind, ValueRef, type_index as ty};
 use crate::tensor::{Claim, Keeper, Tensor, TensorRef, Use};
 
@@ -67,6 +67,20 @@ impl<'a> Recipient<'a> {
         matches!(self, Self::Graph(_) | Self::Bytecode(..) | Self::CompiledProgram(..))
     }
 
+    /// Whether it changes the thread's CUDA or ROCm device only through `__tvm_set_device`.
+    fn is_generated(self) -> bool {
+        matches!(self, Self::Kernel(_) | Self::CompactKernel(_))
+    }
+
+    /// Runs it with the device of its tensors, or else that of its model, as the thread's current one.
+    #[inline(always)]
+    fn run(self, gpu: Option<Device>, native: impl FnOnce() -> Result<Value>) -> Result<Value> {
+        match gpu.or(self.uploads().map(|homes| homes.otherwise)) {
+            Some(device) => cuda_like::with_current(device, self.is_generated(), native),
+            None => native(),
+        }
+    }
+
     /// Where host tensors go, if any may have to leave the host.
     #[inline(always)]
     fn uploads(self) -> Option<&'a Homes> {
@@ -85,6 +99,8 @@ struct Adapter<'a> {
     staging: Staging<'a>,
     /// The argument that is being adapted, and how many tensors of it have been.
     place: (usize, usize),
+    /// The device of the first tensor that is not on the host.
+    gpu: Option<Device>,
 }
 
 /// Calls `native` with `args`, replacing those that `recipient` cannot take as they are.
@@ -95,15 +111,24 @@ pub(crate) fn call(
     native: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>,
 ) -> Result<Value> {
     // Usually every argument is plain data or a tensor of ours that is ready as it is.
-    let mut claims = SmallVec::<[Claim<'_>; 12]>::new();
+    let (mut claims, mut gpu) = (SmallVec::<[Claim<'_>; 12]>::new(), None);
     for arg in args.iter().filter(|arg| arg.raw.type_index >= ty::TENSOR_POINTER) {
         let ours =
             arg.object().filter(|_| arg.raw.type_index == ty::TENSOR).and_then(Tensor::downcast);
         let stays = |tensor: &Tensor| recipient.uploads().is_none() || !tensor.device().is_host();
         let Some(ready) = ours.filter(|tensor| tensor.as_ref().is_kernel_ready() && stays(tensor))
         else {
-            return call_adapted(args, recipient, native);
+            match TensorRef::aligned_on_gpu(arg)
+                .filter(|_| matches!(recipient, Recipient::Kernel(_)))
+            {
+                Some(device) => _ = gpu.get_or_insert(device),
+                None => return call_adapted(args, recipient, native),
+            }
+            continue;
         };
+        if !ready.device().is_host() {
+            gpu.get_or_insert(ready.device());
+        }
         if recipient.claims() && !ready.storage().access.needs_no_native_claim() {
             match ready.storage().access.claim(Use::Native) {
                 Ok(claim) => claims.push(claim),
@@ -111,7 +136,7 @@ pub(crate) fn call(
             }
         }
     }
-    native(args)
+    recipient.run(gpu, || native(args))
 }
 
 #[inline(never)]
@@ -120,8 +145,13 @@ fn call_adapted(
     recipient: Recipient<'_>,
     native: impl FnOnce(&[ValueRef<'_>]) -> Result<Value>,
 ) -> Result<Value> {
-    let mut adapter =
-        Adapter { recipient, claims: SmallVec::new(), staging: Staging::default(), place: (0, 0) };
+    let mut adapter = Adapter {
+        recipient,
+        claims: SmallVec::new(),
+        staging: Staging::default(),
+        place: (0, 0),
+        gpu: None,
+    };
     let mut replacements = SmallVec::<[(usize, Value); 4]>::new();
     for (position, arg) in args.iter().enumerate() {
         adapter.place = (position, 0);
@@ -133,7 +163,7 @@ fn call_adapted(
         }
     }
     if replacements.is_empty() {
-        return native(args);
+        return recipient.run(adapter.gpu, || native(args));
     }
     let mut adapted = SmallVec::<[ValueRef<'_>; 12]>::from_slice(args);
     for (position, replacement) in &replacements {
@@ -145,7 +175,7 @@ fn call_adapted(
             _ => replacement.as_ref(),
         };
     }
-    let outcome = native(&adapted);
+    let outcome = recipient.run(adapter.gpu, || native(&adapted));
     drop(adapted);
     drop(replacements);
     adapter.staging.finish(args, outcome)
@@ -205,6 +235,9 @@ impl<'a> Adapter<'a> {
     ) -> Result<Option<Value>> {
         let (recipient, (position, earlier)) = (self.recipient, self.place);
         self.place.1 += 1;
+        if !tensor.device().is_host() {
+            self.gpu.get_or_insert(tensor.device());
+        }
         if recipient.claims() {
             self.claims.extend(tensor.claim(Use::Native)?);
         }

@@ -10,7 +10,11 @@ use crate::function::adapt::Copies;
 use crate::function::registry;
 use crate::module::Module;
 use crate::module::blob;
+use crate::module::device::formats;
 use crate::process::loader::IN_PLACE;
+
+/// The endings of files that hold only a GPU's code.
+const DEVICE_CODE: [&str; 4] = ["ptx", "cubin", "fatbin", "hsaco"];
 
 /// How [`Module::load_with`] maps a library and calls its functions.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -30,6 +34,9 @@ impl Module {
     ///
     /// The library is a private copy: the file may be replaced at once, and loading it again gives
     /// a separate module. Dropping the module frees all but any hand-written machine code.
+    ///
+    /// A `.ptx`, `.cubin`, `.fatbin` or `.hsaco` file gives a module of its kernels. Their signatures
+    /// come from the `.tvm_meta.json` beside it.
     ///
     /// # Safety
     /// A library is native code. The caller vouches for its constructors and for every later call
@@ -54,6 +61,12 @@ impl Module {
         let path = path.as_ref();
         let _span = tracing::info_span!("load", path = %path.display()).entered();
         let load = || {
+            let ending = path.extension().unwrap_or_default();
+            if let Some(format) =
+                DEVICE_CODE.iter().find(|known| ending.eq_ignore_ascii_case(known))
+            {
+                return formats::read_file(path, format);
+            }
             let (file, _) = file::open(path)?;
             let (watch, path) = (file::Watch::start(&file)?, std::fs::canonicalize(path)?);
             // SAFETY: the caller vouches for the library at this path.

@@ -75,6 +75,8 @@ pub(super) unsafe fn map(
     unchanged()?;
     let symbols = read_symbols(&bytes)?;
     symbols.generation()?;
+    #[cfg(unix)]
+    offer_own_symbols(&symbols)?;
     let copy = || -> io::Result<_> {
         crate::base::file::expect_size_allowed(bytes.len() as u64)?;
         let mut copy = tempfile::Builder::new()
@@ -94,6 +96,36 @@ pub(super) unsafe fn map(
         error!(RUNTIME, "the system's loader refused it: {detail}")
     })?;
     Ok(Mapped { code: Code::new(library, Lifetime::ForGood), symbols, blob: None, gap: None })
+}
+
+/// A library finds its TVM symbols among the global ones, which a Python extension's are not.
+#[cfg(unix)]
+fn offer_own_symbols(symbols: &Symbols) -> Result<()> {
+    use std::ffi::{CString, c_void};
+
+    let wanted = symbols.imports.iter().find(|name| name.starts_with("TVM"));
+    let Some(name) = wanted.and_then(|name| CString::new(name.as_str()).ok()) else {
+        return Ok(());
+    };
+    let image_of = |address: *const c_void| {
+        // SAFETY: the structure is plain pointers, and `dladdr` only fills it in.
+        unsafe {
+            let mut image = std::mem::zeroed::<libc::Dl_info>();
+            (libc::dladdr(address, &mut image) != 0).then_some(image)
+        }
+    };
+    let Some(own) = image_of(offer_own_symbols as *const c_void) else { return Ok(()) };
+    // SAFETY: both names end in NUL. With `RTLD_NOLOAD` no code runs: the image is loaded already.
+    let found = unsafe {
+        libc::dlopen(own.dli_fname, libc::RTLD_NOW | libc::RTLD_NOLOAD | libc::RTLD_GLOBAL);
+        libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr())
+    };
+    ensure!(
+        image_of(found).is_none_or(|first| first.dli_fbase == own.dli_fbase),
+        UNSUPPORTED,
+        "it would take {name:?} from another TVM runtime that this process loaded first"
+    );
+    Ok(())
 }
 
 /// Binds every symbol at once, so that a missing one is an error and not a later abort.

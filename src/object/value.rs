@@ -140,6 +140,7 @@ impl<'a> ValueRef<'a> {
     }
 
     /// What the value holds.
+    #[inline]
     pub fn kind(&self) -> ValueKind {
         match self.object().map_or(self.raw.type_index, Object::type_index) {
             ty::NONE => ValueKind::None,

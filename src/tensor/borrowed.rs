@@ -8,7 +8,7 @@ use super::owned::Placement;
 use super::{Claim, Keeper, Storage, Tensor, Use};
 use crate::base::Description;
 use crate::base::{DataType, Device, Result, ensure, limits};
-use crate::device::{Address, KERNEL_ALIGNMENT};
+use crate::device::{Address, Descriptor, KERNEL_ALIGNMENT};
 use crate::object::convert::sealed;
 use crate::object::{RawValue, Value, ValueRef, type_index as ty};
 
@@ -38,11 +38,12 @@ pub struct TensorRef<'a> {
 /// Systems map nothing below this.
 const LOWEST_ADDRESS: usize = 1 << 16;
 
-/// Whether a kernel can use `data` as it is.
+/// Whether a kernel can use `data` as it is, on a device whose memory has addresses.
 #[inline]
 pub(super) fn starts_aligned(raw: &DLTensor) -> bool {
     raw.byte_offset == 0
-        && (raw.data.addr().is_multiple_of(KERNEL_ALIGNMENT) || raw.device().uses_descriptors())
+        && raw.data.addr().is_multiple_of(KERNEL_ALIGNMENT)
+        && !raw.device().uses_descriptors()
 }
 
 impl<'a> TensorRef<'a> {
@@ -201,10 +202,34 @@ impl<'a> TensorRef<'a> {
     /// Whether the tensor is contiguous, aligned and without an offset, as kernels assume.
     #[inline]
     pub(crate) fn is_kernel_ready(self) -> bool {
+        self.is_known_ready() || self.turns_out_ready()
+    }
+
+    fn turns_out_ready(self) -> bool {
         // Kernels check the strides of an empty tensor too.
         let strides_pass =
             || self.given_strides().is_none() || !self.is_empty() && self.is_contiguous();
-        self.is_known_ready() || starts_aligned(self.raw) && strides_pass()
+        (starts_aligned(self.raw) || self.fits_descriptor()) && strides_pass()
+    }
+
+    /// The GPU of a lent tensor that needs nothing but the checks that a generated kernel makes.
+    #[inline]
+    pub(crate) fn aligned_on_gpu(value: &ValueRef<'_>) -> Option<Device> {
+        let raw = (value.raw.type_index == ty::TENSOR_POINTER)
+            .then(|| value.raw.pointer::<DLTensor>())?;
+        // SAFETY: a value of that index is null or points to a description that outlives the borrow.
+        let raw =
+            unsafe { raw.as_ref() }.filter(|raw| !raw.data.is_null() && starts_aligned(raw))?;
+        Some(raw.device()).filter(|device| !device.is_host())
+    }
+
+    /// Whether `data` is a descriptor that reaches no further than the tensor needs.
+    fn fits_descriptor(self) -> bool {
+        // SAFETY: on such a device `data` is null or a descriptor, which the tensor keeps alive.
+        let len = || unsafe { Descriptor::len_at(self.raw.data) };
+        self.device().uses_descriptors()
+            && self.raw.byte_offset == 0
+            && self.span().is_ok_and(|span| span.end as usize == len())
     }
 
     /// The tensor as a bare pointer, which a callee cannot keep.

@@ -1,6 +1,7 @@
 //! Zero-copy exchange with other libraries.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -9,13 +10,14 @@ use dlpack_rs::ffi::{self, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
 
 use super::{Claim, Keeper, Managed, ManagedTensor, Tensor, TensorRef, Use};
 use crate::base::Description;
-use crate::base::{Context, DataType, Result, ensure, fail};
+use crate::base::{Context, DataType, DeviceKind, Result, ensure, fail};
 use crate::device::{Address, Descriptor, DeviceState};
 use crate::object::slab;
 
 #[repr(C)]
 struct Export<M> {
     managed: M,
+    _range: Option<Box<dyn Send + Sync>>,
     _claim: Claim<'static>,
     /// Owns the memory, the extents and the strides.
     tensor: Tensor,
@@ -112,16 +114,7 @@ impl Tensor {
 
     #[inline]
     pub(crate) fn export<M: Managed>(&self) -> Result<NonNull<M>> {
-        let mut raw = self.0.raw;
-        if raw.device().uses_descriptors() {
-            let Address { handle, offset } = self.as_ref().address();
-            let api = &DeviceState::of(raw.device())?.api;
-            // SAFETY: the tensor keeps its handle alive.
-            let data =
-                NonNull::new(handle).map(|handle| unsafe { api.export_memory(handle) }).transpose();
-            raw.data = data.context(|| "exporting a tensor")?.map_or(handle, NonNull::as_ptr);
-            raw.byte_offset = offset as u64;
-        }
+        let (raw, range) = self.exported_form().context(|| "exporting a tensor")?;
         let managed = M::new(
             raw,
             if self.is_read_only() { ffi::DLPACK_FLAG_BITMASK_READ_ONLY } else { 0 },
@@ -130,10 +123,56 @@ impl Tensor {
         // SAFETY: the claim goes into an `Export` with a clone of the tensor, and is dropped first.
         let claim = unsafe { self.storage().access.claim(Use::Native)?.unbound() };
         let mut managed =
-            slab::allocate(Export { managed, _claim: claim, tensor: self.clone() }).cast::<M>();
+            slab::allocate(Export { managed, _range: range, _claim: claim, tensor: self.clone() })
+                .cast::<M>();
         // SAFETY: nothing else refers to the new structure.
         unsafe { managed.as_mut().set_manager(managed.as_ptr().cast()) };
         Ok(managed)
+    }
+
+    /// The tensor in DLPack's meaning, and what keeps its `data` valid beyond the tensor itself.
+    ///
+    /// On a GPU it has no byte offset if that can be helped, since many consumers ignore one.
+    #[inline]
+    fn exported_form(&self) -> Result<(DLTensor, Option<Box<dyn Send + Sync>>)> {
+        let (raw, device) = (self.0.raw, self.device());
+        if device.is_host() {
+            return Ok((raw, None));
+        }
+        let start = self.as_ref().address();
+        let at = |data, offset| DLTensor { data, byte_offset: offset as u64, ..raw };
+        if matches!(device.kind(), DeviceKind::CUDA | DeviceKind::ROCM) {
+            return Ok((at(start.pointer().cast(), 0), None));
+        }
+        let Some(handle) = NonNull::new(start.handle).filter(|_| device.uses_descriptors()) else {
+            return Ok((at(start.handle, start.offset), None));
+        };
+        let (api, span) = (&DeviceState::of(device)?.api, self.as_ref().span()?);
+        // SAFETY: the tensor keeps its handle alive, and that covers the tensor's span.
+        unsafe {
+            if start.offset > 0
+                && span.start == 0
+                && span.end > 0
+                && let Some((data, range)) = api.export_range(start, span.end as usize)?
+            {
+                return Ok((at(data.as_ptr(), 0), Some(range)));
+            }
+            Ok((at(api.export_memory(handle)?.as_ptr(), start.offset), None))
+        }
+    }
+
+    /// Drops the tensor. If it is the last user of imported memory, its owner is released at once.
+    ///
+    /// An ordinary drop keeps the owner of GPU memory until the work enqueued so far has run, which
+    /// takes calls to the driver.
+    ///
+    /// # Safety
+    /// Whatever the owner does with the memory next is ordered after all the work that uses it, as
+    /// when that work is on the stream of the owner's own allocator.
+    pub unsafe fn drop_in_stream_order(self) {
+        if self.is_unshared() {
+            self.storage().release_at_once();
+        }
     }
 
     /// Like [`from_dlpack`](Self::from_dlpack) and its legacy form, with the types of [`dlpack_rs`].
@@ -235,14 +274,16 @@ impl Tensor {
     ) -> Result<Self> {
         // SAFETY: the caller vouches for the shape and the strides. Only the span is computed, so
         // `data`, which is not yet a descriptor, is not followed.
-        let start = unsafe { TensorRef::from_raw(raw) }?.span()?.start;
+        let Range { start, end } = unsafe { TensorRef::from_raw(raw) }?.span()?;
         let offset = raw.byte_offset;
         ensure!(
             offset as isize + start >= 0,
             VALUE,
             "the strides reach {start} bytes from the offset {offset}"
         );
-        let descriptor = Arc::new(Descriptor(Address { handle: raw.data, offset: 0 }));
+        let (address, len) =
+            (Address { handle: raw.data, offset: 0 }, offset as usize + end as usize);
+        let descriptor = Arc::new(Descriptor { address, len });
         let raw = DLTensor { data: Arc::as_ptr(&descriptor).cast_mut().cast(), ..*raw };
         // SAFETY: `data` is now a descriptor, as `from_raw` needs. The storage keeps that, and the
         // caller's keeper, which keeps the handle valid.

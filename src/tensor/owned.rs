@@ -108,6 +108,14 @@ impl Tensor {
             strides: null,
             byte_offset,
         };
+        // PyTorch gives strides even for a compact array.
+        let is_compact = |strides: &[isize]| {
+            let step = |step: isize, (extent, stride): (&usize, &isize)| {
+                (*stride == step && *extent > 0).then(|| step * *extent as isize)
+            };
+            shape.iter().zip(strides).rev().try_fold(1, step).is_some()
+        };
+        let strides = strides.filter(|strides| !is_compact(strides));
         let kernel_ready = strides.is_none() && super::borrowed::starts_aligned(&raw);
         let build = |body: *mut TensorBody| {
             // SAFETY: `in_place` gives room for a body that nothing else refers to, and

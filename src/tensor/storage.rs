@@ -1,4 +1,5 @@
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::access::Access;
 use crate::base::{Device, Result};
@@ -56,6 +57,8 @@ pub(crate) struct Storage {
     pub(crate) read_only: bool,
     /// Whether the memory belongs to a model, which must not hand it out.
     pub(crate) is_weight: bool,
+    /// Whether foreign memory is kept until the device's work has run.
+    outlasts_work: AtomicBool,
 }
 
 // SAFETY: the index is private to this type.
@@ -66,7 +69,7 @@ unsafe impl Body for Storage {
 impl Storage {
     #[inline]
     pub(crate) fn allocate(device: Device, len: usize, purpose: Purpose) -> Result<Ref<Self>> {
-        Self::allocate_in(Arena::of(DeviceState::of(device)?), device, len, purpose)
+        Self::allocate_in(Arena::for_device(device)?, device, len, purpose)
     }
 
     #[inline]
@@ -85,13 +88,27 @@ impl Storage {
             len,
             read_only: false,
             is_weight,
+            outlasts_work: false.into(),
         }))
     }
 
     #[inline]
     pub(crate) fn foreign(device: Device, keeper: Keeper, read_only: bool) -> Ref<Self> {
         let (access, memory) = (Access::new(true), Memory::Foreign(keeper));
-        Ref::new(Self { access, memory, device, len: 0, read_only, is_weight: false })
+        Ref::new(Self {
+            access,
+            memory,
+            device,
+            len: 0,
+            read_only,
+            is_weight: false,
+            outlasts_work: true.into(),
+        })
+    }
+
+    /// Leaves it to the owner of foreign memory to order its reuse after the device's work.
+    pub(crate) fn release_at_once(&self) {
+        self.outlasts_work.store(false, Ordering::Relaxed);
     }
 
     #[inline]
@@ -115,6 +132,7 @@ impl Drop for Storage {
         // A kernel may still be queued, and the owner knows nothing of our streams.
         if let Memory::Foreign(keeper) = &mut self.memory
             && !self.device.is_host()
+            && *self.outlasts_work.get_mut()
             && let Ok(device_state) = DeviceState::of(self.device)
         {
             device_state.retire(std::mem::replace(keeper, Keeper::Nobody));

@@ -188,10 +188,13 @@ impl Tensor {
             {
                 return Ok(None);
             }
-            let keeper = std::sync::Arc::new((Descriptor(address), storage));
+            let keeper =
+                std::sync::Arc::new((Descriptor { address, len: self.byte_len() }, storage));
             placement.data = (&raw const keeper.0).cast_mut().cast();
             storage =
                 Storage::foreign(device, Keeper::Boxed(Box::new(keeper)), self.is_read_only());
+            // The storage inside waits for the device by itself.
+            storage.release_at_once();
         } else if address.pointer().addr().is_multiple_of(alignment) {
             placement.data = address.pointer().cast();
         } else {

@@ -8,7 +8,7 @@ use packrt::{Device, DeviceKind, Model, Module, Stream, Tensor, Value};
 use crate::on_each_device;
 use crate::support::{self, assert_close, assert_fails, npy};
 
-fn fixture(path: &str) -> PathBuf {
+pub fn fixture(path: &str) -> PathBuf {
     std::env::var_os("PACKRT_TEST_FIXTURES")
         .map_or_else(|| support::fixture(path), |folder| PathBuf::from(folder).join(path))
 }
@@ -25,6 +25,10 @@ fn with_library(case: &str, test: impl Fn(&Module, Device)) {
         let flavours = match device.kind() {
             DeviceKind::CPU | DeviceKind::EXTENSION => vec![],
             DeviceKind::CUDA => vec!["cuda".into(), "cuda-ptx".into()],
+            DeviceKind::ROCM => vec![match &*device.info().unwrap().architecture {
+                "gfx90a" => "rocm".into(),
+                chip => format!("rocm-{chip}"),
+            }],
             kind => vec![kind.to_string()],
         };
         for flavour in flavours {
@@ -157,5 +161,23 @@ fn a_launch_past_a_limit_names_the_kernel_the_request_and_the_limit() {
         let phrases =
             ["vadd_kernel", &format!("{} threads", limit * 4), &format!("allows {limit}")];
         assert_fails(kernel.run((&x, &x, &x, 4, 1, limit * 4)), "ValueError", &phrases);
+    });
+}
+
+/// On OpenCL the three become sub-buffers, which must not overlap.
+#[test]
+fn a_kernel_takes_several_parts_of_one_tensor() {
+    with_library("vadd", |module, device| {
+        let numbers: Vec<_> = (0..3072).map(|number| number as f32).collect();
+        let whole = support::floats(&numbers).copy_to(device).unwrap();
+        let [out, a, b] = [0, 1024, 2048].map(|at| whole.slice(0, at..at + 1000).unwrap());
+        module.function("vadd").unwrap().run((&a, &b, &out)).unwrap();
+        module.function("vadd").unwrap().run((&out, &out, &b)).unwrap();
+        let mut expected = numbers;
+        for at in 0..1000 {
+            expected[at] = expected[1024 + at] + expected[2048 + at];
+            expected[2048 + at] = 2.0 * expected[at];
+        }
+        assert_eq!(whole.to_vec::<f32>().unwrap(), expected);
     });
 }

@@ -19,6 +19,8 @@ mod discovery;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod exported;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod hardware;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod metal_kernels;
 mod simulated;
 

@@ -7,6 +7,7 @@ export DOUBLE_FIXTURES=$SCRATCH/fixtures DOUBLE_COMPILED=$SCRATCH/compiled
 export PACKRT_CACHE_DIR=$SCRATCH/cache
 mkdir -p "$DOUBLE_KERNELS" "$DOUBLE_FIXTURES" "$DOUBLE_COMPILED"
 unset PACKRT_CACHE_REDIS PACKRT_{CUDA,NVRTC,HIP,HIPRTC}_LIBRARY CUDA_HOME CUDA_PATH ROCM_PATH HIP_PATH
+unset VIRTUAL_ENV CONDA_PREFIX PYTHONPATH
 need_apt gcc g++ binutils >/dev/null
 
 # doubles_cargo COMMAND [ARG...]
@@ -26,15 +27,14 @@ build_double() {
     build_library "$1" "$doubles"/driver/{core.c,memory.c,streams.c,modules.c,"$2"} "${@:3}"
 }
 
-# run_on_double KIND RELEASE   The conformance suite, then the tests that look inside the driver.
+# run_on_double KIND RELEASE [FILTER...]
+# The conformance suite, then the tests that look inside the driver.
 run_on_double() {
     echo "--- the $1 $2 double"
-    "$SCRATCH/packed/gpu" "$1:0,$1:1" --quiet
-    DOUBLE_KIND=$1 DOUBLE_RELEASE=$2 doubles_cargo test --quiet --test driver -- common:: "$1::"
+    PACKRT_TEST_DEVICES=$1:0,$1:1 cargo test --locked --quiet --test devices -- conformance:: exported::
+    DOUBLE_KIND=$1 DOUBLE_RELEASE=$2 doubles_cargo test --quiet --test driver -- common:: sharing:: "$1::" "${@:3}"
 }
 
 # Classic TVM made its PTX with LLVM, so the OpenCL form of the same kernels stands in as source.
 doubles_cargo run --quiet -- "$DOUBLE_FIXTURES" \
     "$ROOT"/tests/fixtures/{gpu/cuda/*.so,classic/kernels_opencl.so}
-# The suite runs just as it would on a machine with a real GPU.
-tests/gpu --pack "$SCRATCH/packed"

@@ -10,6 +10,8 @@ stub=$stub/targets/x86_64-linux/lib/stubs/libcuda.so
 nvrtc=$nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 headers=(-isystem "$nvidia/cu13/include" -isystem "$nvidia/cuda_nvrtc/include")
 export DOUBLE_CUDA_TOOLKIT=$nvidia/cu13
+DOUBLE_PIP_ONLY=$(need_venv nvrtc-13 "$PACKRT_SETUP/requirements/nvrtc-13.txt")
+export DOUBLE_PIP_ONLY
 
 VENDOR_FLAGS=${headers[*]} VENDOR_LIBRARIES="$stub $nvrtc" \
     doubles_cargo test --quiet --test vendor -- cuda_
@@ -21,5 +23,5 @@ for release in 13 11; do
     build_library "$folder/libnvrtc.so.${release/11/11.2}" "$doubles/driver/spy.c" "${headers[@]}" \
         -Wl,--no-as-needed "$nvrtc"
     LD_LIBRARY_PATH=$folder:$(dirname "$nvrtc") DOUBLE_LIBRARY=$folder/libcuda.so.1 \
-        run_on_double cuda $release
+        run_on_double cuda $release graphs::
 done

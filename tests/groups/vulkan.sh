@@ -28,6 +28,9 @@ for staging in 0 1; do
     validated --test devices -- conformance exported c_api
     validated --test vulkan -- --skip control
 done
+# The layer then holds every call to the rules of Vulkan 1.1.
+cc -shared -fPIC -Wl,-Bsymbolic tests/devices/drivers/vulkan_1_1.c -o "$SCRATCH/old.so"
+PACKRT_VULKAN_LIBRARY=$SCRATCH/old.so validated --test devices -- conformance exported
 if validated --test vulkan control >/dev/null; then
     echo "the layer missed an absent barrier, so its silence proves nothing" >&2
     exit 1

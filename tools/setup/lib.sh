@@ -145,6 +145,13 @@ _python310() {
     prefix=$(need_conda python-3.10 python=3.10) && echo "$prefix/bin/python"
 }
 
+# use_rocm_target   Lets TVM compile for AMD's GPUs. That needs a recent ld.lld, and Rust ships one.
+use_rocm_target() {
+    ROCM_PATH=$(need_conda rocm-device-libs --no-deps rocm-device-libs=6.4.3)/lib || return
+    PATH=$(rustc --print target-libdir)/../bin/gcc-ld:$PATH
+    export ROCM_PATH
+}
+
 # use_std_source   Lets `cargo -Zbuild-std` build for other targets, in a folder of its own.
 # The source is a far smaller download than a toolchain for each.
 use_std_source() {

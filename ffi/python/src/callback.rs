@@ -6,9 +6,9 @@ use pyo3::types::PyTuple;
 
 use crate::classes::PyTensor;
 use crate::error::{OrRaise, from_exception};
+use crate::lenders::Lenders;
 use crate::owner::Owner;
 use crate::shutdown;
-use crate::stream::Lenders;
 use crate::to_python::to_python;
 
 /// Converts a callback's result, which may be another callback.

@@ -1,9 +1,6 @@
 //! The data of the classes that values convert to and from. Their methods are in later modules.
 
-use std::sync::OnceLock;
-
 use packrt::{Function, Module, Tensor, Value};
-use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::library_file::LibraryFile;
@@ -29,10 +26,15 @@ pub struct PyTensor(pub Tensor);
 ///
 /// A model's inputs may be given as keywords. Arrays are passed without a copy, so a kernel's outputs
 /// land in the caller's arrays. The GIL is released during the call.
-#[pyclass(name = "Function", module = "packrt", frozen, immutable_type)]
+#[cfg_attr(feature = "abi3", pyclass(name = "Function", module = "packrt", frozen))]
+#[cfg_attr(
+    not(feature = "abi3"),
+    pyclass(name = "Function", module = "packrt", frozen, immutable_type)
+)]
 pub struct PyFunction {
     /// Where CPython looks for the entry that takes arguments without a tuple.
-    pub entry: Option<ffi::vectorcallfunc>,
+    #[cfg(not(feature = "abi3"))]
+    pub entry: Option<pyo3::ffi::vectorcallfunc>,
     pub function: Function,
     pub name: Box<str>,
     /// Their names, if it is a model's.
@@ -40,11 +42,18 @@ pub struct PyFunction {
 }
 
 /// Every function's `entry`. It is set under the GIL, when the module is imported.
-pub static VECTORCALL: OnceLock<ffi::vectorcallfunc> = OnceLock::new();
+#[cfg(not(feature = "abi3"))]
+pub static VECTORCALL: std::sync::OnceLock<pyo3::ffi::vectorcallfunc> = std::sync::OnceLock::new();
 
 impl PyFunction {
     pub fn new(function: Function, name: &str) -> Self {
-        Self { entry: VECTORCALL.get().copied(), function, name: name.into(), parameters: None }
+        Self {
+            #[cfg(not(feature = "abi3"))]
+            entry: VECTORCALL.get().copied(),
+            function,
+            name: name.into(),
+            parameters: None,
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::classes::{Library, Opaque, PyFunction, class};
 use crate::device::PyDevice;
 use crate::dlpack::import;
 use crate::error::{OrRaise, class_of};
-use crate::stream::Lenders;
+use crate::lenders::Lenders;
 use crate::to_python::descend;
 use crate::{callback, dtype};
 
@@ -98,6 +98,7 @@ fn convert(object: &Bound<'_, PyAny>, lenders: &mut Lenders, depth: usize) -> Py
     } else if let Some(tensor) = import::try_share(object, lenders)? {
         Ok(tensor.into())
     } else {
+        lenders.has_ours |= object.is_instance_of::<Opaque>();
         return convert_rare(object);
     };
     value.or_raise(py)

@@ -1,18 +1,15 @@
 //! Calls from Python into the runtime, and the table of global functions.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::{ptr, slice};
-
-use packrt::{Function, Value, ValueKind, ValueRef, registry};
-use pyo3::exceptions::{PyKeyError, PyOverflowError, PyRuntimeError, PyTypeError, PyValueError};
-use pyo3::ffi;
+use packrt::{Value, ValueKind, ValueRef, registry};
+use pyo3::exceptions::{PyKeyError, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
+use smallvec::SmallVec;
 
-use crate::classes::{PyFunction, PyTensor, VECTORCALL};
+use crate::classes::{PyFunction, PyTensor};
 use crate::error::{OrRaise, class_of};
 use crate::from_python::{from_callable, from_python};
-use crate::stream::Lenders;
+use crate::lenders::Lenders;
 use crate::to_python::to_python;
 use crate::{signals, warnings};
 
@@ -27,40 +24,29 @@ unsafe impl Send for Lent<'_> {}
 
 impl PyFunction {
     #[inline]
-    fn call<'py>(&self, py: Python<'py>, args: &[Bound<'py, PyAny>]) -> PyResult<Py<PyAny>> {
+    pub fn call<'py>(&self, py: Python<'py>, args: &[Bound<'py, PyAny>]) -> PyResult<Py<PyAny>> {
         static NONE: Value = Value::NONE;
-        if args.len() <= ON_STACK {
-            self.call_in(py, args, &mut [Value::NONE; ON_STACK], &mut [NONE.as_ref(); ON_STACK])
+        let (count, mut lenders) = (args.len(), Lenders::following());
+        let result = if count <= ON_STACK {
+            self.call_in(
+                args,
+                &mut [Value::NONE; ON_STACK],
+                &mut [NONE.as_ref(); ON_STACK],
+                &mut lenders,
+                py,
+            )
         } else {
-            let count = args.len();
-            self.call_in(py, args, &mut vec![Value::NONE; count], &mut vec![NONE.as_ref(); count])
-        }
-    }
-
-    /// `converted` and `lent` have a place for each argument.
-    #[inline]
-    fn call_in<'a>(
-        &self,
-        py: Python<'_>,
-        args: &'a [Bound<'_, PyAny>],
-        converted: &'a mut [Value],
-        lent: &mut [ValueRef<'a>],
-    ) -> PyResult<Py<PyAny>> {
-        let mut lenders = Lenders::default();
-        for (position, (arg, place)) in args.iter().zip(converted).enumerate() {
-            lent[position] = if let Ok(ours) = arg.cast_exact::<PyTensor>() {
-                // Borrowing it saves two atomic operations.
-                (&ours.get().0).into()
-            } else {
-                *place = from_python(arg, &mut lenders)
-                    .map_err(|error| self.blame(py, position, error))?;
-                Value::as_ref(place)
-            };
-        }
-        let lent = Lent(&lent[..args.len()]);
-        // Even the shortest kernel may wait for a worker thread that calls Python.
-        let result = py.detach(|| signals::interruptible(|| self.function.call_packed({ lent }.0)));
+            self.call_in(
+                args,
+                &mut vec![Value::NONE; count],
+                &mut vec![NONE.as_ref(); count],
+                &mut lenders,
+                py,
+            )
+        }?;
         if !lenders.is_empty() {
+            // The result may be read on our own stream.
+            lenders.has_ours |= result.as_ref().is_ok_and(|value| value.kind() != ValueKind::None);
             let ordered = lenders.hand_back(py);
             if result.is_ok() {
                 ordered?;
@@ -72,6 +58,35 @@ impl PyFunction {
             ValueKind::None => Ok(py.None()),
             _ => to_python(py, result.as_ref()).map(Bound::unbind),
         }
+    }
+
+    /// `converted` and `lent` have a place for each argument. The outer error is from converting them.
+    #[inline]
+    fn call_in<'a>(
+        &self,
+        args: &'a [Bound<'_, PyAny>],
+        converted: &'a mut [Value],
+        lent: &mut [ValueRef<'a>],
+        lenders: &mut Lenders,
+        py: Python<'_>,
+    ) -> PyResult<packrt::Result<Value>> {
+        for (position, (arg, place)) in args.iter().zip(converted).enumerate() {
+            lent[position] = if let Ok(ours) = arg.cast_exact::<PyTensor>() {
+                lenders.has_ours |= !ours.get().0.device().is_host();
+                // Borrowing it saves two atomic operations.
+                (&ours.get().0).into()
+            } else {
+                *place =
+                    from_python(arg, lenders).map_err(|error| self.blame(py, position, error))?;
+                Value::as_ref(place)
+            };
+        }
+        if !lenders.is_empty() {
+            lenders.start().or_raise(py)?;
+        }
+        let lent = Lent(&lent[..args.len()]);
+        // Even the shortest kernel may wait for a worker thread that calls Python.
+        Ok(py.detach(|| signals::interruptible(|| self.function.call_packed({ lent }.0))))
     }
 
     /// The last of `args` are those that `keywords` names.
@@ -117,63 +132,15 @@ impl PyFunction {
         args: &Bound<'_, PyTuple>,
         inputs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Py<PyAny>> {
-        let Some(inputs) = inputs else { return self.call(args.py(), args.as_slice()) };
-        let all: Vec<_> = args.iter().chain(inputs.values()).collect();
+        let mut all: SmallVec<[_; ON_STACK]> = args.iter().collect();
+        let Some(inputs) = inputs else { return self.call(args.py(), &all) };
+        all.extend(inputs.values());
         self.call_named(args.py(), &all, &inputs.keys().extract::<Vec<String>>()?)
     }
 
     fn __repr__(&self) -> String {
         format!("<packrt.Function {}>", self.name)
     }
-}
-
-/// # Safety
-/// `callable` is a `PyFunction`, and the rest follows CPython's vectorcall protocol.
-unsafe extern "C" fn vectorcall(
-    callable: *mut ffi::PyObject,
-    args: *const *mut ffi::PyObject,
-    count: usize,
-    keywords: *mut ffi::PyObject,
-) -> *mut ffi::PyObject {
-    let body = |py: Python<'_>| {
-        // SAFETY: the caller lends all of these for the call, and `Bound` is a transparent wrapper
-        // of an object's address.
-        let (this, args, keywords) = unsafe {
-            let named = if keywords.is_null() { 0 } else { ffi::PyTuple_GET_SIZE(keywords) };
-            let args: &[Bound<'_, PyAny>] = match ffi::PyVectorcall_NARGS(count) + named {
-                0 => &[],
-                count => slice::from_raw_parts(args.cast(), count as usize),
-            };
-            let this = Borrowed::from_ptr(py, callable).cast_unchecked::<PyFunction>().get();
-            (this, args, (named > 0).then(|| Borrowed::from_ptr(py, keywords)))
-        };
-        let call = || match keywords {
-            None => this.call(py, args),
-            Some(keywords) => this.call_named(py, args, &keywords.extract::<Vec<String>>()?),
-        };
-        let result = catch_unwind(AssertUnwindSafe(call))
-            .unwrap_or_else(|_| Err(PyRuntimeError::new_err("the call panicked")));
-        result.map(Py::into_ptr).unwrap_or_else(|error| {
-            error.restore(py);
-            ptr::null_mut()
-        })
-    };
-    // SAFETY: this thread holds the GIL. The checked form would refuse a `__del__` at shutdown.
-    unsafe { Python::attach_unchecked(body) }
-}
-
-/// Tells CPython where the class keeps its `entry`, which PyO3 has no attribute for.
-pub fn enable_vectorcall(py: Python<'_>) -> PyResult<()> {
-    VECTORCALL.get_or_init(|| vectorcall);
-    let sample = Bound::new(py, PyFunction::new(Function::new(|| ()), ""))?;
-    let offset = (&raw const sample.get().entry).addr() - sample.as_ptr().addr();
-    // SAFETY: the class is final and immutable, so each instance has the entry at this offset.
-    unsafe {
-        let class = sample.get_type().as_type_ptr();
-        (*class).tp_vectorcall_offset = offset as ffi::Py_ssize_t;
-        (*class).tp_flags |= ffi::Py_TPFLAGS_HAVE_VECTORCALL;
-    }
-    Ok(())
 }
 
 #[pyfunction]

@@ -18,6 +18,8 @@ mod signals;
 
 mod stream;
 
+mod lenders;
+
 mod library_file;
 
 mod classes;
@@ -40,6 +42,9 @@ mod from_python;
 
 mod function;
 
+#[cfg(not(feature = "abi3"))]
+mod vectorcall;
+
 mod tensor;
 
 mod module;
@@ -53,6 +58,10 @@ mod language;
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
+
+// On macOS a compiled library takes TVM's functions from the program's exports.
+#[cfg(target_vendor = "apple")]
+packrt::export_c_symbols!();
 
 /// The most threads that a parallel kernel uses, the caller included.
 #[pyfunction]
@@ -92,7 +101,8 @@ mod _native {
         super::warnings::collect();
         packrt_llm::register();
         crate::signals::remember_main_thread(module.py())?;
-        super::function::enable_vectorcall(module.py())?;
+        #[cfg(not(feature = "abi3"))]
+        super::vectorcall::enable(module.py())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

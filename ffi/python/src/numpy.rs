@@ -44,6 +44,20 @@ struct Descriptor {
     number: c_int,
 }
 
+/// The start of `PyTypeObject`, which the stable ABI hides but no release has changed.
+#[repr(C)]
+struct Class {
+    head: ffi::PyVarObject,
+    name: *const c_char,
+}
+
+/// # Safety
+/// The class lives for `'a`.
+unsafe fn name_of<'a>(class: *mut ffi::PyTypeObject) -> &'a CStr {
+    // SAFETY: every class starts with these fields, and keeps its name.
+    unsafe { CStr::from_ptr((*class.cast::<Class>()).name) }
+}
+
 const C_CONTIGUOUS: c_int = 0x1;
 const WRITABLE: c_int = 0x400;
 const FIRST_USER_TYPE: c_int = 256;
@@ -67,7 +81,7 @@ pub fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
     // SAFETY: a live object's class has a name.
     let is_named_so = || unsafe {
         ffi::PyType_HasFeature(class, ffi::Py_TPFLAGS_HEAPTYPE) == 0
-            && CStr::from_ptr((*class).tp_name) == c"numpy.ndarray"
+            && name_of(class) == c"numpy.ndarray"
     };
     if ARRAY_CLASS.load(Ordering::Relaxed).is_null() && is_named_so() {
         let version: String = object.py().import("numpy")?.getattr("__version__")?.extract()?;
@@ -120,7 +134,7 @@ unsafe fn element_type(descriptor: *const Descriptor) -> Option<DataType> {
         return None;
     } else if number >= FIRST_USER_TYPE {
         // SAFETY: a registered type has a scalar class, and that has a name.
-        let name = unsafe { CStr::from_ptr((*scalar_class).tp_name) }.to_str().ok()?;
+        let name = unsafe { name_of(scalar_class) }.to_str().ok()?;
         let dtype: DataType = name.strip_prefix("ml_dtypes.")?.parse().ok()?;
         // Narrower types are padded to a byte there, and packed here.
         return dtype.item_size().map(|_| dtype);

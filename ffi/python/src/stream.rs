@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use packrt::dlpack_rs::ffi::{DLDevice, DLPackCurrentWorkStream};
 use packrt::{Device, DeviceKind, Stream};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -151,69 +152,65 @@ pub fn current_number(py: Python<'_>, device: Device) -> PyResult<usize> {
     py.detach(|| Stream::current(device).map(|stream| number_of(&stream))).or_raise(py)
 }
 
+/// How the last library that lent a GPU array names its current stream. It is set under the GIL.
+static LENDERS_STREAM: Mutex<DLPackCurrentWorkStream> = Mutex::new(None);
+
+/// Asks a library for its current stream, and remembers how.
+pub fn ask(
+    py: Python<'_>,
+    query: DLPackCurrentWorkStream,
+    device: Device,
+) -> PyResult<Option<usize>> {
+    let Some(function) = query else { return Ok(None) };
+    *LENDERS_STREAM.lock().unwrap_or_else(PoisonError::into_inner) = query;
+    let (DLDevice { device_type, device_id }, mut handle) = (device.into(), ptr::null_mut());
+    // SAFETY: an exchange table lasts for good, the GIL is held, and the result has a place.
+    match unsafe { function(device_type, device_id, &raw mut handle) } {
+        0 => Ok(Some(number_for(device, handle.expose_provenance()))),
+        _ => Err(PyErr::fetch(py)),
+    }
+}
+
+/// # Safety
+/// The device is a CUDA or ROCm one, and `number` is a stream of it that outlives the result.
+pub unsafe fn adopt(device: Device, number: usize) -> packrt::Result<Stream> {
+    // SAFETY: on these devices the array API's numbers are the drivers' handles.
+    unsafe { Stream::from_native(device, ptr::with_exposed_provenance_mut(number)) }
+}
+
 /// The stream with this number, if it is certain to be alive. Any other number is never followed.
-fn find(py: Python<'_>, device: Device, number: usize) -> Option<Arc<Stream>> {
+pub fn find(py: Python<'_>, device: Device, number: usize) -> Option<Stream> {
     let known = published(py)
         .iter()
         .filter(|entry| (entry.0, entry.1) == (device, number))
         .find_map(|(.., stream)| stream.upgrade());
-    if known.is_some() || default_number(device) != Some(number) {
-        return known;
+    if let Some(known) = known {
+        return Some(Stream::clone(&known));
     }
-    // SAFETY: null names the default stream, which is always valid.
-    let adopt = || unsafe { Stream::from_native(device, ptr::null_mut()) };
-    let default = Arc::new(py.detach(adopt).ok()?);
-    remember(py, &default);
-    // Dropping it would make the host wait.
-    std::mem::forget(default.clone());
-    Some(default)
+    let is_default = number == default_number(device)?;
+    let query = *LENDERS_STREAM.lock().unwrap_or_else(PoisonError::into_inner);
+    let is_alive =
+        is_default || ask(py, query, device).is_ok_and(|current| current == Some(number));
+    // SAFETY: a default stream always exists, and a library keeps the one that it is working on.
+    is_alive.then(|| unsafe { adopt(device, number) }.ok())?
+}
+
+/// Makes `consumer`'s later work wait for `producer`'s. A capture cannot be ordered against anything.
+pub fn order(producer: &Stream, consumer: &Stream) -> packrt::Result<()> {
+    if producer == consumer || producer.is_capturing() || consumer.is_capturing() {
+        return Ok(());
+    }
+    consumer.wait(&producer.record()?)
 }
 
 /// Orders later work on the stream `consumer` after the current stream's.
 ///
 /// The host waits instead if that stream is unknown.
 pub fn hand_over(py: Python<'_>, device: Device, consumer: Option<usize>) -> PyResult<()> {
-    if consumer.is_some() && consumer == Some(current_number(py, device)?) {
-        return Ok(());
-    }
     let consumer = consumer.and_then(|number| find(py, device, number));
     py.detach(move || {
         let current = Stream::current(device)?;
-        match consumer {
-            Some(consumer) => consumer.wait(&current.record()?),
-            None => current.synchronize(),
-        }
+        consumer.map_or_else(|| current.synchronize(), |consumer| order(&current, &consumer))
     })
     .or_raise(py)
-}
-
-/// Orders the current stream's later work after that of `producer`, if that stream is known.
-pub fn take_over(py: Python<'_>, device: Device, producer: usize) -> PyResult<bool> {
-    if producer == current_number(py, device)? {
-        return Ok(true);
-    }
-    let Some(producer) = find(py, device, producer) else { return Ok(false) };
-    py.detach(move || Stream::current(device)?.wait(&producer.record()?)).or_raise(py)?;
-    Ok(true)
-}
-
-/// The streams of the libraries that lent device arrays to a call; `None` where one did not say.
-#[derive(Default)]
-pub struct Lenders(Vec<(Device, Option<usize>)>);
-
-impl Lenders {
-    pub fn add(&mut self, device: Device, stream: Option<usize>) {
-        if !self.0.contains(&(device, stream)) {
-            self.0.push((device, stream));
-        }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// Makes sure that whatever the lenders do next sees the call's results.
-    pub fn hand_back(self, py: Python<'_>) -> PyResult<()> {
-        self.0.iter().try_for_each(|&(device, stream)| hand_over(py, device, stream))
-    }
 }

@@ -15,8 +15,8 @@ use crate::device::{self, DeviceLike, PyDevice};
 use crate::dlpack::{exchange, export, import};
 use crate::error::OrRaise;
 use crate::from_python::extents;
+use crate::lenders::Lenders;
 use crate::owner::Owner;
-use crate::stream::Lenders;
 use crate::{buffer, dtype, numpy, scalar};
 
 #[pymethods]

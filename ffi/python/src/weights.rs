@@ -10,7 +10,7 @@ use crate::classes::{PyTensor, class};
 use crate::device::DeviceLike;
 use crate::dlpack::import;
 use crate::error::OrRaise;
-use crate::stream::Lenders;
+use crate::lenders::Lenders;
 use crate::warnings;
 
 pub fn from_python(operation: &str, weights: &Bound<'_, PyMapping>) -> PyResult<Weights> {

@@ -57,8 +57,12 @@ _new = ctypes.PYFUNCTYPE(c_object, c_void_p, c_char_p, c_void_p)(
 _VERSIONED = b"dltensor_versioned"
 
 
+def managed_in(capsule: Any) -> Managed:
+    return Managed.from_address(_pointer(capsule, _VERSIONED))
+
+
 def flags_of(capsule: Any) -> int:
-    return Managed.from_address(_pointer(capsule, _VERSIONED)).flags
+    return managed_in(capsule).flags
 
 
 def table_of(array_class: Any) -> ExchangeTable:
@@ -104,3 +108,27 @@ _table.export = type(_table.export)(_export)
 _table.current_stream = type(_table.current_stream)(_current_stream)
 _TABLE_NAME = b"dlpack_exchange_api"
 OnStream.__dlpack_c_exchange_api__ = _new(ctypes.addressof(_table), _TABLE_NAME, None)
+
+
+class OnDevice(Handmade):
+    """Another library's float32 array over `tensor`'s memory. Like a PyTorch parameter, it can only
+    be had through its exchange table."""
+
+    def __init__(self, tensor: Any, handle: int) -> None:
+        super().__init__(*tensor.shape)
+        self.tensor, self.managed.tensor.data = tensor, tensor.data_ptr()
+        self.managed.tensor.device[:] = tensor.__dlpack_device__()
+        _working_on.value = handle
+
+    def __dlpack__(self, **_: Any) -> Any:
+        raise BufferError("it requires a gradient")
+
+
+def _lend(array: OnDevice, out: int) -> int:
+    c_void_p.from_address(out).value = ctypes.addressof(array.managed)
+    return 0
+
+
+_own_table = ExchangeTable((1, 3), current_stream=_table.current_stream)
+_own_table.export = type(_table.export)(_lend)
+OnDevice.__dlpack_c_exchange_api__ = _new(ctypes.addressof(_own_table), _TABLE_NAME, None)

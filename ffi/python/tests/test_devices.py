@@ -14,8 +14,8 @@ import pytest
 
 import packrt
 
-from dlpack_structs import COPIED, OnStream, flags_of
-from support import GPU, MODERN, TESTS, Producer, run_python
+from dlpack_structs import COPIED, OnStream, flags_of, managed_in
+from support import GPU, MODERN, ROOT, TESTS, LegacyProducer, Producer, run_python
 
 CONTEXT, STATUS, COMPLETE = 0x1090, 0x11D3, 0
 PATIENCE = 0.3
@@ -176,6 +176,51 @@ def test_work_goes_to_an_adopted_stream() -> None:
 def test_cudas_stream_numbers(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("PACKRT_CUDA_LIBRARY", os.environ["PACKRT_CUDA_DOUBLE"])
     assert run_python((TESTS / "cuda_streams.py").read_text()) == "ordered\n"
+
+
+def test_calls_follow_a_lenders_cuda_stream(monkeypatch, tmp_path):
+    library = (GPU / "cuda/vadd.so").read_bytes()
+    start = library.index(b'extern "C" __global__')
+    (tmp_path / "vadd").write_bytes(library[start : library.index(b"\n}\n", start) + 3])
+    monkeypatch.setenv("PACKRT_CUDA_LIBRARY", os.environ["PACKRT_CUDA_DOUBLE"])
+    monkeypatch.setenv("DOUBLE_BUILD_KERNEL", str(ROOT / "tests/doubles/kernel/build"))
+    for folder in ("FIXTURES", "COMPILED", "KERNELS"):
+        monkeypatch.setenv(f"DOUBLE_{folder}", str(tmp_path))
+    assert run_python((TESTS / "cuda_lenders.py").read_text()) == "followed\n"
+
+
+def test_pytorchs_metal_work_is_waited_for_first(monkeypatch):
+    import torch
+
+    class OnMps(Producer):
+        is_mps = True
+
+        def __dlpack_device__(self):
+            return 8, 0
+
+    producer, waits = OnMps(np.zeros(1)), []
+    monkeypatch.setattr(torch.mps, "synchronize", lambda: waits.append(len(producer.requests)))
+    packrt.from_dlpack(producer)
+    assert waits == [0]
+
+
+def test_a_view_on_opencl_is_exported_as_a_buffer_of_its_own():
+    whole = packrt.tensor(np.arange(2048, dtype="f4"), "opencl:0")
+    shape, f4 = packrt.Shape([4]), np.dtype("f4")
+    view = packrt.get_global_func("runtime.TVMTensorCreateView")(whole, shape, f4, 4096)
+    capsule = view.__dlpack__(max_version=(1, 0))
+    assert managed_in(capsule).tensor.byte_offset == 0
+    del whole, view
+    assert packrt.from_dlpack(capsule).numpy().tolist() == [1024, 1025, 1026, 1027]
+
+
+@pytest.mark.parametrize("kind", [Producer, LegacyProducer])
+def test_from_dlpack_passes_copy_on(kind):
+    producer = kind(array := np.zeros(3))
+    copy = packrt.from_dlpack(producer, copy=True)
+    array += 1
+    assert copy.numpy().tolist() == [0] * 3
+    assert [request["copy"] for request in producer.requests] == [True] * (kind is Producer)
 
 
 def test_a_model_on_a_gpu_updates_a_host_array():

@@ -83,10 +83,10 @@ fn allocate_space(device: Device, bytes: usize, alignment: usize) -> Result<*mut
     );
     let slack =
         if alignment > ALLOCATION_ALIGNMENT && !device.uses_descriptors() { alignment } else { 0 };
-    let block = Arena::of(DeviceState::of(device)?)
-        .allocate(bytes.saturating_add(slack), Purpose::General)?;
+    let block =
+        Arena::for_device(device)?.allocate(bytes.saturating_add(slack), Purpose::General)?;
     let data = block.data().map_addr(|start| start.next_multiple_of(slack.max(1)));
-    DATA_SPACES.lock().insert((block.device(), data.addr()), block);
+    DATA_SPACES.lock().insert((DeviceState::of(device)?.device, data.addr()), block);
     Ok(data)
 }
 

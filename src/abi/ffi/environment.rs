@@ -13,6 +13,7 @@ use crate::abi::pointers::{Out, Text, entry, need, produce};
 use crate::abi::{streams, symbols};
 use crate::base::Description;
 use crate::base::{Device, Result, ensure, limits};
+use crate::device::DeviceState;
 use crate::device::pool::Purpose;
 use crate::device::stream::Stream;
 use crate::function::raised;
@@ -38,8 +39,8 @@ thread_local! {
     static THREAD_ALLOCATOR: Cell<TensorAllocator> = const { Cell::new(None) };
 }
 
-fn is_driven(device: Device) -> bool {
-    !device.is_host() && device.exists()
+fn driven(device: Device) -> Option<&'static DeviceState> {
+    DeviceState::known(Some(device).filter(|device| !device.is_host())?)
 }
 
 /// # Safety
@@ -58,9 +59,10 @@ pub unsafe extern "C" fn TVMFFIEnvSetStream(
         );
         previous.map(|previous| previous.write(TVMFFIEnvGetStream(device_type, device_id)));
         let device = Device::from_c(device_type, device_id);
-        if is_driven(device) {
+        if driven(device).is_some() {
             // SAFETY: the C caller keeps a stream of its own valid for as long as it stays current.
-            return unsafe { streams::resolve(device, stream) }?.make_current().map(drop);
+            unsafe { streams::resolve(device, stream) }?.displace();
+            return Ok(());
         }
         let _ = OPAQUE_STREAMS.try_with(|streams| {
             streams.borrow_mut().retain(|(other, _)| *other != device);
@@ -72,9 +74,9 @@ pub unsafe extern "C" fn TVMFFIEnvSetStream(
 
 pub extern "C" fn TVMFFIEnvGetStream(device_type: i32, device_id: i32) -> *mut c_void {
     let device = Device::from_c(device_type, device_id);
-    let handle = match is_driven(device) {
-        true => Stream::current(device).ok().map(|stream| streams::handle_of(&stream)),
-        false => OPAQUE_STREAMS
+    let handle = match driven(device) {
+        Some(state) => Stream::current_on(state).ok().map(|stream| streams::handle_of(&stream)),
+        None => OPAQUE_STREAMS
             .try_with(|streams| {
                 Some(streams.borrow().iter().find(|(other, _)| *other == device)?.1)
             })
@@ -134,7 +136,7 @@ pub unsafe extern "C" fn TVMFFIEnvTensorAlloc(
             0 => unsafe {
                 Tensor::from_managed(need(managed, "a tensor from the host's allocator")?)
             }
-            .map(Tensor::into_object),
+            .map(super::tensors::on_callers_streams),
             status => Err(since.take(status)),
         }
     })

@@ -6,7 +6,7 @@ use dlpack_rs::ffi::{DLManagedTensor, DLManagedTensorVersioned, DLTensor};
 
 use crate::abi::pointers::{Handle, Out, need, produce};
 use crate::base::Description;
-use crate::base::{Result, ensure};
+use crate::base::{DeviceKind, Result, ensure};
 use crate::object::Object;
 use crate::tensor::{Keeper, Managed, Tensor, TensorRef};
 
@@ -22,9 +22,9 @@ fn import<M: Managed>(managed: Offered<M>, alignment: i32, contiguous: i32) -> R
     unsafe {
         managed.as_ref().flags()?;
         let raw = managed.as_ref().tensor();
-        let is_contiguous = TensorRef::from_raw(raw)?.is_contiguous();
+
         ensure!(
-            contiguous == 0 || is_contiguous,
+            contiguous == 0 || TensorRef::from_raw(raw)?.is_contiguous(),
             VALUE,
             "expected a contiguous tensor, got a strided one"
         );
@@ -35,8 +35,18 @@ fn import<M: Managed>(managed: Offered<M>, alignment: i32, contiguous: i32) -> R
             VALUE,
             "expected data aligned to {alignment} bytes, got {start:#x}"
         );
-        Tensor::from_managed(managed).map(Tensor::into_object)
+        Tensor::from_managed(managed).map(on_callers_streams)
     }
+}
+
+/// As in tvm-ffi, a C caller on CUDA or ROCm knows every stream, and orders its memory's reuse itself.
+pub(super) fn on_callers_streams(imported: Tensor) -> Object {
+    let is_cuda_like = matches!(imported.device().kind(), DeviceKind::CUDA | DeviceKind::ROCM);
+    // One of our own exports comes back as the tensor that others hold.
+    if is_cuda_like && imported.is_unshared() {
+        imported.storage().release_at_once();
+    }
+    imported.into_object()
 }
 
 pub extern "C" fn TVMFFITensorFromDLPack(

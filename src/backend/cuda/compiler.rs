@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int};
 use std::path::PathBuf;
 
-use super::{error, sys};
+use super::{error, sys, toolkit};
 use crate::backend::cuda_family::{self as family, Compilation, Interface, Library, options_for};
 use crate::base::Once;
 use crate::base::{Result, error};
@@ -17,15 +17,11 @@ static INTERFACE: Interface = Interface {
     status_name: error::compiler_status,
 };
 
-/// Each major release, with its file on Linux and on Windows.
-const RELEASES: [(c_int, &str, &str); 3] = [
-    (13, "libnvrtc.so.13", "nvrtc64_130_0.dll"),
-    (12, "libnvrtc.so.12", "nvrtc64_120_0.dll"),
-    (11, "libnvrtc.so.11.2", "nvrtc64_112_0.dll"),
-];
-
 /// TVM's own choices, so that results agree with its runtime's.
 const DEFAULT_OPTIONS: [&str; 3] = ["--std=c++17", "-default-device", "--use_fast_math"];
+
+const PRELUDE: (&CStr, &CStr) =
+    (c"packrt_prelude.h", header(concat!(include_str!("include/prelude.h"), "\0")));
 
 /// The little of libcu++ that every TVM kernel includes, for machines with no toolkit.
 const BUNDLED_HEADERS: [(&CStr, &CStr); 2] = [
@@ -43,36 +39,28 @@ const fn header(text: &str) -> &CStr {
 struct Nvrtc {
     common: family::sys::Compiler,
     own: sys::Compiler,
-    major: c_int,
+    version: (c_int, c_int),
+    header_folders: Vec<PathBuf>,
     /// The compute capabilities that it can target.
     architectures: Vec<c_int>,
 }
 
-fn toolkit() -> Option<PathBuf> {
-    let named = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(std::env::var_os);
-    named.map(PathBuf::from).chain(["/usr/local/cuda".into()]).find(|folder| folder.is_dir())
-}
-
 impl Nvrtc {
     fn load(driver_major: c_int) -> Result<Self> {
-        let mut folders = vec![PathBuf::new()];
-        let inside = if cfg!(windows) { ["bin/x64", "bin"] } else { ["lib64", "lib"] };
-        folders.extend(toolkit().into_iter().flat_map(|root| inside.map(|name| root.join(name))));
-        // A driver cannot load what a later major release compiles.
-        let releases = RELEASES.iter().filter(|(major, ..)| *major <= driver_major);
-        let names = releases.map(|(_, linux, windows)| if cfg!(windows) { windows } else { linux });
-        let paths = names.flat_map(|name| folders.iter().map(move |folder| folder.join(name)));
-        let library = Library::open(&INTERFACE, paths.collect())?;
+        let library = Library::open(&INTERFACE, toolkit::compilers(driver_major))?;
+        let location = library.location();
+        toolkit::load_built_ins(&location);
+        let header_folders = toolkit::header_folders(&location);
 
         let (common, own) = (family::sys::Compiler::bind(library)?, sys::Compiler::bind(library)?);
-        let (mut major, mut count) = (0, 0);
+        let (mut version, mut count) = ((0, 0), 0);
         // SAFETY: each result is written to a local, and the list has the size that NVRTC gave.
         unsafe {
-            own.version(&mut major, &mut 0)?;
+            own.version(&mut version.0, &mut version.1)?;
             own.architecture_count(&mut count)?;
             let mut architectures = vec![0; count.unsigned_abs() as usize];
             own.architectures(architectures.as_mut_ptr())?;
-            Ok(Self { common, own, major, architectures })
+            Ok(Self { common, own, version, header_folders, architectures })
         }
     }
 
@@ -81,7 +69,7 @@ impl Nvrtc {
     fn target(&self, capability: usize) -> Result<String> {
         let known = self.architectures.iter().map(|known| known.unsigned_abs() as usize);
         let nearest = known.filter(|known| *known <= capability).max().ok_or_else(|| {
-            let (major, known) = (self.major, &self.architectures);
+            let (major, known) = (self.version.0, &self.architectures);
             error!(
                 UNSUPPORTED,
                 "NVRTC {major} compiles for {known:?}, but the device is sm_{capability}"
@@ -89,7 +77,7 @@ impl Nvrtc {
         })?;
         Ok(match nearest == capability {
             // The suffix allows the instructions that only this architecture has.
-            true if capability >= 90 && self.major >= 12 => format!("sm_{capability}a"),
+            true if capability >= 90 && self.version.0 >= 12 => format!("sm_{capability}a"),
             true => format!("sm_{capability}"),
             false => format!("compute_{nearest}"),
         })
@@ -105,16 +93,32 @@ pub(super) fn compile(
     let nvrtc = NVRTC.get_or_init(|| Nvrtc::load(driver_major)).as_ref().map_err(Clone::clone)?;
 
     let mut options = options_for(program, &DEFAULT_OPTIONS, &nvrtc.target(capability)?);
-    let mut headers = &BUNDLED_HEADERS[..];
-    for folder in
-        toolkit().iter().flat_map(|root| ["include", "include/cccl"].map(|name| root.join(name)))
-    {
-        if folder.join("cuda/std/cstdint").is_file() {
-            headers = &[];
-        }
-        options.push(format!("--include-path={}", folder.display()));
+    options.push(format!("--pre-include={}", PRELUDE.0.to_string_lossy()));
+    if nvrtc.version >= (11, 5) && !cfg!(windows) {
+        options.push("--device-int128".into());
     }
-    let compiled = Compilation::new(&nvrtc.common, &program.code, headers, &options)?;
+    let source = String::from_utf8_lossy(&program.code);
+    // TVM only includes `cuda.h` for other compilers.
+    if source.contains("const __grid_constant__ CUtensorMap") && !source.contains("CUtensorMap_st")
+    {
+        options.push("-DPACKRT_DEFINE_TENSOR_MAP".into());
+    }
+    let folders = &nvrtc.header_folders;
+    options.extend(folders.iter().map(|folder| format!("--include-path={}", folder.display())));
+    let mut headers = vec![PRELUDE];
+    if !folders.iter().any(|folder| folder.join("cuda/std/cstdint").is_file()) {
+        headers.extend(BUNDLED_HEADERS);
+    }
+    let compiled =
+        Compilation::new(&nvrtc.common, &program.code, &headers, &options).map_err(|error| {
+            match error.message().contains("open source file") {
+                true => error.context(format_args!(
+                    "a header is not in {folders:?}; install NVIDIA's packages for pip \
+                 (nvidia-cuda-runtime, nvidia-cuda-crt, nvidia-cuda-cccl) or set CUDA_HOME"
+                )),
+                false => error,
+            }
+        })?;
     let cubin = compiled.code()?;
     if !cubin.is_empty() {
         return Ok(cubin);

@@ -7,8 +7,8 @@ use crate::backend::cuda_family::{
     self as family, Attributes, Gpu, Handle, Interface, Library, Vendor, text_in,
 };
 use crate::base::Once;
-use crate::base::{Error, Result};
-use crate::device::{DeviceApi, DeviceInfo, Launch, Program};
+use crate::base::{Device, Error, Result};
+use crate::device::{DeviceApi, DeviceInfo, DeviceState, Launch, Program};
 
 static INTERFACE: Interface = Interface {
     title: "the CUDA driver",
@@ -44,6 +44,9 @@ pub(super) struct Driver {
     pub(super) cooperative: family::sys::Cooperative,
     pub(super) own: sys::Driver,
     pub(super) extended: Result<sys::Extended>,
+    capture: Option<family::sys::Capture>,
+    pub(super) graphs: Result<sys::Graphs>,
+    pub(super) tensor_maps: Result<sys::TensorMaps>,
     /// The newest CUDA release that the driver runs, as major and minor.
     pub(super) version: (c_int, c_int),
 }
@@ -66,15 +69,33 @@ pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
     let (found, mut version) = (family::identify(&common, &ATTRIBUTES)?, 0);
     // SAFETY: the version is written to a local.
     unsafe { common.driver_version(&mut version) }?;
-    let (extended, version) = (sys::Extended::bind(library), (version / 1000, version % 1000 / 10));
-    let driver = &*Box::leak(Box::new(Driver { common, cooperative, own, extended, version }));
+    let driver = &*Box::leak(Box::new(Driver {
+        common,
+        cooperative,
+        own,
+        extended: sys::Extended::bind(library),
+        capture: family::sys::Capture::bind(library).ok(),
+        graphs: sys::Graphs::bind(library),
+        tensor_maps: sys::TensorMaps::bind(library),
+        version: (version / 1000, version % 1000 / 10),
+    }));
     found
         .into_iter()
         .map(|(device, info)| Cuda::new(driver, device, info).map(Gpu::boxed))
         .collect()
 }
 
+pub(crate) fn cuda_like(
+    api: &dyn DeviceApi,
+) -> Option<&'static dyn crate::device::cuda_like::CudaLike> {
+    Gpu::<Cuda>::cuda_like(api)
+}
+
 impl Cuda {
+    pub(super) fn of(device: Device) -> Result<&'static Self> {
+        Ok(DeviceState::of(device)?.backend::<Gpu<Self>>()?.0)
+    }
+
     fn new(driver: &'static Driver, device: c_int, mut info: DeviceInfo) -> Result<Self> {
         let query = |number| driver.common.attribute(device, number);
         let major = query(sys::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
@@ -92,6 +113,7 @@ impl Cuda {
     /// The primary context, which the CUDA runtime and so PyTorch also use.
     ///
     /// It takes device memory, so it is retained at first use. It is never released.
+    #[inline]
     fn context(&self) -> Result<*mut c_void> {
         if let Some(context) = self.context.get() {
             return Ok(context.0);
@@ -104,8 +126,6 @@ impl Cuda {
 }
 
 impl Vendor for Cuda {
-    /// The driver keeps a stack of contexts for each thread.
-    type Previous = ();
     type KernelState = KernelState;
 
     const SOURCE_FORMATS: &[&str] = &["cuda", "cu"];
@@ -115,21 +135,37 @@ impl Vendor for Cuda {
         &self.driver.common
     }
 
+    fn capture_calls(&self) -> Option<&family::sys::Capture> {
+        self.driver.capture.as_ref()
+    }
+
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
 
-    fn enter(&self) -> Result<Option<()>> {
+    #[inline]
+    fn enter(&self) -> Result<Option<c_int>> {
         let (context, mut current) = (self.context()?, null_mut());
         // SAFETY: the handle is written to a local.
         unsafe { self.driver.own.current_context(&mut current) }?;
+        if current == context {
+            return Ok(None);
+        } else if current.is_null() && self.device == 0 {
+            // To the CUDA runtime, a thread with no context is on the first device already.
+            return self.select().map(|()| None);
+        }
         // SAFETY: the context is retained.
-        Ok((current != context)
-            .then(|| unsafe { self.driver.own.push_context(context) })
-            .transpose()?)
+        unsafe { self.driver.own.push_context(context) }?;
+        // The driver's own stack remembers the previous one.
+        Ok(Some(0))
     }
 
-    fn leave(&self, (): ()) -> Result<()> {
+    fn select(&self) -> Result<()> {
+        // SAFETY: the context is retained.
+        Ok(unsafe { self.driver.own.set_context(self.context()?) }?)
+    }
+
+    fn leave(&self, _: c_int) -> Result<()> {
         // SAFETY: the handle is written to a temporary.
         Ok(unsafe { self.driver.own.pop_context(&mut null_mut()) }?)
     }
@@ -155,6 +191,7 @@ impl Vendor for Cuda {
         }
     }
 
+    #[inline]
     unsafe fn launch(
         &self,
         function: Handle,

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::device::Cuda;
 use super::sys::{self, LaunchAttribute, LaunchConfig};
-use crate::backend::cuda_family::{Handle, Parameters, extents, narrow};
+use crate::backend::cuda_family::{Handle, extents, narrow, with_addresses};
 use crate::base::SlowLock;
 use crate::base::{Context, Result, ensure, locked};
 use crate::device::Launch;
@@ -24,6 +24,7 @@ pub(super) struct KernelState {
 
 /// # Safety
 /// `device` is entered, `function` and `stream` are its own, and the launch suits the function.
+#[inline]
 pub(super) unsafe fn launch(
     device: &Cuda,
     function: Handle,
@@ -31,48 +32,73 @@ pub(super) unsafe fn launch(
     launch: &Launch<'_>,
     stream: Handle,
 ) -> Result<()> {
-    let (grid @ [gx, gy, gz], block @ [bx, by, bz]) =
-        (extents(launch.grid)?, extents(launch.block)?);
-    let (driver, shared_memory) = (device.driver, narrow(launch.shared_memory)?);
-    let mut attributes = attributes(device, launch)?;
-    // SAFETY: `function` is a live one of `device`, which our caller has entered.
-    unsafe { opt_in(device, function, state, launch) }?;
+    let Launch { cluster, cooperative, programmatic_dependency, has_required_block, .. } = *launch;
+    if cluster.is_some()
+        | cooperative
+        | programmatic_dependency
+        | has_required_block
+        | (launch.shared_memory > 0)
+    {
+        // SAFETY: it has this function's contract.
+        return unsafe { launch_special(device, function, state, launch, stream) };
+    }
+    // A launch is within the device's limits, which are 32-bit numbers.
+    let [[gx, gy, gz], [bx, by, bz]] =
+        [launch.grid, launch.block].map(|axes| axes.map(|n| n as u32));
+    // SAFETY: the launch suits `function`, so `addresses` has an entry for each parameter. The
+    // driver copies them before it returns.
+    Ok(with_addresses(launch.arguments, |addresses| unsafe {
+        device.driver.common.launch(
+            function.0,
+            gx,
+            gy,
+            gz,
+            bx,
+            by,
+            bz,
+            0,
+            stream.0,
+            addresses,
+            null_mut(),
+        )
+    })?)
+}
 
-    let mut parameters = Parameters::new(launch.arguments);
-    let mut addresses = parameters.addresses();
-    let (function, stream, addresses) = (function.0, stream.0, addresses.as_mut_ptr());
+/// # Safety
+/// As for [`launch`].
+#[inline(never)]
+unsafe fn launch_special(
+    device: &Cuda,
+    function: Handle,
+    state: &KernelState,
+    launch: &Launch<'_>,
+    stream: Handle,
+) -> Result<()> {
+    let (driver, Handle(stream)) = (device.driver, stream);
+    let (mut grid, mut block) = (extents(launch.grid)?, extents(launch.block)?);
+    let (shared_memory, mut attributes) = (narrow(launch.shared_memory)?, Attributes::new());
+    add_attributes(&mut attributes, device, launch)?;
+    if launch.has_required_block {
+        // The kernel has both sizes compiled in, and its grid counts clusters.
+        let cluster = extents(launch.cluster.unwrap_or([1; 3]))?;
+        grid = [0, 1, 2].map(|axis| grid[axis] / cluster[axis]);
+        block = [sys::CU_LAUNCH_KERNEL_REQUIRED_BLOCK_DIM, 1, 1];
+    }
+    // SAFETY: `function` is live, and its device is entered.
+    unsafe { opt_in(device, function, state, launch) }?;
+    let (function, [gx, gy, gz], [bx, by, bz]) = (function.0, grid, block);
     if attributes.is_empty() {
-        // SAFETY: `addresses` has an entry for each of `function`'s parameters. They point into
-        // `parameters`, which the driver copies before it returns.
-        return Ok(unsafe {
+        // SAFETY: the launch suits `function`, so `addresses` has an entry for each parameter. The
+        // driver copies them before it returns.
+        return Ok(with_addresses(launch.arguments, |addresses| unsafe {
+            let (shared, none) = (shared_memory, null_mut());
             match launch.cooperative {
-                true => driver.cooperative.launch(
-                    function,
-                    gx,
-                    gy,
-                    gz,
-                    bx,
-                    by,
-                    bz,
-                    shared_memory,
-                    stream,
-                    addresses,
-                ),
-                false => driver.common.launch(
-                    function,
-                    gx,
-                    gy,
-                    gz,
-                    bx,
-                    by,
-                    bz,
-                    shared_memory,
-                    stream,
-                    addresses,
-                    null_mut(),
-                ),
+                true => (driver.cooperative)
+                    .launch(function, gx, gy, gz, bx, by, bz, shared, stream, addresses),
+                false => (driver.common)
+                    .launch(function, gx, gy, gz, bx, by, bz, shared, stream, addresses, none),
             }
-        }?);
+        })?);
     }
     if launch.cooperative {
         attributes.push(attribute(sys::CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &[1]));
@@ -80,10 +106,14 @@ pub(super) unsafe fn launch(
     let (attribute_count, attributes) = (narrow(attributes.len())?, attributes.as_mut_ptr());
     let config = LaunchConfig { grid, block, shared_memory, stream, attributes, attribute_count };
     let extended = driver.extended.as_ref().map_err(Clone::clone)?;
-    // SAFETY: the launch suits `function`, and `config` counts its attributes. They and
-    // `parameters` are locals that stay in place until the driver has copied them.
-    Ok(unsafe { extended.launch(&config, function, addresses, null_mut()) }?)
+    // SAFETY: the launch suits `function`, and `config` counts its attributes. They are a local
+    // that stays in place until the driver has copied them.
+    Ok(with_addresses(launch.arguments, |addresses| unsafe {
+        extended.launch(&config, function, addresses, null_mut())
+    })?)
 }
+
+type Attributes = SmallVec<[LaunchAttribute; 4]>;
 
 fn attribute(id: c_int, integers: &[u32]) -> LaunchAttribute {
     let mut value = [0; 16];
@@ -92,8 +122,7 @@ fn attribute(id: c_int, integers: &[u32]) -> LaunchAttribute {
 }
 
 /// What only the extended call can express. Hints that the device cannot take are left out.
-fn attributes(device: &Cuda, launch: &Launch<'_>) -> Result<SmallVec<[LaunchAttribute; 4]>> {
-    let mut attributes = SmallVec::new();
+fn add_attributes(attributes: &mut Attributes, device: &Cuda, launch: &Launch<'_>) -> Result<()> {
     if let Some(cluster) = launch.cluster.filter(|size| device.has_clusters || *size != [1; 3]) {
         let (name, architecture, grid) =
             (&device.info.name, &device.info.architecture, launch.grid);
@@ -108,9 +137,14 @@ fn attributes(device: &Cuda, launch: &Launch<'_>) -> Result<SmallVec<[LaunchAttr
             VALUE,
             "expected a grid of whole {cluster:?} clusters, got {grid:?}"
         );
-        attributes.push(attribute(sys::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &extents(cluster)?));
+        if !launch.has_required_block {
+            attributes
+                .push(attribute(sys::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &extents(cluster)?));
+        }
 
-        let takes_preference = device.capability >= 100 && device.driver.version >= (12, 8);
+        let takes_preference = device.capability >= 100
+            && device.driver.version >= (12, 8)
+            && !launch.has_required_block;
         let nests = |size: &[usize; 3]| (0..3).all(|axis| size[axis].is_multiple_of(cluster[axis]));
         let usable = |size: &[usize; 3]| takes_preference && divides(size) && nests(size);
         if let Some(preferred) = launch.preferred_cluster.filter(usable) {
@@ -122,7 +156,7 @@ fn attributes(device: &Cuda, launch: &Launch<'_>) -> Result<SmallVec<[LaunchAttr
         attributes
             .push(attribute(sys::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &[1]));
     }
-    Ok(attributes)
+    Ok(())
 }
 
 /// Raises the kernel's limits on dynamic shared memory and on cluster size, where needed.

@@ -3,9 +3,14 @@
 mod compiler;
 mod device;
 mod error;
+mod graph;
 mod launch;
 mod sys;
+mod tensor_map;
+mod toolkit;
 
-pub(crate) use device::discover;
+pub(crate) use device::{cuda_like, discover};
+pub(crate) use graph::Graph;
+pub(crate) use tensor_map::Tiling;
 
 use super::cuda_family::functions;

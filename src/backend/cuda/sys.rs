@@ -33,6 +33,23 @@ pub const CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: c_int = 4;
 pub const CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
 pub const CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION: c_int = 11;
 
+pub const CU_LAUNCH_KERNEL_REQUIRED_BLOCK_DIM: c_uint = 1;
+
+pub const CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
+
+pub const CU_TENSOR_MAP_DATA_TYPE_UINT8: c_int = 0;
+pub const CU_TENSOR_MAP_DATA_TYPE_UINT16: c_int = 1;
+pub const CU_TENSOR_MAP_DATA_TYPE_UINT32: c_int = 2;
+pub const CU_TENSOR_MAP_DATA_TYPE_INT32: c_int = 3;
+pub const CU_TENSOR_MAP_DATA_TYPE_UINT64: c_int = 4;
+pub const CU_TENSOR_MAP_DATA_TYPE_INT64: c_int = 5;
+pub const CU_TENSOR_MAP_DATA_TYPE_FLOAT16: c_int = 6;
+pub const CU_TENSOR_MAP_DATA_TYPE_FLOAT32: c_int = 7;
+pub const CU_TENSOR_MAP_DATA_TYPE_FLOAT64: c_int = 8;
+pub const CU_TENSOR_MAP_DATA_TYPE_BFLOAT16: c_int = 9;
+pub const CU_TENSOR_MAP_DATA_TYPE_TFLOAT32: c_int = 11;
+pub const CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B: c_int = 14;
+
 pub const CUDA_ERROR_STUB_LIBRARY: c_int = 34;
 
 /// `CUlaunchAttribute`. Every value that we set is one integer or three.
@@ -59,6 +76,7 @@ functions! {
     Driver {
         retain_primary_context(context: *mut *mut c_void, device: c_int) = cuDevicePrimaryCtxRetain;
         current_context(context: *mut *mut c_void) = cuCtxGetCurrent;
+        set_context(context: *mut c_void) = cuCtxSetCurrent;
         push_context(context: *mut c_void) = cuCtxPushCurrent_v2;
         pop_context(context: *mut *mut c_void) = cuCtxPopCurrent_v2;
         copy_between(
@@ -71,6 +89,26 @@ functions! {
         ) = cuModuleLoadDataEx;
         set_function_attribute(function: *mut c_void, attribute: c_int, value: c_int)
             = cuFuncSetAttribute;
+    }
+
+    /// From CUDA 11.4.
+    Graphs {
+        begin_capture(stream: *mut c_void, mode: c_int) = cuStreamBeginCapture_v2;
+        end_capture(stream: *mut c_void, graph: *mut *mut c_void) = cuStreamEndCapture;
+        instantiate(executable: *mut *mut c_void, graph: *mut c_void, flags: u64)
+            = cuGraphInstantiateWithFlags;
+        destroy(graph: *mut c_void) = cuGraphDestroy;
+        launch(executable: *mut c_void, stream: *mut c_void) = cuGraphLaunch;
+        destroy_executable(executable: *mut c_void) = cuGraphExecDestroy;
+    }
+
+    /// From CUDA 12.
+    TensorMaps {
+        encode_tiled(
+            map: *mut c_void, element: c_int, rank: u32, data: *mut c_void, shape: *const u64,
+            strides: *const u64, tile: *const u32, steps: *const u32, interleave: c_int,
+            swizzle: c_int, promotion: c_int, fill: c_int
+        ) = cuTensorMapEncodeTiled;
     }
 
     /// From CUDA 11.8.

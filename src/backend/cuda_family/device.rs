@@ -1,10 +1,12 @@
+use std::any::Any;
 use std::ffi::{c_int, c_void};
 use std::ptr::{NonNull, null_mut};
 
 use super::program::LoadedProgram;
 use super::stream::Stream;
 use super::{Handle, Vendor, count, sys, text_in};
-use crate::base::{Result, ensure, error};
+use crate::base::{Result, error};
+use crate::device::cuda_like::{CudaLike, PER_THREAD_STREAM};
 use crate::device::{
     DeviceApi, DeviceClass, DeviceInfo, MemoryKind, Program, ProgramApi, StreamApi,
 };
@@ -85,11 +87,16 @@ fn describe(
 }
 
 /// A CUDA or HIP device. Like every device, it lasts as long as the process.
-pub(in crate::backend) struct Gpu<V: Vendor>(pub(super) &'static V);
+pub(in crate::backend) struct Gpu<V: Vendor>(pub &'static V);
 
 impl<V: Vendor> Gpu<V> {
     pub fn boxed(device: V) -> Box<dyn DeviceApi> {
         Box::new(Self(Box::leak(Box::new(device))))
+    }
+
+    pub fn cuda_like(api: &dyn DeviceApi) -> Option<&'static dyn CudaLike> {
+        let Self(device) = (api as &dyn Any).downcast_ref()?;
+        Some(*device)
     }
 }
 
@@ -103,7 +110,7 @@ unsafe impl<V: Vendor> DeviceApi for Gpu<V> {
     fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<NonNull<c_void>> {
         let (mut address, pinned) = (null_mut(), kind == MemoryKind::Pinned);
         // SAFETY: the address is written to a local.
-        self.0.with(|calls| unsafe {
+        self.0.beside_captures(|calls| unsafe {
             match pinned {
                 true => calls.allocate_pinned(&mut address, bytes, sys::PINNED_FOR_ALL_DEVICES),
                 false => calls.allocate(&mut address, bytes),
@@ -120,7 +127,7 @@ unsafe impl<V: Vendor> DeviceApi for Gpu<V> {
 
     unsafe fn free(&self, handle: NonNull<c_void>, _: usize, kind: MemoryKind) -> Result<()> {
         // SAFETY: `handle` has no user left, and `kind` says which allocator it came from.
-        self.0.with(|calls| unsafe {
+        self.0.beside_captures(|calls| unsafe {
             match kind {
                 MemoryKind::Pinned => calls.free_pinned(handle.as_ptr()),
                 _ => calls.free(handle.as_ptr()),
@@ -139,12 +146,6 @@ unsafe impl<V: Vendor> DeviceApi for Gpu<V> {
     }
 
     unsafe fn adopt_stream(&self, native: *mut c_void) -> Result<Box<dyn StreamApi>> {
-        // The pool asks a stream about its progress from any thread.
-        ensure!(
-            native.addr() != 2,
-            UNSUPPORTED,
-            "expected a stream that all threads share, got the per-thread default stream"
-        );
         // SAFETY: `native` is this device's, and the application keeps it while the result lives.
         Ok(Box::new(unsafe { Stream::adopt(self.0, Handle(native)) }))
     }
@@ -163,5 +164,35 @@ unsafe impl<V: Vendor> DeviceApi for Gpu<V> {
         // SAFETY: both results are written to locals.
         self.0.with(|calls| unsafe { calls.memory_info(&mut free, &mut total) }).ok()?;
         Some(free as u64)
+    }
+}
+
+impl<V: Vendor> CudaLike for V {
+    fn enter(&self) -> Result<Option<c_int>> {
+        Vendor::enter(self)
+    }
+
+    fn leave(&self, previous: c_int) -> Result<()> {
+        Vendor::leave(self, previous)
+    }
+
+    fn select(&self) -> Result<()> {
+        Vendor::select(self)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the call takes nothing but the current device.
+        self.with(|calls| unsafe { calls.synchronize_device() })
+    }
+
+    unsafe fn is_capturing(&self, stream: *mut c_void) -> bool {
+        let (Some(calls), mut status) = (self.capture_calls(), sys::NOT_CAPTURING) else {
+            return false;
+        };
+        // SAFETY: the stream is live, and the status is written to a local.
+        let mut ask = || unsafe { calls.status(stream, &mut status) }.map_err(crate::Error::from);
+        // Any other stream knows its own device. A failure is sticky, so the next wait reports it.
+        let _ = if stream.addr() == PER_THREAD_STREAM { self.with(|_| ask()) } else { ask() };
+        status != sys::NOT_CAPTURING
     }
 }

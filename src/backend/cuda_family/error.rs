@@ -26,7 +26,7 @@ impl From<Failure> for Error {
 }
 
 /// For `Drop`. A fault that stops a release is sticky, so the next wait reports it anyway.
-pub(super) fn log_failed_release(outcome: Result<()>) {
+pub(in crate::backend) fn log_failed_release(outcome: Result<()>) {
     if let Err(error) = outcome {
         tracing::warn!(%error, "a driver object was not released");
     }

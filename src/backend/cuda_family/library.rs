@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::path::PathBuf;
 
 use super::error::Failure;
-use crate::backend::driver_file;
+use crate::backend::{driver_file, installations};
 use crate::base::{Result, error};
 
 /// One of the four C interfaces: the CUDA driver, NVRTC, HIP or hiprtc.
@@ -33,6 +33,12 @@ impl Library {
     pub fn open(interface: &'static Interface, candidates: Vec<PathBuf>) -> Result<&'static Self> {
         let (handle, path) = driver_file::open(interface.title, interface.variable, candidates)?;
         Ok(Box::leak(Box::new(Self { handle, path, interface })))
+    }
+
+    /// The file, where the system says which one it found.
+    pub fn location(&self) -> PathBuf {
+        let found = self.path.to_str().and_then(installations::loaded);
+        found.unwrap_or_else(|| self.path.clone())
     }
 
     /// The first of `names` that belongs to this library's interface and that it exports.

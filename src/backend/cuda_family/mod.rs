@@ -15,9 +15,9 @@ use std::ffi::{c_int, c_void};
 
 pub(super) use compiler::{Compilation, options_for};
 pub(super) use device::{Attributes, Gpu, identify};
-pub(super) use error::{Failure, text_at, text_in};
+pub(super) use error::{Failure, log_failed_release, text_at, text_in};
 pub(super) use library::{Interface, Library, functions};
-pub(super) use program::{Handle, Parameters};
+pub(super) use program::{Handle, with_addresses};
 
 use crate::base::{Result, error};
 use crate::device::{DeviceInfo, Launch, Program};
@@ -26,8 +26,6 @@ use crate::device::{DeviceInfo, Launch, Program};
 ///
 /// Apart from `enter` and `compile`, methods that call the driver need the device to be entered.
 pub(super) trait Vendor: Send + Sync + Sized + 'static {
-    /// What `leave` needs to put the thread back as it was.
-    type Previous: Copy;
     /// What is remembered about a kernel between its launches.
     type KernelState: Default + Send + Sync;
 
@@ -38,12 +36,17 @@ pub(super) trait Vendor: Send + Sync + Sized + 'static {
 
     fn calls(&self) -> &sys::Driver;
 
+    fn capture_calls(&self) -> Option<&sys::Capture>;
+
     fn info(&self) -> &DeviceInfo;
 
-    /// Makes the device current on this thread. `None` means that it already was.
-    fn enter(&self) -> Result<Option<Self::Previous>>;
+    /// Makes the device current on this thread. `None` means that there is nothing to undo.
+    fn enter(&self) -> Result<Option<c_int>>;
 
-    fn leave(&self, previous: Self::Previous) -> Result<()>;
+    fn leave(&self, previous: c_int) -> Result<()>;
+
+    /// Makes the device current, with no way back.
+    fn select(&self) -> Result<()>;
 
     /// Compiles source to an image that the driver loads.
     fn compile(&self, program: &Program) -> Result<Vec<u8>>;
@@ -83,13 +86,33 @@ pub(super) trait Vendor: Send + Sync + Sized + 'static {
         let restored = previous.map_or(Ok(()), |previous| self.leave(previous));
         outcome.and_then(|value| restored.map(|()| value))
     }
+
+    /// Like `with`, for calls that the driver forbids by default while any stream is being captured.
+    /// They are safe, since they concern only memory and streams that are not part of the graph.
+    fn beside_captures<T, E: Into<crate::Error>>(
+        &self,
+        body: impl FnOnce(&sys::Driver) -> Result<T, E>,
+    ) -> Result<T> {
+        let mut mode = sys::CAPTURE_RELAXED;
+        // SAFETY: the driver swaps the thread's mode with a local that holds a valid one.
+        let mut exchange =
+            || self.capture_calls().map(|calls| unsafe { calls.exchange_mode(&mut mode) });
+        self.with(|calls| -> Result<T> {
+            exchange().transpose()?;
+            let outcome = body(calls).map_err(Into::into);
+            let restored = exchange().transpose();
+            outcome.and_then(|value| Ok(restored.map(|_| value)?))
+        })
+    }
 }
 
 /// A size in the width that the drivers take it in.
+#[inline]
 pub(super) fn narrow<T: TryFrom<usize>>(size: usize) -> Result<T> {
     T::try_from(size).map_err(|_| error!(VALUE, "expected a size that fits 32 bits, got {size}"))
 }
 
+#[inline]
 pub(super) fn extents([x, y, z]: [usize; 3]) -> Result<[u32; 3]> {
     Ok([narrow(x)?, narrow(y)?, narrow(z)?])
 }

@@ -1,12 +1,10 @@
 use std::ffi::{CString, c_void};
-use std::ptr::null_mut;
-
-use smallvec::SmallVec;
+use std::ptr::{self, null_mut};
 
 use super::error::log_failed_release;
 use super::{Vendor, count, sys};
 use crate::base::{Result, ensure, error};
-use crate::device::{KernelApi, KernelArgument, KernelSignature, Program, ProgramApi};
+use crate::device::{Address, KernelApi, KernelArgument, KernelSignature, Program, ProgramApi};
 
 /// A driver's context, stream, event, module or function.
 #[derive(Clone, Copy)]
@@ -50,7 +48,8 @@ impl<V: Vendor> LoadedProgram<V> {
         bytemuck::cast_slice_mut(&mut image)[..code.len()].copy_from_slice(code);
         // SAFETY: the code is trusted, or compiled from trusted source. `image` is aligned, ends in
         // NUL, and is kept in `Self` for as long as the module.
-        let module = device.with(|_| unsafe { device.load_module(image.as_ptr().cast()) })?;
+        let module =
+            device.beside_captures(|_| unsafe { device.load_module(image.as_ptr().cast()) })?;
         Ok(Self { device, module, image, compiled_len: is_source.then_some(code.len()) })
     }
 }
@@ -58,7 +57,9 @@ impl<V: Vendor> LoadedProgram<V> {
 impl<V: Vendor> Drop for LoadedProgram<V> {
     fn drop(&mut self) {
         // SAFETY: a program outlives its kernels and their launches.
-        log_failed_release(self.device.with(|calls| unsafe { calls.unload_module(self.module.0) }));
+        log_failed_release(
+            self.device.beside_captures(|calls| unsafe { calls.unload_module(self.module.0) }),
+        );
     }
 }
 
@@ -68,7 +69,7 @@ impl<V: Vendor> ProgramApi for LoadedProgram<V> {
             .map_err(|_| error!(VALUE, "expected a name with no NUL, got {:?}", signature.name))?;
         let (mut function, mut threads) = (null_mut(), 0);
         // SAFETY: the module is live, and both results are written to locals.
-        self.device.with(|calls| unsafe {
+        self.device.beside_captures(|calls| unsafe {
             calls.function(&mut function, self.module.0, name.as_ptr())?;
             calls.function_attribute(&mut threads, sys::FUNCTION_MAX_THREADS, function)
         })?;
@@ -97,54 +98,30 @@ impl<V: Vendor> KernelApi for Kernel<V> {
     }
 }
 
-/// A launch's arguments, laid out like the fields of a C struct.
-pub(in crate::backend) struct Parameters {
-    words: SmallVec<[u64; 24]>,
-    offsets: SmallVec<[usize; 24]>,
-    /// Where the last argument ends.
-    pub len: usize,
-}
-
-impl Parameters {
-    pub fn new(arguments: &[KernelArgument]) -> Self {
-        let mut words = SmallVec::from_elem(0, arguments.len());
-        let (mut offsets, mut len) = (SmallVec::new(), 0usize);
-        for argument in arguments {
-            let (bits, size) = match *argument {
-                KernelArgument::Buffer(address) => {
-                    (address.pointer().expose_provenance() as u64, 8)
-                }
-                KernelArgument::Bits32(bits) => (bits.into(), 4),
-                KernelArgument::Bits64(bits) => (bits, 8),
-            };
-            let offset = len.next_multiple_of(size);
-            words[offset / 8] |= bits << (offset % 8 * 8);
-            offsets.push(offset);
-            len = offset + size;
+/// Lends `launch` a list with the address of each argument's value.
+#[inline(always)]
+pub(in crate::backend) fn with_addresses<T>(
+    arguments: &[KernelArgument],
+    launch: impl FnOnce(*mut *mut c_void) -> T,
+) -> T {
+    // Out of line, so that a buffer costs a branch and not a jump through a table.
+    #[inline(never)]
+    fn other(argument: &KernelArgument) -> *const c_void {
+        match argument {
+            KernelArgument::Bits32(bits) => ptr::from_ref(bits).cast(),
+            KernelArgument::Bits64(bits) => ptr::from_ref(bits).cast(),
+            KernelArgument::Buffer(address) | KernelArgument::TensorMap(address) => address.handle,
         }
-        Self { words, offsets, len }
     }
-
-    pub fn as_mut_ptr(&mut self) -> *mut c_void {
-        self.words.as_mut_ptr().cast()
+    let address = |argument: &KernelArgument| match argument {
+        // The runtime folds offsets into the handles of devices that have addresses.
+        KernelArgument::Buffer(Address { handle, .. }) => ptr::from_ref(handle).cast(),
+        _ => other(argument),
+    };
+    let mut few = [ptr::null(); 16];
+    if arguments.len() > few.len() {
+        return launch(Vec::from_iter(arguments.iter().map(address)).as_mut_ptr().cast());
     }
-
-    /// The address of each argument, valid until `self` is moved.
-    pub fn addresses(&mut self) -> SmallVec<[*mut c_void; 24]> {
-        let start = self.as_mut_ptr();
-        self.offsets.iter().map(|offset| start.wrapping_byte_add(*offset)).collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use KernelArgument::{Bits32, Bits64};
-
-    #[test]
-    fn parameters_have_the_layout_of_a_c_struct() {
-        let packed = Parameters::new(&[Bits32(1), Bits64(2), Bits32(3), Bits32(4), Bits32(5)]);
-        assert_eq!((&packed.offsets[..], packed.len), (&[0, 8, 16, 20, 24][..], 28));
-        assert_eq!(bytemuck::cast_slice::<_, u32>(&packed.words)[..7], [1, 0, 2, 0, 3, 4, 5]);
-    }
+    few.iter_mut().zip(arguments).for_each(|(place, argument)| *place = address(argument));
+    launch(few.as_mut_ptr().cast())
 }

@@ -1,13 +1,13 @@
 use std::any::Any;
-use std::ffi::c_void;
-use std::ptr::null_mut;
+use std::ffi::{c_uint, c_void};
+use std::ptr::{self, null_mut};
 use std::time::Duration;
 
 use super::error::log_failed_release;
 use super::program::Kernel;
 use super::{Gpu, Handle, Vendor, sys};
 use crate::base::{Result, error};
-use crate::device::{Address, DeviceApi, EventApi, KernelApi, Launch, StreamApi};
+use crate::device::{Address, DeviceApi, EventApi, KernelApi, Launch, StreamApi, cuda_like};
 
 pub(super) struct Stream<V: Vendor> {
     device: &'static V,
@@ -27,6 +27,18 @@ impl<V: Vendor> Stream<V> {
     /// `handle` is a stream of `device` that outlives the result.
     pub(super) unsafe fn adopt(device: &'static V, handle: Handle) -> Self {
         Self { device, handle, owned: false }
+    }
+
+    fn mark(&self, flags: c_uint) -> Result<Box<dyn EventApi>> {
+        self.device.with(|calls| -> Result<Box<dyn EventApi>> {
+            let mut handle = null_mut();
+            // SAFETY: the handle is written to a local.
+            unsafe { calls.create_event(&mut handle, flags) }?;
+            let event = Event { device: self.device, handle: Handle(handle) };
+            // SAFETY: both handles are live, and of the current device.
+            unsafe { calls.record_event(handle, self.handle.0) }?;
+            Ok(Box::new(event))
+        })
     }
 }
 
@@ -89,20 +101,20 @@ impl<V: Vendor> StreamApi for Stream<V> {
             .downcast_ref()
             .ok_or_else(|| error!(VALUE, "expected a kernel of this back end"))?;
         // SAFETY: the kernel is this device's and the arguments match its signature, so the launch
-        // suits `function`. `with` enters the device.
-        self.device.with(|_| unsafe { self.device.launch(*function, state, launch, self.handle) })
+        // suits `function`. It only runs with the device current.
+        let launch = || unsafe { self.device.launch(*function, state, launch, self.handle) };
+        match cuda_like::is_known_current(ptr::from_ref(self.device).cast()) {
+            true => launch(),
+            false => self.device.with(|_| launch()),
+        }
     }
 
     fn record(&self) -> Result<Box<dyn EventApi>> {
-        self.device.with(|calls| -> Result<Box<dyn EventApi>> {
-            let mut handle = null_mut();
-            // SAFETY: the handle is written to a local.
-            unsafe { calls.create_event(&mut handle, sys::EVENT_DEFAULT) }?;
-            let event = Event { device: self.device, handle: Handle(handle) };
-            // SAFETY: both handles are live, and of the current device.
-            unsafe { calls.record_event(handle, self.handle.0) }?;
-            Ok(Box::new(event))
-        })
+        self.mark(sys::EVENT_DEFAULT)
+    }
+
+    fn record_untimed(&self) -> Result<Box<dyn EventApi>> {
+        self.mark(sys::EVENT_UNTIMED)
     }
 
     fn wait(&self, event: &dyn EventApi) -> Result<()> {
@@ -113,7 +125,7 @@ impl<V: Vendor> StreamApi for Stream<V> {
 
     fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
-        self.device.with(|calls| unsafe { calls.synchronize_stream(self.handle.0) })
+        self.device.beside_captures(|calls| unsafe { calls.synchronize_stream(self.handle.0) })
     }
 
     fn native_handle(&self) -> *mut c_void {
@@ -143,7 +155,7 @@ impl<V: Vendor> Drop for Event<V> {
 impl<V: Vendor> EventApi for Event<V> {
     fn is_complete(&self) -> Result<bool> {
         // SAFETY: `self` holds the event, and releases it only when dropped.
-        self.device.with(|calls| match unsafe { calls.query_event(self.handle.0) } {
+        self.device.beside_captures(|calls| match unsafe { calls.query_event(self.handle.0) } {
             Err(failure) if failure.status == sys::NOT_READY => Ok(false),
             outcome => outcome.map(|()| true),
         })
@@ -151,7 +163,7 @@ impl<V: Vendor> EventApi for Event<V> {
 
     fn synchronize(&self) -> Result<()> {
         // SAFETY: `self` holds the event, and releases it only when dropped.
-        self.device.with(|calls| unsafe { calls.synchronize_event(self.handle.0) })
+        self.device.beside_captures(|calls| unsafe { calls.synchronize_event(self.handle.0) })
     }
 
     fn elapsed_since(&self, start: &dyn EventApi) -> Result<Duration> {

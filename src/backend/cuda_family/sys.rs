@@ -17,6 +17,12 @@ pub const PINNED_FOR_ALL_DEVICES: c_uint = 1;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 /// `CU_EVENT_DEFAULT`, `hipEventDefault`
 pub const EVENT_DEFAULT: c_uint = 0;
+/// `CU_EVENT_DISABLE_TIMING`, `hipEventDisableTiming`
+pub const EVENT_UNTIMED: c_uint = 2;
+/// `CU_STREAM_CAPTURE_MODE_RELAXED`, `hipStreamCaptureModeRelaxed`
+pub const CAPTURE_RELAXED: c_int = 2;
+/// `CU_STREAM_CAPTURE_STATUS_NONE`, `hipStreamCaptureStatusNone`
+pub const NOT_CAPTURING: c_int = 0;
 /// `CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK`, `HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK`
 pub const FUNCTION_MAX_THREADS: c_int = 0;
 
@@ -52,6 +58,7 @@ functions! {
             = cuStreamCreate | hipStreamCreateWithFlags;
         destroy_stream(stream: *mut c_void) = cuStreamDestroy_v2 | hipStreamDestroy;
         synchronize_stream(stream: *mut c_void) = cuStreamSynchronize | hipStreamSynchronize;
+        synchronize_device() = cuCtxSynchronize | hipDeviceSynchronize;
         wait_for_event(stream: *mut c_void, event: *mut c_void, flags: c_uint)
             = cuStreamWaitEvent | hipStreamWaitEvent;
         create_event(event: *mut *mut c_void, flags: c_uint)
@@ -73,6 +80,13 @@ functions! {
             block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_memory: c_uint,
             stream: *mut c_void, parameters: *mut *mut c_void, extra: *mut *mut c_void
         ) = cuLaunchKernel | hipModuleLaunchKernel;
+    }
+
+    /// Absent where nothing can be captured.
+    Capture {
+        status(stream: *mut c_void, status: *mut c_int) = cuStreamIsCapturing | hipStreamIsCapturing;
+        exchange_mode(mode: *mut c_int)
+            = cuThreadExchangeStreamCaptureMode | hipThreadExchangeStreamCaptureMode;
     }
 
     /// Absent from the first releases of HIP 5.

@@ -24,7 +24,6 @@ use crate::device::{DeviceApi, DeviceClass, DeviceInfo};
 
 type Id<P> = Retained<ProtocolObject<P>>;
 type Buffer = ProtocolObject<dyn MTLBuffer>;
-type CommandBuffer = ProtocolObject<dyn MTLCommandBuffer>;
 
 /// The value that marks an event as signalled. New ones hold zero.
 const SIGNALLED: u64 = 1;
@@ -74,6 +73,28 @@ unsafe fn buffer<'a>(handle: *mut c_void) -> &'a Buffer {
 
 struct Metal(Id<dyn MTLDevice>);
 
+struct Recording {
+    commands: Id<dyn MTLCommandBuffer>,
+    /// Launches in a row share one pass, which runs them in order.
+    pass: Option<Id<dyn MTLComputeCommandEncoder>>,
+}
+
+// SAFETY: Metal lets one thread at a time encode, whichever that is.
+unsafe impl Send for Recording {}
+
+impl Recording {
+    fn end_pass(&mut self) {
+        self.pass.take().inspect(|pass| pass.endEncoding());
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        // Metal aborts if an encoder is released without this.
+        autoreleasepool(|_| self.end_pass());
+    }
+}
+
 struct Committed(Id<dyn MTLCommandBuffer>);
 
 // SAFETY: only encoding is limited to one thread, and that ended with the commit.
@@ -84,6 +105,7 @@ unsafe impl Sync for Committed {}
 // SAFETY: each method is Metal's call of the same meaning.
 unsafe impl Driver for Metal {
     type Queue = Id<dyn MTLCommandQueue>;
+    type Recording = Recording;
     type Submission = Committed;
     type Event = Id<dyn MTLSharedEvent>;
     type Library = Id<dyn MTLLibrary>;
@@ -123,7 +145,7 @@ unsafe impl Driver for Metal {
     }
 
     fn new_queue(&self) -> Result<Self::Queue> {
-        // Each operation is a command buffer, and the default of 64 would block the caller.
+        // On a shared queue each operation is a command buffer, and the default of 64 would block.
         let queue = autoreleasepool(|_| self.0.newCommandQueueWithMaxCommandBufferCount(4096));
         made(queue, "a command queue")
     }
@@ -181,17 +203,21 @@ unsafe impl Driver for Metal {
         })
     }
 
-    unsafe fn commit(
-        &self,
-        queue: &Self::Queue,
-        commands: &[Command<'_, Self>],
-    ) -> Result<Committed> {
+    fn begin(&self, queue: &Self::Queue) -> Result<Recording> {
+        let commands = made(autoreleasepool(|_| queue.commandBuffer()), "a command buffer")?;
+        Ok(Recording { commands, pass: None })
+    }
+
+    unsafe fn encode(recording: &mut Recording, command: &Command<'_, Self>) -> Result<()> {
+        // SAFETY: the caller vouches for the command's buffers and ranges.
+        autoreleasepool(|_| unsafe { encode(recording, command) })
+    }
+
+    fn commit(&self, mut recording: Recording) -> Committed {
         autoreleasepool(|_| {
-            let target = made(queue.commandBuffer(), "a command buffer")?;
-            // SAFETY: `commit` requires live buffers and ranges within them of every command.
-            commands.iter().try_for_each(|command| unsafe { encode(&target, command) })?;
-            target.commit();
-            Ok(Committed(target))
+            recording.end_pass();
+            recording.commands.commit();
+            Committed(recording.commands.clone())
         })
     }
 
@@ -215,7 +241,11 @@ unsafe impl Driver for Metal {
 
 /// # Safety
 /// The command's buffers are live, and it stays within them.
-unsafe fn encode(target: &CommandBuffer, command: &Command<'_, Metal>) -> Result<()> {
+unsafe fn encode(recording: &mut Recording, command: &Command<'_, Metal>) -> Result<()> {
+    if !matches!(command, Command::Dispatch(_)) {
+        recording.end_pass();
+    }
+    let target = &recording.commands;
     let blit = || made(target.blitCommandEncoder(), "a blit encoder");
     match *command {
         Command::Copy { from, to, bytes } => {
@@ -243,7 +273,7 @@ unsafe fn encode(target: &CommandBuffer, command: &Command<'_, Metal>) -> Result
             encoder.endEncoding();
         }
         // SAFETY: the dispatch is this command, so its buffers are live and it stays within them.
-        Command::Dispatch(ref dispatch) => unsafe { encode_dispatch(target, dispatch) }?,
+        Command::Dispatch(ref dispatch) => unsafe { encode_dispatch(recording, dispatch) }?,
         Command::Signal(event) => {
             target.encodeSignalEvent_value(ProtocolObject::from_ref(&**event), SIGNALLED)
         }
@@ -256,9 +286,10 @@ unsafe fn encode(target: &CommandBuffer, command: &Command<'_, Metal>) -> Result
 
 /// # Safety
 /// Each handle is null or a live buffer, and the kernel stays within the buffers.
-unsafe fn encode_dispatch(target: &CommandBuffer, dispatch: &Dispatch<'_, Metal>) -> Result<()> {
+unsafe fn encode_dispatch(recording: &mut Recording, dispatch: &Dispatch<'_, Metal>) -> Result<()> {
     let Dispatch { pipeline, buffers, scalars, grid, block, shared_memory } = *dispatch;
-    let encoder = made(target.computeCommandEncoder(), "a compute encoder")?;
+    let open = recording.pass.take().or_else(|| recording.commands.computeCommandEncoder());
+    let encoder = recording.pass.insert(made(open, "a compute encoder")?);
     encoder.setComputePipelineState(pipeline);
     // SAFETY: each handle is a live buffer that the kernel stays within, or null, which binds
     // nothing. `setBytes` gets the size of `scalars`, and copies them before it returns.
@@ -283,6 +314,5 @@ unsafe fn encode_dispatch(target: &CommandBuffer, dispatch: &Dispatch<'_, Metal>
     }
     let size = |[width, height, depth]: [usize; 3]| MTLSize { width, height, depth };
     encoder.dispatchThreadgroups_threadsPerThreadgroup(size(grid), size(block));
-    encoder.endEncoding();
     Ok(())
 }

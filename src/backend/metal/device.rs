@@ -42,7 +42,7 @@ unsafe impl<D: Driver> DeviceApi for Gpu<D> {
     }
 
     fn create_stream(&self) -> Result<Box<dyn StreamApi>> {
-        Ok(Box::new(Stream::new(self.0, self.0.driver.new_queue()?)))
+        Ok(Box::new(Stream::new(self.0, self.0.driver.new_queue()?, false)))
     }
 
     unsafe fn adopt_stream(&self, native: *mut c_void) -> Result<Box<dyn StreamApi>> {
@@ -52,7 +52,7 @@ unsafe impl<D: Driver> DeviceApi for Gpu<D> {
         let queue = queue.ok_or_else(|| {
             error!(VALUE, "expected a command queue of {}, got {native:?}", self.0.info.name)
         })?;
-        Ok(Box::new(Stream::new(self.0, queue)))
+        Ok(Box::new(Stream::new(self.0, queue, true)))
     }
 
     unsafe fn load_program(

@@ -52,6 +52,8 @@ pub(super) struct Dispatch<'a, D: Driver> {
 /// Every method does what it says, and buffers are distinct.
 pub(super) unsafe trait Driver: Send + Sync + Sized + 'static {
     type Queue: Send + Sync;
+    /// A command buffer that is being filled.
+    type Recording: Send;
     /// A command buffer that has been committed.
     type Submission: Send + Sync;
     /// A shared event that is signalled once.
@@ -97,15 +99,15 @@ pub(super) unsafe trait Driver: Send + Sync + Sized + 'static {
     /// A function's pipeline, and the most threads that a group of it may have.
     fn new_pipeline(&self, library: &Self::Library, name: &str) -> Result<(Self::Pipeline, usize)>;
 
-    /// Encodes and commits one command buffer, which retains what it uses.
+    fn begin(&self, queue: &Self::Queue) -> Result<Self::Recording>;
+
+    /// Adds a command after those already there. The command buffer retains what it uses.
     ///
     /// # Safety
-    /// The buffers are live, and the commands stay within them.
-    unsafe fn commit(
-        &self,
-        queue: &Self::Queue,
-        commands: &[Command<'_, Self>],
-    ) -> Result<Self::Submission>;
+    /// The buffers are live, and the command stays within them.
+    unsafe fn encode(recording: &mut Self::Recording, command: &Command<'_, Self>) -> Result<()>;
+
+    fn commit(&self, recording: Self::Recording) -> Self::Submission;
 
     /// Whether the GPU is done with the commands, successfully or not.
     fn has_ended(submission: &Self::Submission) -> bool;

@@ -83,6 +83,7 @@ impl<D: Driver> Kernel<D> {
                 KernelArgument::Buffer(address) => buffers.push(address),
                 KernelArgument::Bits32(bits) => scalars.push(bits.into()),
                 KernelArgument::Bits64(bits) => scalars.push(bits),
+                KernelArgument::TensorMap(_) => fail!(UNSUPPORTED, "Metal has no tensor maps"),
             }
         }
         submit(Command::Dispatch(Dispatch {

@@ -1,6 +1,6 @@
-//! A stream is a command queue, and each operation is a command buffer that is committed at once.
+//! A stream is a command queue, whose operations are gathered into command buffers.
 //!
-//! Nothing is held back, so the application can put its own work on the queue at any point.
+//! Once the application has the queue, nothing is held back, so it can add its own work at any point.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -8,14 +8,15 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
 use super::device::Shared;
 use super::driver::{Command, Driver};
 use super::memory::{self, BLIT_ALIGNMENT, Staging};
 use super::program::Kernel;
 use crate::base::{Error, Result, error, locked};
 use crate::device::{Address, EventApi, KernelApi, Launch, StreamApi};
+
+/// Enough to spread the cost of a commit, and few enough to start the GPU early.
+const BATCH_COMMANDS: usize = 32;
 
 /// A download whose bytes are still in its staging buffer.
 struct Readback<D: Driver> {
@@ -29,12 +30,23 @@ unsafe impl<D: Driver> Send for Readback<D> {}
 
 struct Batch<D: Driver> {
     submission: Arc<D::Submission>,
-    readback: Option<Readback<D>>,
-    /// The event that this batch waits for.
-    gate: Option<Arc<D::Event>>,
+    readbacks: Vec<Readback<D>>,
+    /// The events that this batch waits for.
+    gates: Vec<Arc<D::Event>>,
+}
+
+/// A batch that has not been committed.
+struct Draft<D: Driver> {
+    recording: D::Recording,
+    commands: usize,
+    readbacks: Vec<Readback<D>>,
+    gates: Vec<Arc<D::Event>>,
 }
 
 struct Progress<D: Driver> {
+    draft: Option<Draft<D>>,
+    /// Whether the application has the queue.
+    is_shared: bool,
     in_flight: VecDeque<Batch<D>>,
     /// How many batches have left `in_flight`.
     retired: usize,
@@ -52,13 +64,13 @@ impl<D: Driver> Progress<D> {
         {
             let Some(batch) = self.in_flight.pop_front() else { break };
             self.retired += 1;
-            match (D::wait(&batch.submission), batch.readback) {
-                (Err(error), _) => _ = self.fault.get_or_insert(error),
+            if let Err(error) = D::wait(&batch.submission) {
+                self.fault.get_or_insert(error);
+                continue;
+            }
+            for Readback { staging, to, bytes } in batch.readbacks {
                 // SAFETY: the GPU has filled the staging buffer, and the host range is still lent.
-                (Ok(_), Some(Readback { staging, to, bytes })) => unsafe {
-                    staging.contents().copy_to_nonoverlapping(to, bytes)
-                },
-                (Ok(_), None) => {}
+                unsafe { staging.contents().copy_to_nonoverlapping(to, bytes) };
             }
         }
     }
@@ -89,46 +101,80 @@ pub(super) struct Stream<D: Driver> {
 }
 
 impl<D: Driver> Stream<D> {
-    pub(super) fn new(device: &'static Shared<D>, queue: D::Queue) -> Self {
-        let progress = Progress { in_flight: VecDeque::new(), retired: 0, fault: None };
+    pub(super) fn new(device: &'static Shared<D>, queue: D::Queue, is_shared: bool) -> Self {
+        let progress = Progress {
+            draft: None,
+            is_shared,
+            in_flight: VecDeque::new(),
+            retired: 0,
+            fault: None,
+        };
         Self { device, queue, progress: Arc::new(Mutex::new(progress)) }
     }
 
-    /// # Safety
-    /// The command's buffers are live, and it stays within them.
-    unsafe fn submit(
-        &self,
-        command: Option<Command<'_, D>>,
-        readback: Option<Readback<D>>,
-        gate: Option<Arc<D::Event>>,
-    ) -> Result<Mark<D>> {
-        let mut progress = locked(&self.progress);
+    /// Takes the open batch, or begins one.
+    fn draft(&self, progress: &mut Progress<D>) -> Result<Draft<D>> {
+        if let Some(open) = progress.draft.take() {
+            return Ok(open);
+        }
         progress.retire(0);
-        let submission = {
-            // A wait is only promised to hold up its own command buffer, so later ones repeat it.
-            let gates = progress.in_flight.iter().filter_map(|batch| batch.gate.as_deref());
-            let commands: SmallVec<[_; 2]> =
-                gates.chain(gate.as_deref()).map(Command::Wait).chain(command).collect();
-            // SAFETY: the added waits use no buffer, and `command` stays within live ones.
-            Arc::new(unsafe { self.device.driver.commit(&self.queue, &commands) }?)
-        };
-        progress.in_flight.push_back(Batch { submission: submission.clone(), readback, gate });
-        let count = progress.retired + progress.in_flight.len();
-        Ok(Mark { progress: self.progress.clone(), submission, count })
+        let mut recording = self.device.driver.begin(&self.queue)?;
+        // A wait is only promised to hold up its own command buffer, so later ones repeat it.
+        for gate in progress.in_flight.iter().flat_map(|batch| &batch.gates) {
+            // SAFETY: the command uses no buffer.
+            unsafe { D::encode(&mut recording, &Command::Wait(&**gate)) }?;
+        }
+        Ok(Draft { recording, commands: 0, readbacks: Vec::new(), gates: Vec::new() })
     }
 
+    fn commit(&self, progress: &mut Progress<D>, draft: Draft<D>) -> Mark<D> {
+        let Draft { recording, readbacks, gates, .. } = draft;
+        let submission = Arc::new(self.device.driver.commit(recording));
+        progress.in_flight.push_back(Batch { submission: submission.clone(), readbacks, gates });
+        let count = progress.retired + progress.in_flight.len();
+        Mark { progress: self.progress.clone(), submission, count }
+    }
+
+    /// Adds a command, and lets `note` add what goes with it.
+    ///
     /// # Safety
     /// The command's buffers are live, and it stays within them.
-    unsafe fn run(&self, command: Command<'_, D>, readback: Option<Readback<D>>) -> Result<()> {
-        // SAFETY: `submit` asks of `command` just what `run` does: live buffers that it stays in.
-        unsafe { self.submit(Some(command), readback, None) }.map(drop)
+    unsafe fn run(&self, command: Command<'_, D>, note: impl FnOnce(&mut Draft<D>)) -> Result<()> {
+        let mut progress = locked(&self.progress);
+        let mut draft = self.draft(&mut progress)?;
+        // SAFETY: the caller vouches for the command's buffers and ranges.
+        let outcome =
+            unsafe { D::encode(&mut draft.recording, &command) }.map(|()| note(&mut draft));
+        draft.commands += 1;
+        if progress.is_shared || draft.commands >= BATCH_COMMANDS {
+            self.commit(&mut progress, draft);
+        } else {
+            progress.draft = Some(draft);
+        }
+        outcome
+    }
+
+    /// Commits everything so far. Even an empty command buffer comes after the application's work.
+    fn mark(&self, signal: Option<&D::Event>) -> Result<Mark<D>> {
+        let mut progress = locked(&self.progress);
+        let mut draft = self.draft(&mut progress)?;
+        // SAFETY: the command uses no buffer.
+        let encode = |event| unsafe { D::encode(&mut draft.recording, &Command::Signal(event)) };
+        let outcome = signal.map_or(Ok(()), encode);
+        outcome.and(Ok(self.commit(&mut progress, draft)))
+    }
+
+    fn commit_draft(&self, progress: &mut Progress<D>) {
+        progress.draft.take().map(|draft| self.commit(progress, draft));
     }
 }
 
 impl<D: Driver> Drop for Stream<D> {
     fn drop(&mut self) {
+        let mut progress = locked(&self.progress);
+        self.commit_draft(&mut progress);
         // An event may outlive the stream, and must not write to host memory that has gone since.
-        locked(&self.progress).retire(usize::MAX);
+        progress.retire(usize::MAX);
     }
 }
 
@@ -148,19 +194,19 @@ impl<D: Driver> StreamApi for Stream<D> {
         // SAFETY: `from` and the staging buffer each hold `bytes`. `to` is lent until a wait
         // returns, and the readback is done by then.
         memory::copy(self.device, from, readback.staging.address(), bytes, |command| unsafe {
-            self.run(command, Some(readback))
+            self.run(command, |draft| draft.readbacks.push(readback))
         })
     }
 
     unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
         // SAFETY: the command touches only the `bytes` at `from` and `to`, both in live buffers.
-        memory::copy(self.device, from, to, bytes, |command| unsafe { self.run(command, None) })
+        memory::copy(self.device, from, to, bytes, |command| unsafe { self.run(command, |_| ()) })
     }
 
     unsafe fn zero(&self, to: Address, bytes: usize) -> Result<()> {
         let bytes = bytes.next_multiple_of(BLIT_ALIGNMENT);
         // SAFETY: `to` starts a live buffer whose size is a multiple of 128, so the rounding fits.
-        unsafe { self.run(Command::Zero { to, bytes }, None) }
+        unsafe { self.run(Command::Zero { to, bytes }, |_| ()) }
     }
 
     unsafe fn launch(&self, kernel: &dyn KernelApi, launch: &Launch<'_>) -> Result<()> {
@@ -168,29 +214,28 @@ impl<D: Driver> StreamApi for Stream<D> {
             .downcast_ref()
             .ok_or_else(|| error!(VALUE, "expected a Metal kernel"))?;
         // SAFETY: the command binds the launch's own buffers, which the kernel stays within.
-        kernel.dispatch(launch, |command| unsafe { self.run(command, None) })
+        kernel.dispatch(launch, |command| unsafe { self.run(command, |_| ()) })
     }
 
     fn record(&self) -> Result<Box<dyn EventApi>> {
         let signal = Arc::new(self.device.driver.new_event()?);
-        // SAFETY: the command uses no buffer.
-        let mark = unsafe { self.submit(Some(Command::Signal(&*signal)), None, None) }?;
-        Ok(Box::new(Event { mark, signal }))
+        Ok(Box::new(Event { mark: self.mark(Some(&signal))?, signal }))
     }
 
     fn wait(&self, event: &dyn EventApi) -> Result<()> {
-        // SAFETY: there is no command.
-        unsafe { self.submit(None, None, Some(Event::<D>::of(event)?.signal.clone())) }.map(drop)
+        let gate = &Event::<D>::of(event)?.signal;
+        // SAFETY: the command uses no buffer.
+        unsafe { self.run(Command::Wait(&**gate), |draft| draft.gates.push(gate.clone())) }
     }
 
     fn synchronize(&self) -> Result<()> {
-        // An empty command buffer also comes after the application's work.
-        // SAFETY: there is no command.
-        let mark = unsafe { self.submit(None, None, None) };
-        mark.inspect_err(|_| locked(&self.progress).retire(usize::MAX))?.wait()
+        self.mark(None).inspect_err(|_| locked(&self.progress).retire(usize::MAX))?.wait()
     }
 
     fn native_handle(&self) -> *mut c_void {
+        let mut progress = locked(&self.progress);
+        progress.is_shared = true;
+        self.commit_draft(&mut progress);
         D::queue_handle(&self.queue)
     }
 }

@@ -5,13 +5,13 @@ use std::ptr::{NonNull, null, null_mut};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::driver::{self as cl, Handle, Owned, Usm, query};
-use super::memory::{Memory, PinnedBlock};
+use super::memory::{self, Memory, PinnedBlock, Place};
 use super::program::BuiltProgram;
 use super::stream::CommandQueue;
 use crate::base::Once;
 use crate::base::{Context as _, Error, FastMap, Result, ensure, error, locked};
 use crate::device::{
-    DeviceApi, DeviceClass, DeviceInfo, KERNEL_ALIGNMENT, MemoryKind, Program, ProgramApi,
+    Address, DeviceApi, DeviceClass, DeviceInfo, KERNEL_ALIGNMENT, MemoryKind, Program, ProgramApi,
     StreamApi,
 };
 
@@ -289,5 +289,22 @@ unsafe impl DeviceApi for OpenClDevice {
         let (kind, native) = unsafe { Memory::behind(handle.as_ptr()) }.native();
         let buffer = NonNull::new(native).filter(|_| kind == MemoryKind::Device);
         buffer.ok_or_else(|| error!(UNSUPPORTED, "DLPack expects a cl_mem, got {kind:?} memory"))
+    }
+
+    unsafe fn export_range(
+        &self,
+        start: Address,
+        bytes: usize,
+    ) -> Result<Option<(NonNull<c_void>, Box<dyn Send + Sync>)>> {
+        // SAFETY: the handle is live, so the buffer behind it is, and that covers the range.
+        let part = unsafe {
+            match Place::of(start) {
+                Place::Buffer(buffer, at) if at.is_multiple_of(self.info.offset_alignment) => {
+                    memory::part(buffer, at, bytes)?
+                }
+                _ => return Ok(None),
+            }
+        };
+        Ok(NonNull::new(part.raw()).map(|data| (data, Box::new(part) as _)))
     }
 }

@@ -35,18 +35,22 @@ pub(super) use opencl_sys::{
 };
 
 const OVERRIDE: &str = "PACKRT_OPENCL_LIBRARY";
-const LIBRARY: &str = if cfg!(windows) {
-    "OpenCL.dll"
+const LIBRARIES: &[&str] = if cfg!(windows) {
+    &["OpenCL.dll"]
 } else if cfg!(target_vendor = "apple") {
-    "/System/Library/Frameworks/OpenCL.framework/OpenCL"
+    &["/System/Library/Frameworks/OpenCL.framework/OpenCL"]
+} else if cfg!(target_os = "android") {
+    // Each maker of GPUs has its own name for it.
+    &["libOpenCL.so", "libOpenCL-pixel.so", "libGLES_mali.so", "libPVROCL.so"]
 } else {
-    "libOpenCL.so.1"
+    &["libOpenCL.so.1", "libOpenCL.so"]
 };
 
 fn library() -> Result<&'static Library> {
     static LOADED: Once<Result<Library>> = Once::new();
     let loaded = LOADED.get_or_init(|| {
-        driver_file::open("the OpenCL loader", OVERRIDE, vec![LIBRARY.into()]).map(|(file, _)| file)
+        driver_file::open("the OpenCL loader", OVERRIDE, LIBRARIES.iter().map(Into::into).collect())
+            .map(|(file, _)| file)
     });
     loaded.as_ref().map_err(Error::clone)
 }

@@ -148,11 +148,11 @@ unsafe fn retain_buffer(context: &Context, raw: Handle, end: usize) -> Result<Ow
     unsafe { cl::clRetainMemObject(raw).map(|()| Owned::new(raw, cl::clReleaseMemObject)) }
 }
 
-/// A sub-buffer from `offset` to the end, since a kernel argument has no offset.
+/// A sub-buffer, since a kernel argument has no offset.
 ///
 /// # Safety
 /// `buffer` is a live `cl_mem`.
-pub(super) unsafe fn tail(buffer: Handle, offset: usize) -> Result<Owned> {
+pub(super) unsafe fn part(buffer: Handle, offset: usize, bytes: usize) -> Result<Owned> {
     // SAFETY: `buffer` stays a live `cl_mem` for the whole call, and `ask` does not outlast it.
     let ask = |name| unsafe { property(buffer, name) };
     // Sub-buffers do not nest.
@@ -160,7 +160,7 @@ pub(super) unsafe fn tail(buffer: Handle, offset: usize) -> Result<Owned> {
         0 => buffer,
         parent => std::ptr::with_exposed_provenance_mut(parent),
     };
-    let region = [ask(cl::CL_MEM_OFFSET)? + offset, ask(cl::CL_MEM_SIZE)?.saturating_sub(offset)];
+    let region = [ask(cl::CL_MEM_OFFSET)? + offset, bytes];
     // SAFETY: the parent is live, and a region is an origin and a size.
     unsafe {
         let form = cl::CL_BUFFER_CREATE_TYPE_REGION;

@@ -10,7 +10,9 @@ use super::device::{Context, DeviceId};
 use super::driver::{self as cl, Handle, Owned, query};
 use super::memory::{self, Place, Sharing};
 use crate::base::{Context as _, Error, Result, ensure, error, fail, locked};
-use crate::device::{KernelApi, KernelArgument, KernelSignature, Launch, Program, ProgramApi};
+use crate::device::{
+    Address, KernelApi, KernelArgument, KernelSignature, Launch, Program, ProgramApi,
+};
 
 pub(super) struct BuiltProgram {
     object: Owned,
@@ -142,13 +144,14 @@ impl Kernel {
     /// their handles are null or live, and the kernel stays in bounds.
     pub(super) unsafe fn enqueue(&self, queue: Handle, launch: &Launch<'_>) -> Result<()> {
         ensure!(launch.shared_memory == 0, UNSUPPORTED, "OpenCL has no dynamic shared memory");
-        let (object, mut sub_buffers) = (locked(&self.object), SmallVec::<[Owned; 4]>::new());
-        let kernel = object.raw();
+        // SAFETY: the handles are null or live.
+        let (places, object) = (unsafe { Places::of(launch) }?, locked(&self.object));
+        let (kernel, mut buffers) = (object.raw(), places.each.iter());
         for (index, argument) in (0..).zip(launch.arguments) {
             // SAFETY: `object`'s lock keeps other threads off the kernel, and the launch's
-            // arguments match its signature, with handles that are null or live.
-            let made = unsafe { set_argument(kernel, index, *argument) };
-            sub_buffers.extend(made.context(|| format!("argument {index}"))?);
+            // arguments match its signature.
+            unsafe { set_argument(kernel, index, *argument, || *buffers.next()?) }
+                .context(|| format!("argument {index}"))?;
         }
         let global = [0, 1, 2].map(|axis| launch.grid[axis] * launch.block[axis]);
         let (global, local) = (global.as_ptr(), launch.block.as_ptr());
@@ -173,41 +176,82 @@ impl Kernel {
 // The launch itself checks a kernel's own limit on threads: NVIDIA reports one that is too low.
 impl KernelApi for Kernel {}
 
-/// Gives the sub-buffer that stands for the argument, if it needs one.
-///
+/// What stands for each buffer argument of a launch. An empty one has nothing.
+struct Places {
+    each: SmallVec<[Option<Place>; 8]>,
+    _sub_buffers: SmallVec<[Owned; 4]>,
+}
+
+impl Places {
+    /// A kernel may not write to one of two objects that overlap, nor use a buffer beside its
+    /// sub-buffer. So different ranges of a buffer get one exact sub-buffer each.
+    ///
+    /// # Safety
+    /// The arguments' handles are null or live.
+    unsafe fn of(launch: &Launch<'_>) -> Result<Self> {
+        let addresses = launch.arguments.iter().filter_map(|argument| match argument {
+            KernelArgument::Buffer(address) => Some(*address),
+            _ => None,
+        });
+        let ranges: SmallVec<[_; 8]> = addresses.zip(launch.buffer_lens.iter().copied()).collect();
+        let (mut each, mut sub_buffers) = (SmallVec::<[_; 8]>::new(), SmallVec::new());
+        for (position, &(address, len)) in ranges.iter().enumerate() {
+            let same_start = |(other, _): &&(Address, usize)| *other == address;
+            let len = ranges.iter().filter(same_start).fold(len, |most, (_, len)| most.max(*len));
+            if let Some(earlier) = ranges[..position].iter().position(|range| same_start(&range)) {
+                each.push(each[earlier]);
+                continue;
+            } else if address.handle.is_null() || len == 0 {
+                each.push(None);
+                continue;
+            }
+            let is_cut =
+                |(other, _): &(Address, usize)| other.handle == address.handle && other.offset > 0;
+            // SAFETY: the handle is not null, so it is live, and it covers the tensor's `len` bytes.
+            each.push(Some(unsafe {
+                match Place::of(address) {
+                    Place::Buffer(buffer, offset) if ranges.iter().any(is_cut) => {
+                        let part = memory::part(buffer, offset, len)?;
+                        let place = Place::Buffer(part.raw(), 0);
+                        sub_buffers.push(part);
+                        place
+                    }
+                    whole => whole,
+                }
+            }));
+        }
+        Ok(Self { each, _sub_buffers: sub_buffers })
+    }
+}
+
 /// # Safety
 /// The kernel is live, and no other thread uses it. The argument suits the parameter at `index`,
-/// and a buffer's handle is null or live.
+/// and if it is a buffer, `place` gives live memory at no offset.
 unsafe fn set_argument(
     kernel: Handle,
     index: u32,
     argument: KernelArgument,
-) -> Result<Option<Owned>> {
+    place: impl FnOnce() -> Option<Place>,
+) -> Result<()> {
     // SAFETY: no other thread uses `kernel`, and the driver copies `value` during the call.
     let set = |value: &[u8]| unsafe {
         cl::clSetKernelArg(kernel, index, value.len(), value.as_ptr().cast())
     };
     let set_word = |word: u64| set(bytemuck::bytes_of(&word));
-    let set_buffer = |buffer: Handle| set_word(buffer.expose_provenance() as u64);
     match argument {
-        KernelArgument::Bits32(bits) => set(bytemuck::bytes_of(&bits))?,
-        KernelArgument::Bits64(bits) => set_word(bits)?,
-        KernelArgument::Buffer(address) if address.handle.is_null() => set_word(0)?,
-        // SAFETY: the arm above took null, so the handle is live, and so is the buffer or pointer
-        // behind it. No other thread uses `kernel`.
-        KernelArgument::Buffer(address) => unsafe {
-            match Place::of(address) {
-                Place::Buffer(buffer, 0) => set_buffer(buffer)?,
-                Place::Buffer(buffer, offset) => {
-                    let tail = memory::tail(buffer, offset)?;
-                    return set_buffer(tail.raw()).map(|()| Some(tail));
+        KernelArgument::Bits32(bits) => set(bytemuck::bytes_of(&bits)),
+        KernelArgument::Bits64(bits) => set_word(bits),
+        KernelArgument::TensorMap(_) => fail!(UNSUPPORTED, "OpenCL has no tensor maps"),
+        // SAFETY: the pointer is into live shared memory, and no other thread uses `kernel`.
+        KernelArgument::Buffer(_) => unsafe {
+            match place() {
+                None => set_word(0),
+                Some(Place::Buffer(buffer, _)) => set_word(buffer.expose_provenance() as u64),
+                Some(Place::Pointer(Sharing::Svm, at)) => {
+                    cl::clSetKernelArgSVMPointer(kernel, index, at)
                 }
-                Place::Pointer(Sharing::Svm, at) => {
-                    cl::clSetKernelArgSVMPointer(kernel, index, at)?
-                }
-                Place::Pointer(Sharing::Usm(usm), at) => usm.set_argument(kernel, index, at)?,
+                Some(Place::Pointer(Sharing::Usm(usm), at)) => usm.set_argument(kernel, index, at),
             }
         },
     }
-    Ok(None)
 }

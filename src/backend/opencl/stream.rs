@@ -11,24 +11,32 @@ use super::driver::{self as cl, CL_NON_BLOCKING, Handle, Owned, query};
 use super::error::check;
 use super::memory::{Place, Sharing};
 use super::program::Kernel;
-use crate::base::{Result, ensure, error, fail, locked};
+use crate::base::{Once, Result, ensure, error, fail, locked};
 use crate::device::{Address, EventApi, KernelApi, Launch, StreamApi};
 
 pub(super) struct CommandQueue {
     object: Owned,
     /// Host memory that a copy passes through, and the end of that copy.
     relays: Mutex<Vec<(Vec<u8>, Marker)>>,
+    /// A second queue that keeps time. Profiling would slow every command of the first.
+    clock: Once<Result<Owned>>,
+}
+
+/// # Safety
+/// The context and its device are live.
+unsafe fn create(context: Handle, device: Handle, properties: u64) -> Result<Owned> {
+    // SAFETY: both handles are live, and the queue is a new one.
+    unsafe {
+        let raw = cl::clCreateCommandQueue(context, device, properties)?;
+        Ok(Owned::new(raw, cl::clReleaseCommandQueue))
+    }
 }
 
 impl CommandQueue {
     pub(super) fn new(context: &Context) -> Result<Self> {
         // SAFETY: the context and its device are live.
-        let object = unsafe {
-            let (context, device) = (context.raw(), context.device.raw());
-            let raw = cl::clCreateCommandQueue(context, device, cl::CL_QUEUE_PROFILING_ENABLE)?;
-            Owned::new(raw, cl::clReleaseCommandQueue)
-        };
-        Ok(Self { object, relays: Mutex::default() })
+        let object = unsafe { create(context.raw(), context.device.raw(), 0) }?;
+        Ok(Self { object, relays: Mutex::default(), clock: Once::new() })
     }
 
     /// # Safety
@@ -56,18 +64,26 @@ impl CommandQueue {
             cl::clRetainCommandQueue(raw)?;
             Owned::new(raw, cl::clReleaseCommandQueue)
         };
-        Ok(Self { object, relays: Mutex::default() })
+        Ok(Self { object, relays: Mutex::default(), clock: Once::new() })
     }
 
     fn mark(&self) -> Result<Marker> {
-        let (queue, mut event) = (self.object.raw(), null_mut());
-        // SAFETY: the queue is live, and the event is a new one.
-        unsafe {
-            cl::clEnqueueMarkerWithWaitList(queue, 0, null(), &mut event)?;
-            let marker = Marker(Owned::new(event, cl::clReleaseEvent));
-            // A driver need not start on anything before this.
-            cl::clFlush(queue).map(|()| marker)
-        }
+        Marker::enqueue(&self.object, &[])
+    }
+
+    fn clock(&self) -> Result<&Owned> {
+        // SAFETY: the queue is live, and keeps its context and its device alive.
+        let start = || unsafe {
+            let ask =
+                |name| query!(scalar::<usize>, clGetCommandQueueInfo(self.object.raw(), name));
+            let handle = |name| ask(name).map(std::ptr::with_exposed_provenance_mut);
+            create(
+                handle(cl::CL_QUEUE_CONTEXT)?,
+                handle(cl::CL_QUEUE_DEVICE)?,
+                cl::CL_QUEUE_PROFILING_ENABLE,
+            )
+        };
+        self.clock.get_or_init(start).as_ref().map_err(Clone::clone)
     }
 
     /// # Safety
@@ -225,6 +241,12 @@ impl StreamApi for CommandQueue {
     }
 
     fn record(&self) -> Result<Box<dyn EventApi>> {
+        let timed = Marker::enqueue(self.clock()?, &[self.mark()?.0])?;
+        // Later work that started first would make the time late.
+        self.wait(&timed).map(|()| Box::new(timed) as _)
+    }
+
+    fn record_untimed(&self) -> Result<Box<dyn EventApi>> {
         Ok(Box::new(self.mark()?))
     }
 
@@ -253,6 +275,19 @@ fn own<T: Any>(object: &dyn Any) -> Result<&T> {
 struct Marker(Owned);
 
 impl Marker {
+    /// The end of what `queue` has been given, and of the events `after`.
+    fn enqueue(queue: &Owned, after: &[Owned]) -> Result<Self> {
+        let (after, mut event) = (Vec::from_iter(after.iter().map(Owned::raw)), null_mut());
+        let list = if after.is_empty() { null() } else { after.as_ptr() };
+        // SAFETY: the queue and the listed events are live, and the event is a new one.
+        unsafe {
+            cl::clEnqueueMarkerWithWaitList(queue.raw(), after.len() as u32, list, &mut event)?;
+            let marker = Self(Owned::new(event, cl::clReleaseEvent));
+            // A driver need not start on anything before this.
+            cl::clFlush(queue.raw()).map(|()| marker)
+        }
+    }
+
     fn status(&self) -> Result<i32> {
         let name = cl::CL_EVENT_COMMAND_EXECUTION_STATUS;
         // SAFETY: `self` holds the event, and releases it only when dropped.

@@ -1,10 +1,12 @@
 use std::ffi::{c_int, c_void};
+use std::path::PathBuf;
 use std::ptr::null_mut;
 
 use super::{compiler, error, sys};
 use crate::backend::cuda_family::{
     self as family, Attributes, Gpu, Handle, Interface, Library, Vendor, text_in,
 };
+use crate::backend::installations;
 use crate::base::{Context, Result};
 use crate::device::{DeviceApi, DeviceInfo, Launch, Program};
 
@@ -40,7 +42,9 @@ const ATTRIBUTES: Attributes = Attributes {
 pub(super) struct Driver {
     pub(super) common: family::sys::Driver,
     pub(super) cooperative: Result<family::sys::Cooperative>,
+    capture: Option<family::sys::Capture>,
     own: sys::Driver,
+    library: &'static Library,
     version: Version,
 }
 
@@ -58,12 +62,30 @@ struct Hip {
     target: String,
 }
 
+pub(crate) fn cuda_like(
+    api: &dyn DeviceApi,
+) -> Option<&'static dyn crate::device::cuda_like::CudaLike> {
+    Gpu::<Hip>::cuda_like(api)
+}
+
+/// The runtime that the process has loaded, or that PyTorch will load. A second one beside it would
+/// know nothing of the first's streams and memory.
+fn applications_runtime() -> Option<PathBuf> {
+    installations::loaded("libamdhip64").or_else(|| {
+        let site = installations::own_python_site()?;
+        let folders = ["torch/lib", "_rocm_sdk_core/lib"].map(|folder| site.join(folder));
+        folders.iter().flat_map(|folder| installations::entries(folder, "libamdhip64")).next()
+    })
+}
+
 pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
     let names = match cfg!(windows) {
         true => ["amdhip64_7.dll", "amdhip64_6.dll", "amdhip64.dll"],
         false => ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"],
     };
-    let library = Library::open(&INTERFACE, super::candidates(&names.map(String::from)))?;
+    let candidates =
+        applications_runtime().into_iter().chain(super::candidates(&names.map(String::from)));
+    let library = Library::open(&INTERFACE, candidates.collect())?;
     let (common, own) = (family::sys::Driver::bind(library)?, sys::Driver::bind(library)?);
     let found = family::identify(&common, &ATTRIBUTES).context(|| "HIP found no usable device")?;
     let (mut runtime_version, mut driver_version) = (0, 0);
@@ -75,7 +97,9 @@ pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
     let version =
         Version { major: runtime_version / 10_000_000, minor: runtime_version / 100_000 % 100 };
     let cooperative = family::sys::Cooperative::bind(library);
-    let driver = &*Box::leak(Box::new(Driver { common, cooperative, own, version }));
+    let capture = family::sys::Capture::bind(library).ok();
+    let driver =
+        &*Box::leak(Box::new(Driver { common, cooperative, capture, own, library, version }));
     let complete = |(device, mut info): (c_int, DeviceInfo)| {
         let target = target_of(library, device)?;
         info.platform = "HIP".into();
@@ -102,8 +126,6 @@ fn target_of(library: &'static Library, device: c_int) -> Result<String> {
 }
 
 impl Vendor for Hip {
-    /// The thread's device before.
-    type Previous = c_int;
     type KernelState = ();
 
     const SOURCE_FORMATS: &[&str] = &["hip"];
@@ -111,6 +133,10 @@ impl Vendor for Hip {
 
     fn calls(&self) -> &family::sys::Driver {
         &self.driver.common
+    }
+
+    fn capture_calls(&self) -> Option<&family::sys::Capture> {
+        self.driver.capture.as_ref()
     }
 
     fn info(&self) -> &DeviceInfo {
@@ -124,9 +150,11 @@ impl Vendor for Hip {
         if current == self.device {
             return Ok(None);
         }
-        // SAFETY: the call takes no pointer.
-        unsafe { self.driver.own.set_device(self.device) }?;
-        Ok(Some(current))
+        self.select().map(|()| Some(current))
+    }
+
+    fn select(&self) -> Result<()> {
+        self.leave(self.device)
     }
 
     fn leave(&self, previous: c_int) -> Result<()> {
@@ -135,7 +163,7 @@ impl Vendor for Hip {
     }
 
     fn compile(&self, program: &Program) -> Result<Vec<u8>> {
-        compiler::compile(program, &self.target, self.driver.version)
+        compiler::compile(program, &self.target, self.driver.version, self.driver.library)
     }
 
     unsafe fn load_module(&self, image: *const c_void) -> Result<Handle> {

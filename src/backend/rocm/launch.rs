@@ -2,11 +2,13 @@
 
 use std::ptr::{null_mut, without_provenance_mut};
 
+use smallvec::SmallVec;
+
 use super::device::Driver;
 use super::sys;
-use crate::backend::cuda_family::{Handle, Parameters, extents, narrow};
+use crate::backend::cuda_family::{Handle, extents, narrow, with_addresses};
 use crate::base::{Context, Result, ensure};
-use crate::device::Launch;
+use crate::device::{KernelArgument, Launch};
 
 /// # Safety
 /// `function` and `stream` are the current device's, and the launch suits the function.
@@ -32,24 +34,22 @@ pub(super) unsafe fn launch(
         VALUE,
         "expected fewer than 2^32 threads on each axis, got a grid of {grid:?} blocks of {block:?}"
     );
-    let (mut parameters, shared) =
-        (Parameters::new(launch.arguments), narrow(launch.shared_memory)?);
+    let shared = narrow(launch.shared_memory)?;
 
     if launch.cooperative {
         let calls =
             driver.cooperative.as_ref().map_err(Clone::clone).context(|| "a cooperative launch")?;
-        let mut addresses = parameters.addresses();
         // SAFETY: the launch suits `function`, so `addresses` has an entry for each parameter. The
-        // driver copies them out of `parameters` before it returns.
-        return Ok(unsafe {
-            calls.launch(function, gx, gy, gz, bx, by, bz, shared, stream, addresses.as_mut_ptr())
-        }?);
+        // driver copies them before it returns.
+        return Ok(with_addresses(launch.arguments, |addresses| unsafe {
+            calls.launch(function, gx, gy, gz, bx, by, bz, shared, stream, addresses)
+        })?);
     }
     // One packed buffer is the only form that HIP 5 documents.
-    let mut len = parameters.len;
+    let (mut parameters, mut len) = packed(launch.arguments);
     let mut extra = [
         without_provenance_mut(sys::HIP_LAUNCH_PARAM_BUFFER_POINTER),
-        parameters.as_mut_ptr(),
+        parameters.as_mut_ptr().cast(),
         without_provenance_mut(sys::HIP_LAUNCH_PARAM_BUFFER_SIZE),
         (&raw mut len).cast(),
         without_provenance_mut(sys::HIP_LAUNCH_PARAM_END),
@@ -71,4 +71,34 @@ pub(super) unsafe fn launch(
             extra.as_mut_ptr(),
         )
     }?)
+}
+
+/// A launch's arguments laid out like the fields of a C struct, and where the last one ends.
+fn packed(arguments: &[KernelArgument]) -> (SmallVec<[u64; 24]>, usize) {
+    let (mut words, mut len) = (SmallVec::from_elem(0, arguments.len()), 0usize);
+    for argument in arguments {
+        let (bits, size) = match *argument {
+            KernelArgument::Buffer(address) | KernelArgument::TensorMap(address) => {
+                (address.pointer().expose_provenance() as u64, 8)
+            }
+            KernelArgument::Bits32(bits) => (bits.into(), 4),
+            KernelArgument::Bits64(bits) => (bits, 8),
+        };
+        let offset = len.next_multiple_of(size);
+        words[offset / 8] |= bits << (offset % 8 * 8);
+        len = offset + size;
+    }
+    (words, len)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use KernelArgument::{Bits32, Bits64};
+
+    #[test]
+    fn parameters_have_the_layout_of_a_c_struct() {
+        let (words, len) = packed(&[Bits32(1), Bits64(2), Bits32(3), Bits32(4), Bits32(5)]);
+        assert_eq!(bytemuck::cast_slice::<_, u32>(&words)[..len / 4], [1, 0, 2, 0, 3, 4, 5]);
+    }
 }

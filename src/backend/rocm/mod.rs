@@ -8,7 +8,7 @@ mod sys;
 
 use std::path::PathBuf;
 
-pub(crate) use device::discover;
+pub(crate) use device::{cuda_like, discover};
 
 use super::cuda_family::functions;
 

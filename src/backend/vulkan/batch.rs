@@ -7,7 +7,7 @@ use ash::vk;
 
 use super::device::Context;
 use super::error::Check;
-use super::event::{Semaphore, Timestamp};
+use super::event::{Fence, Timestamp};
 use super::memory::{Buffer, Place, Residence};
 use crate::base::{Result, locked};
 
@@ -49,7 +49,8 @@ pub(super) struct Batch {
     used: usize,
     staged: usize,
     deliveries: Vec<Delivery>,
-    waits: Vec<(Arc<Semaphore>, u64)>,
+    /// Shared with threads that are waiting for it.
+    pub(super) fence: Arc<Fence>,
     timestamps: Vec<Arc<Timestamp>>,
 }
 
@@ -66,7 +67,7 @@ impl Batch {
             used: 0,
             staged: 0,
             deliveries: Vec::new(),
-            waits: Vec::new(),
+            fence: Arc::new(Fence::new(context)?),
             timestamps: Vec::new(),
         };
         let pool = vk::CommandPoolCreateInfo::default()
@@ -103,6 +104,11 @@ impl Batch {
     /// The batch is new, or has run.
     pub(super) unsafe fn begin(&mut self) -> Result<()> {
         (self.count, self.bindings, self.used, self.staged) = (0, 0, 0, 0);
+        match Arc::get_mut(&mut self.fence) {
+            // SAFETY: the batch is new or has run, and no other batch signals its fence.
+            Some(fence) => unsafe { fence.reset() }?,
+            None => self.fence = Arc::new(Fence::new(self.context)?),
+        }
         let once = vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT;
         let (device, info) =
             (&self.context.device, vk::CommandBufferBeginInfo::default().flags(once));
@@ -205,14 +211,6 @@ impl Batch {
         Ok(sets.check("vkAllocateDescriptorSets")?[0])
     }
 
-    /// Holds the batch back until `value`, whose signal has already been submitted.
-    pub(super) fn wait_for(&mut self, semaphore: &Arc<Semaphore>, value: u64) {
-        match self.waits.iter_mut().find(|(known, _)| Arc::ptr_eq(known, semaphore)) {
-            Some((_, earlier)) => *earlier = value.max(*earlier),
-            None => self.waits.push((semaphore.clone(), value)),
-        }
-    }
-
     /// Notes the time at which the commands so far have run.
     pub(super) fn write_timestamp(&mut self, timestamp: Arc<Timestamp>) {
         let (device, end) = (&self.context.device, vk::PipelineStageFlags::BOTTOM_OF_PIPE);
@@ -224,36 +222,24 @@ impl Batch {
         self.timestamps.push(timestamp);
     }
 
-    /// Ends recording, and has `semaphore` set to `value` once the batch has run.
+    /// Ends recording, and hands the batch to the queue.
     ///
     /// # Safety
-    /// The batch is recording. It and the semaphore are kept until then, and `value` is a new high.
-    pub(super) unsafe fn submit(&mut self, semaphore: &Semaphore, value: u64) -> Result<()> {
+    /// The batch is recording, and is kept until it has run.
+    pub(super) unsafe fn submit(&mut self) -> Result<()> {
         // A wait alone does not make writes visible to the host.
         self.barrier(
             vk::PipelineStageFlags::HOST,
             vk::AccessFlags::HOST_READ | vk::AccessFlags::HOST_WRITE,
         );
-        let (waits, wait_values): (Vec<_>, Vec<_>) =
-            self.waits.iter().map(|(semaphore, value)| (semaphore.raw, *value)).unzip();
-        let stages = vec![vk::PipelineStageFlags::ALL_COMMANDS; waits.len()];
-        let (commands, signals, values) = ([self.commands], [semaphore.raw], [value]);
-        let mut timeline = vk::TimelineSemaphoreSubmitInfo::default()
-            .wait_semaphore_values(&wait_values)
-            .signal_semaphore_values(&values);
-        let info = vk::SubmitInfo::default()
-            .wait_semaphores(&waits)
-            .wait_dst_stage_mask(&stages)
-            .command_buffers(&commands)
-            .signal_semaphores(&signals)
-            .push_next(&mut timeline);
-        let device = &self.context.device;
-        // SAFETY: the batch is recording, and it, its waits and `semaphore` are kept until it has
-        // run. `value` is a new high, and the queue is locked for the call.
+        let (device, commands) = (&self.context.device, [self.commands]);
+        let info = vk::SubmitInfo::default().command_buffers(&commands);
+        // SAFETY: the batch is recording, and is kept until it has run. `begin` left its fence
+        // unsignalled, and the queue is locked for the call.
         unsafe {
             device.end_command_buffer(self.commands).check("vkEndCommandBuffer")?;
             let queue = locked(&self.context.queue);
-            device.queue_submit(*queue, &[info], vk::Fence::null()).check("vkQueueSubmit")
+            device.queue_submit(*queue, &[info], self.fence.raw).check("vkQueueSubmit")
         }
     }
 
@@ -269,7 +255,6 @@ impl Batch {
         }
         self.chunks.retain(|chunk| chunk.size == CHUNK);
         self.chunks.truncate(1);
-        self.waits.clear();
         self.timestamps.clear();
     }
 

@@ -67,8 +67,8 @@ impl Adapter {
     /// Uses the queue family `family`, or else the best for computing.
     ///
     /// # Safety
-    /// `physical` is a device of `instance`, which is for Vulkan 1.2 or later and outlives every
-    /// use of the result.
+    /// `physical` is a device of `instance`, which is for the release that `driver::version` gives
+    /// or a later one, and outlives every use of the result.
     pub(super) unsafe fn new(
         instance: ash::Instance,
         physical: vk::PhysicalDevice,
@@ -84,9 +84,9 @@ impl Adapter {
         };
         let (name, api) = (text(basic.device_name_as_c_str()), basic.api_version);
         ensure!(
-            api >= vk::API_VERSION_1_2,
+            api >= vk::API_VERSION_1_1,
             UNSUPPORTED,
-            "expected Vulkan 1.2 or later, but {name} has {}",
+            "expected Vulkan 1.1 or later, but {name} has {}",
             version(api)
         );
         let usable = (0..).zip(families).filter(|(index, properties)| {
@@ -97,20 +97,37 @@ impl Adapter {
         let (family, queues) = usable
             .min_by_key(|(_, properties)| properties.queue_flags.contains(vk::QueueFlags::GRAPHICS))
             .ok_or_else(|| error!(VALUE, "expected a queue family that computes on {name}"))?;
-        let mut v1_1 = vk::PhysicalDeviceVulkan11Properties::default();
-        let mut v1_2 = vk::PhysicalDeviceVulkan12Properties::default();
-        let mut chain =
-            vk::PhysicalDeviceProperties2::default().push_next(&mut v1_1).push_next(&mut v1_2);
-        // SAFETY: `instance` is for Vulkan 1.2, and so is `physical`, as was checked above.
+        // SAFETY: the device is the instance's.
+        let offered = unsafe { instance.enumerate_device_extension_properties(physical) };
+        let offered = offered.check("vkEnumerateDeviceExtensionProperties")?;
+        let usable = api.min(driver::version()?);
+        let mut subgroups = vk::PhysicalDeviceSubgroupProperties::default();
+        let mut sizes = vk::PhysicalDeviceMaintenance3Properties::default();
+        let mut identity = vk::PhysicalDeviceIDProperties::default();
+        let mut maker = vk::PhysicalDeviceDriverProperties::default();
+        let mut chain = vk::PhysicalDeviceProperties2::default()
+            .push_next(&mut subgroups)
+            .push_next(&mut sizes)
+            .push_next(&mut identity);
+        if usable >= vk::API_VERSION_1_2
+            || driver::lists(&offered, ash::khr::driver_properties::NAME)
+        {
+            chain = chain.push_next(&mut maker);
+        }
+        // SAFETY: `instance` and `physical` both have the release `usable`, which is at least 1.1,
+        // and the chain has only structures that the device knows.
         let features = unsafe {
             instance.get_physical_device_properties2(physical, &mut chain);
-            Features::of(&instance, physical)
+            Features::of(&instance, physical, usable, &offered)
         };
         let mut info = describe(name, &basic, &memory);
-        info.platform = text(v1_2.driver_name_as_c_str());
+        info.platform = text(maker.driver_name_as_c_str());
+        if info.platform.is_empty() {
+            info.platform = format!("vendor {:#x}", basic.vendor_id);
+        }
         info.driver_version =
-            format!("{} ({:#x})", text(v1_2.driver_info_as_c_str()), basic.driver_version);
-        info.warp_size = Some(v1_1.subgroup_size as usize);
+            format!("{} ({:#x})", text(maker.driver_info_as_c_str()), basic.driver_version);
+        info.warp_size = Some(subgroups.subgroup_size as usize);
         Ok(Self {
             instance,
             physical,
@@ -118,29 +135,23 @@ impl Adapter {
             info,
             limits: basic.limits,
             features,
-            largest_buffer: v1_1.max_memory_allocation_size,
+            largest_buffer: sizes.max_memory_allocation_size,
             timestamp_bits: queues.timestamp_valid_bits,
-            uuid: v1_1.device_uuid,
+            uuid: identity.device_uuid,
         })
     }
 
     fn open(&self) -> Result<&'static Context> {
-        // SAFETY: the device is the instance's.
-        let offered = unsafe { self.instance.enumerate_device_extension_properties(self.physical) };
-        let offered = offered.check("vkEnumerateDeviceExtensionProperties")?;
-        // A layered driver insists that its limits are acknowledged.
-        let subset = ash::khr::portability_subset::NAME;
-        let extensions = Vec::from_iter(driver::lists(&offered, subset).then_some(subset.as_ptr()));
+        let extensions = Vec::from_iter(self.features.extensions.iter().map(|name| name.as_ptr()));
         let queues = [vk::DeviceQueueCreateInfo::default()
             .queue_family_index(self.family)
             .queue_priorities(&[1.0])];
-        let Features { core, mut v1_1, mut v1_2 } = self.features;
+        let mut features = self.features.clone();
+        let mut chain = features.chain();
         let info = vk::DeviceCreateInfo::default()
             .queue_create_infos(&queues)
             .enabled_extension_names(&extensions)
-            .enabled_features(&core)
-            .push_next(&mut v1_1)
-            .push_next(&mut v1_2);
+            .push_next(&mut chain);
         // SAFETY: only what the device offers is asked for, and it is never destroyed.
         unsafe {
             let device = self.instance.create_device(self.physical, &info, None);

@@ -9,19 +9,23 @@ use crate::base::Once;
 use crate::base::{Error, Result, error};
 
 const OVERRIDE: &str = "PACKRT_VULKAN_LIBRARY";
-const LIBRARY: &str = if cfg!(windows) {
-    "vulkan-1.dll"
+const LIBRARIES: &[&str] = if cfg!(windows) {
+    &["vulkan-1.dll"]
 } else if cfg!(target_vendor = "apple") {
-    "libvulkan.1.dylib"
+    &["libvulkan.1.dylib", "libMoltenVK.dylib"]
 } else {
-    "libvulkan.so.1"
+    // Android's has no version in its name.
+    &["libvulkan.so.1", "libvulkan.so"]
 };
 
 pub(super) fn entry() -> Result<&'static ash::Entry> {
     static LOADED: Once<Result<(ash::Entry, Library)>> = Once::new();
     let loaded = LOADED.get_or_init(|| {
-        let (library, path) =
-            driver_file::open("the Vulkan loader", OVERRIDE, vec![LIBRARY.into()])?;
+        let (library, path) = driver_file::open(
+            "the Vulkan loader",
+            OVERRIDE,
+            LIBRARIES.iter().map(Into::into).collect(),
+        )?;
         let lacking = |_| error!(RUNTIME, "{} is not a Vulkan loader", path.display());
         // SAFETY: the symbol has this type in every loader, and the library stays loaded.
         unsafe {
@@ -32,13 +36,23 @@ pub(super) fn entry() -> Result<&'static ash::Entry> {
     loaded.as_ref().map(|(entry, _)| entry).map_err(Error::clone)
 }
 
+/// The newest release that both the loader and this back end know.
+pub(super) fn version() -> Result<u32> {
+    // SAFETY: the call has no precondition.
+    let offered =
+        unsafe { entry()?.try_enumerate_instance_version() }.check("vkEnumerateInstanceVersion")?;
+    let offered = offered.filter(|version| *version >= vk::API_VERSION_1_1);
+    let offered = offered
+        .ok_or_else(|| error!(UNSUPPORTED, "expected a loader for Vulkan 1.1 or later, got 1.0"))?;
+    Ok(offered.min(vk::API_VERSION_1_2))
+}
+
 /// Creates an instance, which is never destroyed.
 pub(super) fn create_instance() -> Result<ash::Instance> {
     let entry = entry()?;
     // SAFETY: the call has no precondition.
     let offered = unsafe { entry.enumerate_instance_extension_properties(None) };
-    let application =
-        vk::ApplicationInfo::default().engine_name(c"packrt").api_version(vk::API_VERSION_1_2);
+    let application = vk::ApplicationInfo::default().engine_name(c"packrt").api_version(version()?);
     let mut info = vk::InstanceCreateInfo::default().application_info(&application);
     // Layered drivers, such as MoltenVK, are only listed on request.
     let portability = [ash::khr::portability_enumeration::NAME.as_ptr()];

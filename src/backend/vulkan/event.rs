@@ -1,4 +1,4 @@
-//! Timeline semaphores and timestamps.
+//! Fences and timestamps.
 
 use std::time::Duration;
 
@@ -8,40 +8,42 @@ use super::device::Context;
 use super::error::Check;
 use crate::base::Result;
 
-/// A timeline semaphore. Batches that use it keep it until they have run.
-pub(super) struct Semaphore {
+/// What tells the host that a batch has run. Timeline semaphores would need Vulkan 1.2.
+pub(super) struct Fence {
     context: &'static Context,
-    pub(super) raw: vk::Semaphore,
+    pub(super) raw: vk::Fence,
 }
 
-impl Semaphore {
+impl Fence {
     pub(super) fn new(context: &'static Context) -> Result<Self> {
-        let mut timeline =
-            vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
-        let info = vk::SemaphoreCreateInfo::default().push_next(&mut timeline);
-        // SAFETY: the device is live, and has timeline semaphores.
-        let raw = unsafe { context.device.create_semaphore(&info, None) };
-        Ok(Self { context, raw: raw.check("vkCreateSemaphore")? })
+        // SAFETY: the device is live.
+        let raw = unsafe { context.device.create_fence(&Default::default(), None) };
+        Ok(Self { context, raw: raw.check("vkCreateFence")? })
     }
 
-    pub(super) fn value(&self) -> Result<u64> {
-        // SAFETY: `self` destroys the semaphore only when dropped, and keeps its device.
-        unsafe { self.context.device.get_semaphore_counter_value(self.raw) }
-            .check("vkGetSemaphoreCounterValue")
+    pub(super) fn has_fired(&self) -> Result<bool> {
+        // SAFETY: `self` destroys the fence only when dropped, and keeps its device.
+        unsafe { self.context.device.get_fence_status(self.raw) }.check("vkGetFenceStatus")
     }
 
-    pub(super) fn wait(&self, value: u64) -> Result<()> {
-        let (semaphores, values) = ([self.raw], [value]);
-        let info = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
-        // SAFETY: `self` destroys the semaphore only when dropped, and keeps its device.
-        unsafe { self.context.device.wait_semaphores(&info, u64::MAX) }.check("vkWaitSemaphores")
+    pub(super) fn wait(&self) -> Result<()> {
+        // SAFETY: `self` destroys the fence only when dropped, and keeps its device.
+        unsafe { self.context.device.wait_for_fences(&[self.raw], true, u64::MAX) }
+            .check("vkWaitForFences")
+    }
+
+    /// # Safety
+    /// No batch that signals it is running.
+    pub(super) unsafe fn reset(&mut self) -> Result<()> {
+        // SAFETY: the fence is live and not in use, and the borrow keeps other threads off it.
+        unsafe { self.context.device.reset_fences(&[self.raw]) }.check("vkResetFences")
     }
 }
 
-impl Drop for Semaphore {
+impl Drop for Fence {
     fn drop(&mut self) {
-        // SAFETY: no batch that uses the semaphore is left.
-        unsafe { self.context.device.destroy_semaphore(self.raw, None) };
+        // SAFETY: the batch that signals it keeps it until it has run.
+        unsafe { self.context.device.destroy_fence(self.raw, None) };
     }
 }
 

@@ -91,11 +91,11 @@ fn backend(device: Device) -> Result<&'static VulkanDevice> {
 ///
 /// # Safety
 /// The objects belong together, come from the system's loader, and are never destroyed. The instance
-/// is for Vulkan 1.2 or later. The device has `timelineSemaphore` turned on, and the features of
-/// the shaders that will run. From now on the queue is only used within [`with_queue`].
+/// is for Vulkan 1.2 or later, or for 1.1 if the loader or the device has no more. The device has the
+/// features of the shaders that will run turned on. From now on the queue is only used within [`with_queue`].
 ///
 /// # Errors
-/// If a handle is null, the device is older than Vulkan 1.2, or the queue cannot compute.
+/// If a handle is null, the device is older than Vulkan 1.1, or the queue cannot compute.
 pub unsafe fn adopt_device(handles: Handles) -> Result<Device> {
     static ADOPTING: SlowLock = SlowLock::new();
     let Handles { instance, physical_device, device, queue, queue_family } = handles;
@@ -115,7 +115,7 @@ pub unsafe fn adopt_device(handles: Handles) -> Result<Device> {
         return Ok(same);
     }
     // SAFETY: no handle is null, and the application vouches that they belong together, come from
-    // the loader that `entry` opens, are for Vulkan 1.2, and are never destroyed.
+    // the loader that `entry` opens, are for a recent enough release, and are never destroyed.
     let adopt = || unsafe {
         let instance = ash::Instance::load(driver::entry()?.static_fn(), typed(instance));
         let device = ash::Device::load(instance.fp_v1_0(), typed(device));
@@ -146,7 +146,7 @@ pub fn with_queue<T>(stream: &Stream, submit: impl FnOnce(*mut c_void) -> T) -> 
         let timeline = own::<Timeline>(api)?;
         timeline.flush()?;
         let result = submit(pointer(*locked(&context.queue)));
-        // The next batch's signal follows everything that was submitted before it.
+        // The next batch's fence follows everything that was submitted before it.
         timeline.extend(|_| Ok(())).map(|()| result)
     })
 }

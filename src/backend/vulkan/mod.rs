@@ -1,7 +1,6 @@
-//! Vulkan 1.2 and later, through whichever loader is installed.
+//! Vulkan 1.1 and later, through whichever loader is installed.
 //!
-//! A device has one queue. Each stream gathers its commands into batches, and numbers those on a
-//! timeline semaphore of its own.
+//! A device has one queue. Each stream gathers its commands into batches, each with a fence.
 
 mod batch;
 mod device;

@@ -11,7 +11,7 @@ use super::device::Context;
 use super::error::Check;
 use super::memory::Buffer;
 use super::spirv::Shader;
-use crate::base::{DataType, FastMap, Result, ensure, error};
+use crate::base::{DataType, FastMap, Result, ensure, error, fail};
 use crate::device::{
     Address, KernelApi, KernelArgument, KernelSignature, Launch, Program, ProgramApi,
 };
@@ -194,11 +194,9 @@ pub(super) struct Kernel(Arc<Pipeline>);
 impl KernelApi for Kernel {}
 
 impl Kernel {
-    /// The rest of the buffer from `address`, since a launch does not say how much is used.
-    ///
     /// # Safety
     /// The handle is null or live.
-    unsafe fn binding(&self, address: Address) -> Result<vk::DescriptorBufferInfo> {
+    unsafe fn binding(&self, address: Address, len: usize) -> Result<vk::DescriptorBufferInfo> {
         let context = self.0.context;
         // SAFETY: the closure only runs for a handle that is not null, and so is live.
         let buffer = (!address.handle.is_null()).then(|| unsafe { Buffer::behind(address) });
@@ -206,7 +204,8 @@ impl Kernel {
             Some(buffer) => (buffer, address.offset as u64),
             None => (context.placeholder()?, 0),
         };
-        let range = buffer.size as u64 - offset;
+        // Shaders reach small elements through whole words.
+        let range = (len.max(1).next_multiple_of(4) as u64).min(buffer.size as u64 - offset);
         let limit = u64::from(context.adapter.limits.max_storage_buffer_range);
         ensure!(
             range <= limit,
@@ -225,10 +224,14 @@ impl Kernel {
         ensure!(launch.shared_memory == 0, UNSUPPORTED, "Vulkan has no dynamic shared memory");
         let (pipeline, device) = (&*self.0, &self.0.context.device);
         let (mut buffers, mut slots) = (SmallVec::<[_; 8]>::new(), SmallVec::<[u64; 16]>::new());
+        let mut lens = launch.buffer_lens.iter().copied();
         for argument in launch.arguments {
             match *argument {
-                // SAFETY: a launch's buffers are this device's, with handles that are null or live.
-                KernelArgument::Buffer(address) => buffers.push(unsafe { self.binding(address) }?),
+                KernelArgument::Buffer(address) => {
+                    // SAFETY: a launch's buffers are this device's, with handles that are null or live.
+                    buffers.push(unsafe { self.binding(address, lens.next().unwrap_or(0)) }?)
+                }
+                KernelArgument::TensorMap(_) => fail!(UNSUPPORTED, "Vulkan has no tensor maps"),
                 KernelArgument::Bits32(bits) => slots.push(bits.into()),
                 KernelArgument::Bits64(bits) => slots.push(bits),
             }

@@ -7,18 +7,20 @@ use crate::base::{FastMap, Result, ensure, error, fail};
 use crate::device::DeviceInfo;
 
 const HEADER_WORDS: usize = 5;
-/// The newest version that Vulkan 1.2 takes.
-const VERSION_1_5: u32 = 0x0001_0500;
 
 const OP_ENTRY_POINT: u32 = Op::EntryPoint as u32;
 const OP_EXECUTION_MODE: u32 = Op::ExecutionMode as u32;
 const OP_CAPABILITY: u32 = Op::Capability as u32;
+const OP_TYPE_BOOL: u32 = Op::TypeBool as u32;
 const OP_TYPE_INT: u32 = Op::TypeInt as u32;
 const OP_TYPE_FLOAT: u32 = Op::TypeFloat as u32;
 const OP_TYPE_VECTOR: u32 = Op::TypeVector as u32;
+const OP_TYPE_MATRIX: u32 = Op::TypeMatrix as u32;
+const OP_TYPE_STRUCT: u32 = Op::TypeStruct as u32;
 const OP_TYPE_ARRAY: u32 = Op::TypeArray as u32;
 const OP_TYPE_POINTER: u32 = Op::TypePointer as u32;
 const OP_CONSTANT: u32 = Op::Constant as u32;
+const OP_SPEC_CONSTANT: u32 = Op::SpecConstant as u32;
 const OP_VARIABLE: u32 = Op::Variable as u32;
 const MODEL_COMPUTE: u32 = ExecutionModel::GLCompute as u32;
 const MODE_LOCAL_SIZE: u32 = ExecutionMode::LocalSize as u32;
@@ -30,7 +32,7 @@ pub(super) struct Shader {
     capabilities: Vec<u32>,
     entry_points: FastMap<Vec<u8>, u32>,
     blocks: FastMap<u32, [usize; 3]>,
-    /// Of the whole module. Only numbers and their vectors and arrays are counted.
+    /// Of the whole module. Padding is not counted.
     shared_memory: usize,
 }
 
@@ -42,12 +44,6 @@ impl Shader {
             VALUE,
             "expected SPIR-V, got {} bytes of something else",
             code.len()
-        );
-        let [_, minor, major, _] = words[1].to_le_bytes();
-        ensure!(
-            words[1] <= VERSION_1_5,
-            UNSUPPORTED,
-            "expected SPIR-V up to 1.5, got {major}.{minor}"
         );
         // The size of each type, and the value of each constant.
         let (mut shader, mut numbers) = (Self::default(), FastMap::<u32, usize>::default());
@@ -81,18 +77,31 @@ impl Shader {
                 return;
             }
             (OP_TYPE_INT | OP_TYPE_FLOAT, [id, bits, ..]) => (*id, *bits as usize / 8),
-            (OP_TYPE_VECTOR, [id, item, lanes]) => {
+            (OP_TYPE_BOOL, [id]) => (*id, 4),
+            (OP_TYPE_STRUCT, [id, fields @ ..]) => {
+                (*id, fields.iter().map(number).fold(0, usize::saturating_add))
+            }
+            (OP_TYPE_VECTOR | OP_TYPE_MATRIX, [id, item, lanes]) => {
                 (*id, number(item).saturating_mul(*lanes as usize))
             }
             (OP_TYPE_ARRAY, [id, item, len]) => (*id, number(item).saturating_mul(number(len))),
             (OP_TYPE_POINTER, [id, _, target]) => (*id, number(target)),
-            (OP_CONSTANT, [_, id, value, ..]) => (*id, *value as usize),
+            (OP_CONSTANT | OP_SPEC_CONSTANT, [_, id, value, ..]) => (*id, *value as usize),
             _ => return,
         };
         numbers.insert(defined.0, defined.1);
     }
 
     pub(super) fn check_features(&self, features: &Features) -> Result<()> {
+        let (given, newest) = (self.words[1], features.spirv_version());
+        let text = |version: u32| format!("{}.{}", version >> 16, version >> 8 & 0xFF);
+        ensure!(
+            given <= newest,
+            UNSUPPORTED,
+            "expected SPIR-V up to {}, got {}",
+            text(newest),
+            text(given)
+        );
         if let Some(feature) = self.capabilities.iter().find_map(|need| features.lack_for(*need)) {
             fail!(UNSUPPORTED, "it needs the feature {feature}, which the device lacks");
         }
@@ -128,18 +137,20 @@ mod tests {
     use super::*;
 
     /// The declarations of a half-precision shader `k` with 1,024 threads and 4,000 shared halves.
+    /// They are in a struct, as TVM declares them.
     fn declarations() -> Vec<u8> {
-        let instructions: [(u32, &[u32]); 8] = [
+        let instructions: [(u32, &[u32]); 9] = [
             (OP_CAPABILITY, &[9]),
             (OP_ENTRY_POINT, &[MODEL_COMPUTE, 1, u32::from(b'k')]),
             (OP_EXECUTION_MODE, &[1, MODE_LOCAL_SIZE, 32, 32, 1]),
             (OP_TYPE_FLOAT, &[2, 16]),
             (OP_CONSTANT, &[9, 3, 4000]),
             (OP_TYPE_ARRAY, &[4, 2, 3]),
-            (OP_TYPE_POINTER, &[5, STORAGE_WORKGROUP, 4]),
+            (OP_TYPE_STRUCT, &[7, 4]),
+            (OP_TYPE_POINTER, &[5, STORAGE_WORKGROUP, 7]),
             (OP_VARIABLE, &[5, 6, STORAGE_WORKGROUP]),
         ];
-        let mut words = vec![MAGIC_NUMBER, VERSION_1_5, 0, 10, 0];
+        let mut words = vec![MAGIC_NUMBER, 0x0001_0500, 0, 10, 0];
         for (opcode, operands) in instructions {
             words.push((operands.len() as u32 + 1) << 16 | opcode);
             words.extend(operands);
@@ -155,16 +166,26 @@ mod tests {
         let refusal =
             |name, info: &_, features: &_| shader.check(name, info, features).unwrap_err();
         assert!(refusal("main", &info, &features).message().contains("`main`"));
+        assert!(refusal("k", &info, &features).message().contains("up to 1.3, got 1.5"));
+        features.version = ash::vk::API_VERSION_1_2;
         assert!(refusal("k", &info, &features).message().contains("shaderFloat16"));
-        features.v1_2.shader_float16 = 1;
+        features.narrow.shader_float16 = 1;
         assert!(refusal("k", &info, &features).message().contains("1024 threads"));
         info.max_threads_per_block = 1024;
         assert!(refusal("k", &info, &features).message().contains("8000 bytes"));
         info.max_shared_memory = 8000;
         shader.check("k", &info, &features).unwrap();
-        let unknown = [&declarations()[..], bytemuck::cast_slice(&[2 << 16 | OP_CAPABILITY, 6022])];
-        let refused = Shader::parse(&unknown.concat()).unwrap().check("k", &info, &features);
-        assert!(refused.unwrap_err().message().contains("capability 6022"));
+        let with = |capability: u32, features: &Features| {
+            let declared = [2 << 16 | OP_CAPABILITY, capability];
+            let code = [&declarations()[..], bytemuck::cast_slice(&declared)].concat();
+            Shader::parse(&code).unwrap().check("k", &info, features).map_err(|it| it.to_string())
+        };
+        assert!(with(4479, &features).unwrap_err().contains("capability 4479"));
+        assert!(with(5357, &features).unwrap_err().contains("VK_NV_cooperative_matrix"));
+        assert!(with(6019, &features).unwrap_err().contains("shaderIntegerDotProduct"));
+        features.nvidia_matrices.cooperative_matrix = 1;
+        features.dot_product.shader_integer_dot_product = 1;
+        assert_eq!([5357, 6016, 6019].map(|it| with(it, &features)), [Ok(()), Ok(()), Ok(())]);
     }
 
     #[test]

@@ -9,7 +9,7 @@ use ash::vk;
 
 use super::batch::{Batch, STAGING_PIECE, Stage};
 use super::device::Context;
-use super::event::{Semaphore, Timestamp};
+use super::event::{Fence, Timestamp};
 use super::memory::{Buffer, Place};
 use super::program::Kernel;
 use crate::base::{Error, ErrorKind, Result, error, fail, locked};
@@ -23,14 +23,13 @@ pub(super) struct Timeline(Arc<Shared>);
 
 struct Shared {
     context: &'static Context,
-    semaphore: Arc<Semaphore>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     recording: Option<Batch>,
-    /// With the semaphore's value once each has run.
+    /// With the number of each, counted from 1.
     running: VecDeque<(u64, Batch)>,
     spare: Vec<Batch>,
     submitted: u64,
@@ -49,41 +48,52 @@ impl State {
         self.check().and(outcome)
     }
 
+    fn fences_up_to(&self, last: u64) -> Vec<Arc<Fence>> {
+        let due = self.running.iter().take_while(|(value, _)| *value <= last);
+        due.map(|(_, batch)| batch.fence.clone()).collect()
+    }
+
     fn check(&self) -> Result<()> {
         self.fault.clone().map_or(Ok(()), Err)
     }
 }
 
 impl Shared {
-    /// Hands the driver what has been recorded, and gives the value that follows it.
+    /// Hands the driver what has been recorded, and gives the last batch's number.
     fn submit(&self, state: &mut State) -> Result<u64> {
         if let Some(mut batch) = state.recording.take() {
             let value = state.submitted + 1;
-            // SAFETY: the batch was recording, and is kept with the semaphore until it has run.
-            state.watch(unsafe { batch.submit(&self.semaphore, value) })?;
+            // SAFETY: the batch was recording, and is kept until it has run.
+            state.watch(unsafe { batch.submit() })?;
             state.submitted = value;
             state.running.push_back((value, batch));
         }
         Ok(state.submitted)
     }
 
-    /// Finishes the batches that have run, and gives the semaphore's value.
+    /// Finishes the batches that have run, and gives the last one's number.
     fn recycle(&self, state: &mut State) -> Result<u64> {
-        let reached = state.watch(self.semaphore.value())?;
-        let due = state.running.partition_point(|(value, _)| *value <= reached);
+        let mut due = 0;
+        state.check()?;
+        while let Some(fired) = state.running.get(due).map(|(_, batch)| batch.fence.has_fired())
+            && state.watch(fired)?
+        {
+            due += 1;
+        }
         for (_, mut batch) in state.running.drain(..due) {
-            // SAFETY: the semaphore shows that the batch has run.
+            // SAFETY: its fence shows that the batch has run.
             unsafe { batch.finish() };
             if state.spare.len() < SPARES {
                 state.spare.push(batch);
             }
         }
-        Ok(reached)
+        Ok(state.submitted - state.running.len() as u64)
     }
 
-    /// Blocks until `value`, while other threads go on recording.
+    /// Blocks until the batches up to `value` have run, while other threads go on recording.
     fn wait(&self, value: u64) -> Result<()> {
-        let outcome = self.semaphore.wait(value);
+        let fences = locked(&self.state).fences_up_to(value);
+        let outcome = fences.into_iter().try_for_each(|fence| fence.wait());
         let mut state = locked(&self.state);
         state.watch(outcome)?;
         self.recycle(&mut state).map(drop)
@@ -109,20 +119,16 @@ impl Drop for Shared {
     fn drop(&mut self) {
         let mut state = locked(&self.state);
         // On a lost device nothing is running. After a lack of memory, batches may still be.
-        if self
-            .semaphore
-            .wait(state.submitted)
-            .is_err_and(|error| *error.kind() == ErrorKind::OUT_OF_MEMORY)
-        {
-            std::mem::forget((std::mem::take(&mut state.running), self.semaphore.clone()));
+        let outcome = state.running.iter().try_for_each(|(_, batch)| batch.fence.wait());
+        if outcome.is_err_and(|error| *error.kind() == ErrorKind::OUT_OF_MEMORY) {
+            std::mem::forget(std::mem::take(&mut state.running));
         }
     }
 }
 
 impl Timeline {
     pub(super) fn new(context: &'static Context) -> Result<Self> {
-        let semaphore = Arc::new(Semaphore::new(context)?);
-        Ok(Self(Arc::new(Shared { context, semaphore, state: Mutex::default() })))
+        Ok(Self(Arc::new(Shared { context, state: Mutex::default() })))
     }
 
     /// Adds to the current batch, and submits that if it is then full.
@@ -269,11 +275,10 @@ impl StreamApi for Timeline {
     }
 
     fn wait(&self, event: &dyn EventApi) -> Result<()> {
-        let point = own::<Point>(event)?;
-        self.extend(|batch| {
-            batch.wait_for(&point.timeline.0.semaphore, point.value);
-            Ok(())
-        })
+        own::<Point>(event)?;
+        // The event's batch is already on the one queue, and each later command has a barrier. The
+        // new batch keeps the host from taking the stream for idle.
+        self.extend(|_| Ok(()))
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -291,7 +296,7 @@ pub(super) fn own<T: Any>(object: &dyn Any) -> Result<&T> {
     object.downcast_ref().ok_or_else(|| error!(VALUE, "expected an object of a Vulkan device"))
 }
 
-/// A value of a stream's semaphore, whose signal has been submitted.
+/// The end of a batch that has been submitted.
 struct Point {
     timeline: Timeline,
     value: u64,

@@ -3,6 +3,7 @@
 //! Idle blocks sit in shards, and each thread has a shard of its own to try first. A shard holds
 //! credit from the pool's limit in advance, so the common path writes to nothing shared.
 
+mod graphs;
 mod lending;
 mod shard;
 mod size_class;
@@ -14,18 +15,24 @@ use std::sync::atomic as sync;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
+use dlpack_rs::ffi::DLDeviceType as dl;
 use shard::{Idle, SHARDS, Shard, own_shard};
 use size_class::STEPS_PER_DOUBLING;
 pub(crate) use stack::Stack;
 
 use super::memory::MemoryStats;
 use super::stream::Stream;
-use super::{ALLOCATION_ALIGNMENT, Address, Descriptor, DeviceState, MemoryKind};
+use super::{ALLOCATION_ALIGNMENT, Address, Clock, Descriptor, DeviceState, MemoryKind};
 use crate::base::{Device, ErrorKind, Lock, Result, ensure};
 
 /// The class of a block that is not to be pooled.
 const UNPOOLED: usize = usize::MAX;
+/// The class of a block that a graph uses too; see `graphs`.
+const IN_GRAPH: usize = usize::MAX - 1;
+/// How many blocks of a size may wait for streams that cannot be asked, before the device is waited for.
+const MOST_STRANDED: usize = 8;
 const DEFAULT_LIMIT: usize = 512 << 20;
 
 /// How a block will be used, which decides what may be recycled for it.
@@ -52,6 +59,7 @@ impl Block {
         self.raw.data.as_ptr()
     }
 
+    /// The device that the memory is on, or pinned for.
     #[inline]
     pub(crate) fn device(&self) -> Device {
         self.arena.device_state.device
@@ -88,6 +96,8 @@ pub(crate) struct Pool {
     held: AtomicUsize,
     peak: AtomicUsize,
     allocations: AtomicU64,
+    /// The real blocks behind those of the class `IN_GRAPH`.
+    in_graphs: Mutex<Vec<Arc<Block>>>,
 }
 
 impl Pool {
@@ -102,6 +112,7 @@ impl Pool {
             held: 0.into(),
             peak: 0.into(),
             allocations: 0.into(),
+            in_graphs: Mutex::default(),
         }
     }
 }
@@ -117,6 +128,20 @@ impl Arena {
     #[inline]
     pub(crate) fn of(device_state: &'static DeviceState) -> Self {
         Self { device_state, pool: &device_state.memory }
+    }
+
+    /// Where the memory of tensors on `device` comes from.
+    #[inline]
+    pub(crate) fn for_device(device: Device) -> Result<Self> {
+        let pinner = match device.kind().code() as dl::Type {
+            dl::kDLCUDAHost => DeviceState::known(Device::cuda(device.index())),
+            dl::kDLROCMHost => DeviceState::known(Device::rocm(device.index())),
+            _ => None,
+        };
+        match pinner.filter(|pinner| pinner.cuda_like.is_some()) {
+            Some(pinner) => Ok(Self::pinned(pinner)),
+            None => DeviceState::of(device).map(Self::of),
+        }
     }
 
     pub(crate) fn pinned(device_state: &'static DeviceState) -> Self {
@@ -136,11 +161,34 @@ impl Arena {
                 return Ok(Block { raw, arena: self });
             }
         }
-        self.search_or_allocate(bytes, purpose).map(|raw| Block { raw, arena: self })
+        self.allocate_slowly(bytes, purpose).map(|raw| Block { raw, arena: self })
     }
 
     #[inline(never)]
-    fn search_or_allocate(self, bytes: usize, purpose: Purpose) -> Result<RawBlock> {
+    fn allocate_slowly(self, bytes: usize, purpose: Purpose) -> Result<RawBlock> {
+        if self.device_state.device.is_host() {
+            return self.search_or_allocate(bytes, purpose, None);
+        }
+        let stream = Stream::current_on(self.device_state)?;
+        if stream.is_capturing() {
+            return self.allocate_for_graph(bytes, &stream);
+        }
+        let is_in_order = purpose == Purpose::InStreamOrder && self.pool.kind == MemoryKind::Device;
+        let block = self.search_or_allocate(bytes, purpose, is_in_order.then(|| stream.clock()))?;
+        if self.uses_descriptors() {
+            // SAFETY: `allocate_fresh` made `data` a descriptor, and nobody else has the block.
+            unsafe { block.data.cast::<Descriptor>().as_mut().len = bytes };
+        }
+        Ok(block)
+    }
+
+    /// `viewer` is the stream that will use the block first, if it may still be running its last user.
+    fn search_or_allocate(
+        self,
+        bytes: usize,
+        purpose: Purpose,
+        viewer: Option<&Arc<Clock>>,
+    ) -> Result<RawBlock> {
         let device = self.device_state.device;
         ensure!(
             bytes <= isize::MAX as usize / 2,
@@ -151,7 +199,7 @@ impl Arena {
         let class = size_class::class_of(bytes);
         let rounded = size_class::size_of(class);
         let poolable = purpose != Purpose::Lasting && rounded <= self.pool.limit.load(Relaxed);
-        if poolable && let Some(block) = self.search(class, purpose)? {
+        if poolable && let Some(block) = self.search(class, viewer) {
             return Ok(block);
         }
         let attempt = || match poolable {
@@ -162,7 +210,7 @@ impl Arena {
             outcome.as_ref().is_err_and(|error| *error.kind() == ErrorKind::OUT_OF_MEMORY)
         };
         let mut outcome = attempt();
-        if exhausted(&outcome) {
+        if exhausted(&outcome) && !self.device_state.is_capturing() {
             self.device_state.quiesce();
             self.shrink_to(0);
             outcome = attempt();
@@ -176,27 +224,33 @@ impl Arena {
     }
 
     /// Looks in every shard for a block of `class`, or of up to twice that size.
-    fn search(self, class: usize, purpose: Purpose) -> Result<Option<RawBlock>> {
-        let on_host = self.device_state.device.is_host();
-        let stream = (purpose == Purpose::InStreamOrder && !on_host)
-            .then(|| Stream::current_on(self.device_state))
-            .transpose()?;
-        let viewer = stream.as_ref().map(Stream::clock);
-        // Vulkan binds a whole block, and its limit for that is a power of two, or one below.
-        let largest = match self.uses_descriptors() {
-            true => size_class::class_of(size_class::size_of(class).next_power_of_two()),
-            false => class + STEPS_PER_DOUBLING,
-        };
+    fn search(self, class: usize, viewer: Option<&Arc<Clock>>) -> Option<RawBlock> {
+        let (device_state, classes) = (self.device_state, class..=class + STEPS_PER_DOUBLING);
         let scan = || {
             (own_shard()..).take(SHARDS).find_map(|shard| {
                 let mut shard = self.pool.shards[shard % SHARDS].lock();
-                (class..=largest).find_map(|class| shard.take(class, viewer))
+                let block = classes.clone().find_map(|class| shard.take(class, viewer))?;
+                Some((block, shard.is_mostly_fenced(block.class, viewer)))
             })
         };
-        Ok(scan().or_else(|| {
-            (!on_host).then(|| self.device_state.queues().iter().for_each(|queue| queue.poll()))?;
+        // Streams are asked before the last block goes. Asking only then would add one each time round.
+        let found = scan();
+        if matches!(found, Some((_, false)))
+            || device_state.device.is_host()
+            || device_state.is_capturing()
+        {
+            return found.map(|(block, _)| block);
+        }
+        let mut queues = device_state.queues();
+        queues.iter().for_each(|queue| queue.poll());
+        queues.retain(|queue| !queue.is_within_reach());
+        let found = found.or_else(scan).or_else(|| {
+            let waiting = |shard: &'static Lock<Shard>| shard.lock().waiting_for(class, &queues);
+            let stranded: usize = self.pool.shards.iter().map(waiting).sum();
+            (stranded >= MOST_STRANDED).then(|| device_state.catch_up())?;
             scan()
-        }))
+        });
+        found.map(|(block, _)| block)
     }
 
     fn uses_descriptors(self) -> bool {
@@ -206,7 +260,8 @@ impl Arena {
     fn allocate_fresh(self, capacity: usize, class: usize) -> Result<RawBlock> {
         let mut data = self.device_state.api.allocate(capacity, self.pool.kind)?;
         if self.uses_descriptors() {
-            let descriptor = Descriptor(Address { handle: data.as_ptr(), offset: 0 });
+            let descriptor =
+                Descriptor { address: Address { handle: data.as_ptr(), offset: 0 }, len: capacity };
             data = NonNull::from(Box::leak(Box::new(descriptor))).cast();
         }
         self.pool.allocations.fetch_add(1, Relaxed);
@@ -226,6 +281,9 @@ impl Arena {
 
     #[inline(never)]
     fn keep_or_release(self, block: RawBlock) {
+        if block.class == IN_GRAPH {
+            return self.leave_to_graph(block);
+        }
         let idle = Idle { block, fence: self.device_state.fence() };
         if block.class == UNPOOLED {
             return self.release(idle);
@@ -321,7 +379,7 @@ impl Arena {
         let outcome = unsafe {
             let handle = match self.uses_descriptors() {
                 true => NonNull::new_unchecked(
-                    Box::from_raw(block.data.cast::<Descriptor>().as_ptr()).0.handle,
+                    Box::from_raw(block.data.cast::<Descriptor>().as_ptr()).address.handle,
                 ),
                 false => block.data,
             };

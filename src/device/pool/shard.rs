@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::RawBlock;
 use crate::base::thread_slot;
-use crate::device::queue::{Clock, Fence};
+use crate::device::queue::{Clock, Fence, Queue};
 
 pub(super) const SHARDS: usize = 16;
 
@@ -55,6 +55,20 @@ impl Shard {
             self.idle_bytes -= block.capacity;
             Some(block)
         })
+    }
+
+    /// Whether fewer blocks of `class` can be taken than have to wait. Only the newest are looked at.
+    pub(super) fn is_mostly_fenced(&self, class: usize, viewer: Option<&Arc<Clock>>) -> bool {
+        let Bin { ready, fenced, .. } = &self.bins[class];
+        let sample = &fenced[fenced.len().saturating_sub(64)..];
+        let waiting = sample.iter().filter(|idle| !idle.fence.has_passed(viewer)).count();
+        2 * waiting > ready.len() + sample.len()
+    }
+
+    /// How many blocks of `class` one of `queues` has yet to pass.
+    pub(super) fn waiting_for(&self, class: usize, queues: &[Arc<Queue>]) -> usize {
+        let fenced = self.bins.get(class).into_iter().flat_map(|bin| &bin.fenced);
+        fenced.filter(|idle| queues.iter().any(|queue| idle.fence.waits_for(queue))).count()
     }
 
     /// Keeps a block if that needs neither more credit nor more memory.

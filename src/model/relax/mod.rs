@@ -10,6 +10,7 @@ mod executable;
 mod executor;
 mod heap;
 mod interpreter;
+pub(crate) mod replay;
 mod session;
 mod stack;
 mod vm;

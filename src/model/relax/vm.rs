@@ -6,6 +6,7 @@ use super::allocation::{Allocation, Linked};
 use super::annotations::Annotations;
 use super::bytecode::{Instruction, Operand};
 use super::executable::{Body, Executable, Program};
+use super::replay::Replays;
 use super::{Closure, stack};
 use crate::base::{Device, FastMap, Result, ensure, error, fail, limits};
 use crate::function::adapt::{self, Copies, Homes, Recipient};
@@ -37,6 +38,8 @@ pub(super) struct Vm {
     pub(super) devices: Vec<Device>,
     pub(super) annotations: Annotations,
     copies: Copies,
+    /// Present if the program uses CUDA graphs.
+    replays: Option<Replays>,
 }
 
 impl Vm {
@@ -57,6 +60,7 @@ impl Vm {
             .map(|(_, function)| &function.name)
             .chain(&compiled_names)
             .chain(&indirect);
+        let uses_graphs = names.clone().any(|name| name.starts_with("vm.builtin.cuda_graph."));
         let find = |name: &str| {
             let callee = registry::callee(name, module.import_table().find(name)?);
             Ok(callee.map(|callee| callee.function().clone()))
@@ -117,6 +121,7 @@ impl Vm {
                 compiled,
                 devices: devices.to_vec(),
                 copies: module.copies(),
+                replays: uses_graphs.then(Replays::default),
             }
         }))
     }
@@ -148,7 +153,10 @@ impl Vm {
                 true => Recipient::Bytecode(vm.copies, &homes),
                 false => Recipient::CompiledProgram(vm.copies, &homes),
             };
-            let result = adapt::call(args, recipient, |args| call(&vm, args))?;
+            let result = adapt::call(args, recipient, |args| match &vm.replays {
+                Some(replays) => replays.lend(vm.devices[0], || call(&vm, args)),
+                None => call(&vm, args),
+            })?;
             Ok(vm.detach(&result, 0)?.unwrap_or(result))
         })
     }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::DeviceModule;
 use crate::base::json::{self, Name};
-use crate::base::{DataType, DeviceKind, FastMap, Reader, Result, ensure, error, fail, file};
+use crate::base::{Context, DataType, DeviceKind, FastMap, Reader, Result, error, fail, file};
 use crate::device::{KernelSignature, Program};
 use crate::module::Module;
 
@@ -76,19 +76,23 @@ struct KernelInfo {
     arg_types: Vec<Name>,
     #[serde(alias = "thread_axis_tags")]
     launch_param_tags: Vec<Name>,
+    #[serde(default)]
+    arg_extra_tags: Vec<i32>,
 }
 
-/// Reads a module that classic TVM saved by itself, beside its `.tvm_meta.json`.
+/// Reads a module that TVM saved by itself, beside its `.tvm_meta.json`.
 pub(crate) fn read_file(path: &Path, format: &str) -> Result<Module> {
     target_of(format)?;
-    let Metadata { func_info: table } = json::read(&path.with_extension("tvm_meta.json"))?;
+    let (mut code, len) = file::open(path)?;
+    let beside = path.with_extension("tvm_meta.json");
+    let Metadata { func_info: table } = json::read(&beside)
+        .context(|| format!("reading the kernels' signatures from {}", beside.display()))?;
     let signature = |(name, info): (&Name, &KernelInfo)| {
         let tags: Vec<&str> = info.launch_param_tags.iter().map(|tag| &**tag).collect();
         let types =
             info.arg_types.iter().map(|dtype| dtype.parse()).collect::<Result<Vec<DataType>>>()?;
-        Ok(KernelSignature::new(&**name, &types, &tags))
+        Ok(KernelSignature::new(&**name, &with_extra_tags(types, &info.arg_extra_tags)?, &tags))
     };
-    let (mut code, len) = file::open(path)?;
     whole(
         format,
         table.iter().map(signature).collect::<Result<_>>()?,
@@ -106,13 +110,20 @@ fn signatures(reader: &mut Reader<'_>, has_extra_tags: bool) -> Result<Vec<Kerne
         let (name, _) = (reader.name()?, reader.name()?);
         let (parameters, launch_tags) = (reader.list(4, Reader::dtype)?, reader.names()?);
         let extra_tags = if has_extra_tags { reader.list(4, Reader::i32)? } else { Vec::new() };
-        ensure!(
-            extra_tags.iter().all(|tag| *tag == 0),
-            UNSUPPORTED,
-            "the kernel `{name}` takes a CUDA tensor map"
-        );
+        let parameters = with_extra_tags(parameters, &extra_tags)?;
         Ok(KernelSignature { name, parameters, launch_tags, uniform_scalars: false })
     })
+}
+
+fn with_extra_tags(mut parameters: Vec<DataType>, tags: &[i32]) -> Result<Vec<DataType>> {
+    for (parameter, tag) in parameters.iter_mut().zip(tags) {
+        match tag {
+            0 => {}
+            1 => *parameter = KernelSignature::TENSOR_MAP,
+            _ => fail!(UNSUPPORTED, "expected a kernel parameter with the tag 0 or 1, got {tag}"),
+        }
+    }
+    Ok(parameters)
 }
 
 /// Flags and SPIR-V.

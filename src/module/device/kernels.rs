@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::formats;
 use super::launch::Launcher;
+use super::limits::Limits;
 use crate::base::{Context, Device, DeviceKind, FastMap, Result, locked};
 use crate::device::cache::{self, Id, Key};
 use crate::device::{DeviceState, KernelApi, Program, ProgramApi};
@@ -35,10 +36,12 @@ struct Loaded {
 /// A kernel on one device. Dropping it waits for no launch, but outlasts them all.
 pub(super) struct LoadedKernel {
     pub(super) device_state: &'static DeviceState,
+    pub(super) limits: Limits,
     parts: Option<(Box<dyn KernelApi>, Arc<dyn ProgramApi>)>,
 }
 
 impl LoadedKernel {
+    #[inline]
     pub(super) fn api(&self) -> &dyn KernelApi {
         &*self.parts.as_ref().expect("present until dropped").0
     }
@@ -75,7 +78,9 @@ impl Code {
                 programs.entry(index).or_insert(compiled.into()).clone()
             }
         };
-        Ok(LoadedKernel { device_state, parts: Some((program.kernel(signature)?, program)) })
+        let kernel = program.kernel(signature)?;
+        let limits = Limits::new(device_state.api.info(), kernel.max_threads_per_block());
+        Ok(LoadedKernel { device_state, limits, parts: Some((kernel, program)) })
     }
 }
 

@@ -3,6 +3,9 @@
 pub(crate) mod formats;
 mod kernels;
 mod launch;
+mod limits;
 
 pub(crate) use kernels::DeviceModule;
 pub(crate) use launch::select_device;
+#[cfg(feature = "cuda")]
+pub(crate) use launch::selected_device;

@@ -110,6 +110,9 @@ fn what_the_device_cannot_run_is_refused() {
     assert_fails(wide.run((1,)), "ValueError", &["`main`", "8192 threads", &threads.to_string()]);
     let greedy = kernel(&format!("shared int all[{shared}]; void main() {{ all[0] = 1; }}"), &[]);
     assert_fails(greedy.run((1,)), "ValueError", &[&(4 * shared).to_string(), &shared.to_string()]);
+    let glsl =
+        format!("struct S {{ int a; vec2 b[{shared}]; }}; shared S s; void main() {{ s.a = 1; }}");
+    assert_fails(kernel(&glsl, &[]).run((1,)), "ValueError", &[&(8 * shared + 4).to_string()]);
     let many = vec![packrt::Value::new(1).unwrap(); 1001];
     let outcome = kernel("void main() {}", &[DataType::I32; 1000]).run(many.as_slice());
     assert_fails(outcome, "ValueError", &["8000 bytes of push constants"]);
@@ -118,8 +121,9 @@ fn what_the_device_cannot_run_is_refused() {
         "ValueError",
         &["SPIR-V"],
     );
-    let outcome =
-        incrementer().run((&Tensor::empty([129 << 20], DataType::U8, DEVICE).unwrap(), 1));
+    let large = Tensor::empty([129 << 20], DataType::U8, DEVICE).unwrap();
+    incrementer().run((large.slice(0, ..1024).unwrap(), 1)).unwrap();
+    let outcome = incrementer().run((&large, 1));
     assert_fails(outcome, "ValueError", &["`main`", "a buffer of", "allows 134217728"]);
     let tensor = Tensor::zeros::<f32>([1], DEVICE).unwrap();
     assert_fails(tensor.to_dlpack(), "NotImplementedError", &["vulkan::buffer"]);
@@ -184,4 +188,16 @@ fn the_command_runs_every_case() {
 fn control_with_no_barrier() {
     let application = Application::new();
     application.race(application.buffer(16).raw);
+}
+
+#[test]
+fn a_binding_covers_its_tensor_and_not_the_pools_block() {
+    let glsl = "layout(binding = 0) buffer B { int x[]; }; void main() { x[0] = x.length(); }";
+    let (measure, whole) =
+        (kernel(glsl, &[DataType::HANDLE]), Tensor::zeros::<i32>([1025], DEVICE).unwrap());
+    for part in [0..1025, 0..7, 256..300] {
+        let view = whole.slice(0, part.clone()).unwrap();
+        measure.run((&view, 1)).unwrap();
+        assert_eq!(view.to_vec::<i32>().unwrap()[0] as usize, part.len());
+    }
 }

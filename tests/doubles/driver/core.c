@@ -12,6 +12,7 @@ int faults[DEVICES], live[RESOURCES];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static const char *active_call;
 static bool initialised;
+static char calls[4096];
 static struct {
   char call[64];
   int status;
@@ -30,6 +31,13 @@ int enter(const char *call, bool on_device) {
   pthread_mutex_lock(&lock);
   active_call = call;
   REQUIRE(initialised || strstr(call, "Init") || strstr(call, "double_"), "not initialised");
+  if (!strstr(call, "double_")) {
+    size_t used = strlen(calls);
+    snprintf(calls + used, sizeof calls - used, "%s ", call);
+    static const char *const UNSAFE[] = {"Alloc", "Malloc", "Free", "Synchronize", "Query", "Unload"};
+    for (size_t i = 0; i < sizeof UNSAFE / sizeof *UNSAFE; i++)
+      REQUIRE(!strstr(call, UNSAFE[i]) || !capture_forbids(), "a stream is being captured");
+  }
   if (injected.status && strstr(call, injected.call)) {
     int status = injected.status;
     injected.status = 0;
@@ -84,3 +92,6 @@ int double_fail(const char *call, int failure)
 int double_live(int counts[RESOURCES]) CALL((memcpy(counts, live, sizeof live), 0))
 
 int double_current_device(void) { return current_device(); }
+
+/* The names of the calls since the last time, each followed by a space. */
+int double_take_calls(char names[sizeof calls]) CALL((strcpy(names, calls), SET(calls, 0)))

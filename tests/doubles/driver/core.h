@@ -48,7 +48,7 @@ int current_device(void);
 /* A device's sticky fault, which fails every later call on it. */
 extern int faults[DEVICES];
 
-enum Resource { ALLOCATIONS, STREAMS, EVENTS, MODULES, RESOURCES };
+enum Resource { ALLOCATIONS, STREAMS, EVENTS, MODULES, GRAPHS, RESOURCES };
 extern int live[RESOURCES];
 
 /* memory.c */
@@ -56,6 +56,7 @@ enum { HOST = -1 };
 int allocate(void **address, size_t bytes, int device);
 int release(void *address, int device);
 size_t free_memory(int device);
+bool is_pinned(const void *address);
 /* Where the bytes of a range really are. The range must lie in one of the device's allocations. */
 void *backing(const void *address, size_t bytes, int device);
 
@@ -89,6 +90,20 @@ int record_event(void *event, void *stream);
 int query_event(void *event);
 int synchronize_event(void *event);
 int elapsed_time(float *milliseconds, void *start, void *end);
+
+int synchronize_device(void);
+
+/* Capture. The modes have both drivers' numbers. */
+enum CaptureMode { GLOBAL, THREAD_LOCAL, RELAXED };
+int begin_capture(void *stream, int mode);
+int end_capture(void *stream, void **graph);
+int is_capturing(void *stream, int *status);
+int exchange_capture_mode(int *mode);
+/* Whether a capture forbids this thread the calls that allocate, free or wait. */
+bool capture_forbids(void);
+int copy_graph(void **copy, void *graph);
+int destroy_graph(void *graph);
+int launch_graph(void *graph, void *stream);
 
 /* modules.c */
 int load_module(void **module, const void *image);

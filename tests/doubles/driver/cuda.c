@@ -5,6 +5,7 @@
  */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "core.h"
 
@@ -71,6 +72,11 @@ static int push_context(CUcontext context) {
   return SET(&stack[depth++], context);
 }
 
+static int set_context(CUcontext context) {
+  if (depth) depth--;
+  return context ? push_context(context) : 0;
+}
+
 static int pop_context(CUcontext *context) {
   REQUIRE(depth > 0, "no context is current");
   return SET(context, stack[--depth]);
@@ -128,6 +134,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
     CALL((contexts[checked_device(device)].retained = true, SET(context, &contexts[device])))
 CUresult cuCtxGetCurrent(CUcontext *context) CALL(SET(context, depth ? stack[depth - 1] : NULL))
+CUresult cuCtxSetCurrent(CUcontext context) CALL(set_context(context))
+CUresult cuCtxSynchronize(void) CALL_ON_DEVICE(synchronize_device())
 CUresult cuCtxPushCurrent(CUcontext context) CALL(push_context(context))
 CUresult cuCtxPopCurrent(CUcontext *context) CALL(pop_context(context))
 
@@ -167,6 +175,21 @@ CUresult cuEventQuery(CUevent event) CALL_ON_DEVICE(query_event(event))
 CUresult cuEventSynchronize(CUevent event) CALL_ON_DEVICE(synchronize_event(event))
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end)
     CALL_ON_DEVICE(elapsed_time(milliseconds, start, end))
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *state)
+    CALL(is_capturing(stream, (int *)state))
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+    CALL(exchange_capture_mode((int *)mode))
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode)
+    CALL_ON_DEVICE(begin_capture(stream, (int)mode))
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph)
+    CALL_ON_DEVICE(end_capture(stream, (void **)graph))
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags)
+    CALL_ON_DEVICE((REQUIRE(!flags, "flags are not modelled"), copy_graph((void **)executable, graph)))
+CUresult cuGraphDestroy(CUgraph graph) CALL(destroy_graph(graph))
+CUresult cuGraphExecDestroy(CUgraphExec executable) CALL(destroy_graph(executable))
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream)
+    CALL_ON_DEVICE(launch_graph(executable, stream))
 
 CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
                             CUjit_option *options, void **values)
@@ -233,6 +256,32 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
                           void **extra)
     CALL_ON_DEVICE((REQUIRE(!extra, "`extra` is not modelled"),
                     launch_extended(config, (Function *)function, parameters)))
+
+/* The double's own layout: the type, the swizzle, then each axis's extent, stride and tile. */
+static cuuint64_t last_map[16];
+
+static int encode(cuuint64_t *map, int type, unsigned rank, void *data, const cuuint64_t *shape,
+                  const cuuint64_t *strides, const cuuint32_t *tile, int swizzle) {
+  REQUIRE((uintptr_t)map % 64 == 0 && rank < 5 && capability(HERE) >= 90, "the map is not valid");
+  backing(data, rank > 1 ? shape[rank - 1] * strides[rank - 2] : 0, HERE);
+  cuuint64_t words[16] = {(unsigned)type, (unsigned)swizzle};
+  for (unsigned i = 0; i < rank; i++) {
+    if (tile[i] > 256 || (i && strides[i - 1] % 16)) return CUDA_ERROR_INVALID_VALUE;
+    words[2 + 3 * i] = shape[i], words[3 + 3 * i] = i ? strides[i - 1] : 0, words[4 + 3 * i] = tile[i];
+  }
+  memcpy(map, memcpy(last_map, words, sizeof words), sizeof words);
+  return 0;
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
+                                void *data, const cuuint64_t *shape, const cuuint64_t *strides,
+                                const cuuint32_t *tile, const cuuint32_t *steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill)
+    CALL_ON_DEVICE((REQUIRE(steps[0] == 1 && !interleave && !promotion && !fill, "not modelled"),
+                    encode((cuuint64_t *)map, type, rank, data, shape, strides, tile, swizzle)))
+
+int double_last_map(cuuint64_t *words) CALL((memcpy(words, last_map, sizeof last_map), 0))
 #endif
 
 /* What the CUDA runtime does for an application that selects a device. */

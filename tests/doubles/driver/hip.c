@@ -114,6 +114,12 @@ hipError_t hipEventSynchronize(hipEvent_t event) CALL_ON_DEVICE(synchronize_even
 hipError_t hipEventElapsedTime(float *milliseconds, hipEvent_t start, hipEvent_t end)
     CALL_ON_DEVICE(elapsed_time(milliseconds, start, end))
 
+hipError_t hipDeviceSynchronize(void) CALL_ON_DEVICE(synchronize_device())
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *state)
+    CALL(is_capturing(stream, (int *)state))
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode)
+    CALL(exchange_capture_mode((int *)mode))
+
 hipError_t hipModuleLoadData(hipModule_t *module, const void *image)
     CALL_ON_DEVICE(load_module((void **)module, image))
 hipError_t hipModuleUnload(hipModule_t module) CALL_ON_DEVICE(unload_module(module))

@@ -30,6 +30,12 @@ size_t free_memory(int device) {
   return left;
 }
 
+bool is_pinned(const void *address) {
+  for (Allocation *each = allocations; each; each = each->next)
+    if (each->address == address) return each->device == HOST;
+  return false;
+}
+
 int allocate(void **address, size_t bytes, int device) {
   REQUIRE(bytes > 0, "the size is zero");
   if (bytes > free_memory(device)) return STATUS(OUT_OF_MEMORY, OutOfMemory);
@@ -73,3 +79,5 @@ void *backing(const void *address, size_t bytes, int device) {
 }
 
 int double_allocate(void **address, size_t bytes, int device) CALL(allocate(address, bytes, device))
+
+int double_is_pinned(const void *address) CALL(is_pinned(address))

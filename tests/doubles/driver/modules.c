@@ -41,6 +41,9 @@ int load_module(void **handle, const void *bytes) {
   bool valid = is_elf(image) ? ((const Elf64_Ehdr *)image)->e_machine == MACHINE
                              : MACHINE == EM_CUDA && strstr(image, ".version ");
   if (!valid) return STATUS(INVALID_IMAGE, InvalidImage);
+  /* Only the driver's own functions, such as vprintf, may be left for it to link. */
+  if (!is_elf(image) && strstr(image, ".extern .func") && strstr(image, "__nv_"))
+    return STATUS(INVALID_IMAGE, InvalidImage);
   Module *module = malloc(sizeof *module);
   *module = (Module){MODULE_TAG, current_device(), image, image_hash(image)};
   live[MODULES]++;

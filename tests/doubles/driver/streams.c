@@ -10,18 +10,23 @@
 
 /* Polling has to succeed in the end, but not at once. */
 enum { POLLS_BEFORE_PROGRESS = 3 };
-enum { STREAM_TAG = 0x5354524d, EVENT_TAG = 0x45564e54 };
+enum { STREAM_TAG = 0x5354524d, EVENT_TAG = 0x45564e54, GRAPH_TAG = 0x47525048 };
+enum { LEGACY_STREAM = 1, PER_THREAD_STREAM = 2, UNTIMED = 2 };
 
 typedef struct Work Work;
 
-typedef struct {
+/* A graph is a list of work too, which is copied to a stream at each launch. */
+typedef struct Stream {
   int tag, device;
   Work *first, *last;
   size_t enqueued, finished;
+  struct Stream *older, *capture;
+  int capture_mode;
 } Stream;
 
 typedef struct {
   int tag, device, polls;
+  bool is_untimed;
   Stream *stream;
   size_t position;
   double milliseconds;
@@ -44,8 +49,25 @@ static Stream null_streams[DEVICES] = {{.tag = STREAM_TAG}, {.tag = STREAM_TAG, 
 static Launch last_launch;
 static int next_kernel_fault;
 
+static Stream *newest_stream;
+static _Thread_local void *thread_streams[DEVICES];
+static int global_captures;
+static _Thread_local int own_captures, thread_mode = GLOBAL;
+
+static int new_stream(void **handle, int device) {
+  Stream *stream = malloc(sizeof *stream);
+  *stream = (Stream){.tag = STREAM_TAG, .device = device, .older = newest_stream};
+  live[STREAMS]++;
+  return SET(handle, newest_stream = stream);
+}
+
 static Stream *checked_stream(void *handle) {
-  Stream *stream = handle ? handle : &null_streams[current_device()];
+  if ((uintptr_t)handle == PER_THREAD_STREAM) {
+    void **own = &thread_streams[current_device()];
+    if (!*own) new_stream(own, current_device());
+    handle = *own;
+  }
+  Stream *stream = (uintptr_t)handle > LEGACY_STREAM ? handle : &null_streams[current_device()];
   REQUIRE(stream->tag == STREAM_TAG, "%p is not a live stream", handle);
   REQUIRE(stream->device == current_device(), "the stream is device %d's, but %d is current",
           stream->device, current_device());
@@ -61,6 +83,12 @@ static Event *checked_event(void *handle) {
 
 static Event *recorded_event(void *handle) {
   REQUIRE(checked_event(handle)->stream, "the event was never recorded");
+  return handle;
+}
+
+/* An event of a capture stands for no real point in time. */
+static Event *real_event(void *handle) {
+  REQUIRE(recorded_event(handle)->stream->tag != GRAPH_TAG, "the event is part of a capture");
   return handle;
 }
 
@@ -102,22 +130,22 @@ static int run_until(Stream *stream, size_t position) {
   return faults[stream->device];
 }
 
-static int enqueue(void *handle, Work work) {
-  Stream *stream = checked_stream(handle);
+static int append(Stream *stream, Work work) {
   Work *new = malloc(sizeof work);
   *new = work;
+  new->next = NULL;
   *(stream->first ? &stream->last->next : &stream->first) = new;
   stream->last = new;
   stream->enqueued++;
   return 0;
 }
 
-static int new_stream(void **handle, int device) {
-  Stream *stream = malloc(sizeof *stream);
-  *stream = (Stream){.tag = STREAM_TAG, .device = device};
-  live[STREAMS]++;
-  return SET(handle, stream);
+static Stream *target_of(void *handle) {
+  Stream *stream = checked_stream(handle);
+  return stream->capture ? stream->capture : stream;
 }
+
+static int enqueue(void *handle, Work work) { return append(target_of(handle), work); }
 
 int create_stream(void **handle, unsigned flags, unsigned non_blocking) {
   REQUIRE(flags == non_blocking, "only streams that ignore the null stream are modelled");
@@ -132,7 +160,17 @@ int destroy_stream(void *handle) {
 
 int synchronize_stream(void *handle) {
   Stream *stream = checked_stream(handle);
+  REQUIRE(!stream->capture, "the stream is being captured");
   return run_until(stream, stream->enqueued);
+}
+
+/* The work of a destroyed stream still runs. */
+int synchronize_device(void) {
+  for (Stream *stream = newest_stream; stream; stream = stream->older) {
+    REQUIRE(!stream->capture, "a stream is being captured");
+    if (stream->device == current_device()) run_until(stream, stream->enqueued);
+  }
+  return synchronize_stream(NULL);
 }
 
 int enqueue_copy(void *stream, void *to, int to_device, const void *from, int from_device,
@@ -158,21 +196,26 @@ int enqueue_launch(const Function *function, const Launch *launch, void **parame
     return STATUS(INVALID_VALUE, InvalidValue);
 
   Work work = {KERNEL, .function = function, .launch = *launch};
-  for (unsigned i = 0; i < kernel->parameter_count; i++)
-    memcpy(&work.parameters[i], parameters[i], kernel->parameters[i].size);
+  for (unsigned i = 0; i < kernel->parameter_count; i++) {
+    size_t size = kernel->parameters[i].size;
+    void *copy = size > sizeof(uint64_t) ? malloc(size) : &work.parameters[i];
+    if (size > sizeof(uint64_t)) work.parameters[i] = (uintptr_t)copy;
+    memcpy(copy, parameters[i], size);
+  }
   last_launch = *launch;
   return enqueue(launch->stream, work);
 }
 
 int enqueue_wait(void *stream, void *event, unsigned flags) {
   REQUIRE(flags == 0, "the flags are %u", flags);
-  return enqueue(stream, (Work){WAIT, .event = recorded_event(event)});
+  REQUIRE(!checked_stream(stream)->capture, "a capture cannot wait for work outside it");
+  return enqueue(stream, (Work){WAIT, .event = real_event(event)});
 }
 
 int create_event(void **handle, unsigned flags) {
-  REQUIRE(flags == 0, "only default events are modelled");
+  REQUIRE(flags == 0 || flags == UNTIMED, "the flags %u are not modelled", flags);
   Event *event = malloc(sizeof *event);
-  *event = (Event){.tag = EVENT_TAG, .device = current_device()};
+  *event = (Event){.tag = EVENT_TAG, .device = current_device(), .is_untimed = flags};
   live[EVENTS]++;
   return SET(handle, event);
 }
@@ -185,27 +228,95 @@ int destroy_event(void *handle) {
 int record_event(void *handle, void *stream) {
   Event *event = checked_event(handle);
   REQUIRE(!event->stream, "recording an event twice is not modelled");
-  event->stream = checked_stream(stream);
+  event->stream = target_of(stream);
   event->position = event->stream->enqueued + 1;
   return enqueue(stream, (Work){RECORD, .event = event});
 }
 
 int synchronize_event(void *handle) {
-  Event *event = recorded_event(handle);
+  Event *event = real_event(handle);
   return run_until(event->stream, event->position);
 }
 
 int query_event(void *handle) {
-  Event *event = recorded_event(handle);
+  Event *event = real_event(handle);
   if (has_fired(event) || ++event->polls > POLLS_BEFORE_PROGRESS) return synchronize_event(event);
   return STATUS(NOT_READY, NotReady);
 }
 
 int elapsed_time(float *milliseconds, void *start, void *end) {
-  Event *from = recorded_event(start), *to = recorded_event(end);
+  Event *from = real_event(start), *to = real_event(end);
+  REQUIRE(!from->is_untimed && !to->is_untimed, "an event keeps no time");
   if (!has_fired(from) || !has_fired(to)) return STATUS(NOT_READY, NotReady);
   return SET(milliseconds, (float)(to->milliseconds - from->milliseconds));
 }
+
+static Stream *new_graph(void) {
+  Stream *graph = malloc(sizeof *graph);
+  *graph = (Stream){.tag = GRAPH_TAG, .device = current_device()};
+  live[GRAPHS]++;
+  return graph;
+}
+
+static int append_all(Stream *to, Stream *graph) {
+  REQUIRE(graph && graph->tag == GRAPH_TAG, "%p is not a live graph", (void *)graph);
+  for (Work *work = graph->first; work; work = work->next) append(to, *work);
+  return 0;
+}
+
+static void count_capture(int mode, int change) {
+  if (mode == GLOBAL) global_captures += change;
+  if (mode != RELAXED) own_captures += change;
+}
+
+int begin_capture(void *handle, int mode) {
+  Stream *stream = checked_stream(handle);
+  REQUIRE(handle && !stream->capture, "the stream is the null one, or is being captured");
+  count_capture(stream->capture_mode = mode, 1);
+  return SET(&stream->capture, new_graph());
+}
+
+int end_capture(void *handle, void **graph) {
+  Stream *stream = checked_stream(handle);
+  REQUIRE((*graph = stream->capture), "the stream is not being captured");
+  count_capture(stream->capture_mode, -1);
+  return SET(&stream->capture, NULL);
+}
+
+/* A stream that was created knows its own device. */
+int is_capturing(void *handle, int *status) {
+  Stream *stream = (uintptr_t)handle > PER_THREAD_STREAM ? handle : checked_stream(handle);
+  REQUIRE(stream->tag == STREAM_TAG, "%p is not a live stream", handle);
+  return SET(status, stream->capture != NULL);
+}
+
+int exchange_capture_mode(int *mode) {
+  int previous = thread_mode;
+  thread_mode = *mode;
+  return SET(mode, previous);
+}
+
+bool capture_forbids(void) {
+  return thread_mode != RELAXED && (own_captures || (thread_mode == GLOBAL && global_captures));
+}
+
+int copy_graph(void **copy, void *graph) { return append_all(*copy = new_graph(), graph); }
+
+int destroy_graph(void *handle) {
+  Stream *graph = handle;
+  REQUIRE(graph->tag == GRAPH_TAG, "%p is not a live graph", handle);
+  live[GRAPHS]--;
+  return SET(&graph->tag, 0);
+}
+
+int launch_graph(void *graph, void *stream) { return append_all(target_of(stream), graph); }
+
+/* What an application does with its own streams, on its current device. */
+int double_begin_capture(void *stream) CALL(begin_capture(stream, GLOBAL))
+int double_end_capture(void *stream, void **graph) CALL(end_capture(stream, graph))
+int double_launch_graph(void *graph, void *stream) CALL(launch_graph(graph, stream))
+int double_destroy_stream(void *stream) CALL(destroy_stream(stream))
+int double_synchronize(void) CALL(synchronize_device())
 
 int double_create_stream(void **stream, int device) CALL(new_stream(stream, device))
 

@@ -16,7 +16,8 @@ const uint64_t *arguments;
 
 template <class T> T argument(size_t index) {
   T value;
-  memcpy(&value, &arguments[index], sizeof value);
+  const void *word = &arguments[index];
+  memcpy(&value, sizeof value > 8 ? *static_cast<void *const *>(word) : word, sizeof value);
   return value;
 }
 

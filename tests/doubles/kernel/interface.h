@@ -10,7 +10,7 @@ typedef struct {
 typedef struct {
   unsigned parameter_count, max_threads;
   const HostParameter *parameters;
-  /* Each argument is in the low bytes of a word. */
+  /* Each argument is in the low bytes of a word, or behind a word if it is larger. */
   void (*run)(const unsigned grid[3], const unsigned block[3], unsigned shared_memory,
               const uint64_t *arguments);
 } HostKernel;

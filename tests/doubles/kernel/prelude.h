@@ -7,6 +7,7 @@
 #define __global__
 #define __device__
 #define __launch_bounds__(threads)
+#define __grid_constant__
 // Blocks run one after another.
 #define __shared__ static
 
@@ -17,6 +18,9 @@ static Extents gridDim, blockDim, blockIdx, threadIdx;
 static void *dynamic_shared_memory;
 static void __syncthreads();
 
+struct CUtensorMap {
+  unsigned long long words[16];
+};
 struct float2 {
   float x, y;
 };

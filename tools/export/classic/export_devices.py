@@ -51,10 +51,16 @@ def device_kernels() -> tvm.IRModule:
     )
 
 
+def fused_by_llvm(call: tvm.tir.Call) -> tvm.tir.PrimExpr:
+    count = tvm.tir.const(len(call.args), "uint32")
+    return tvm.tir.call_llvm_pure_intrin(call.dtype, "llvm.fma", count, *call.args)
+
+
 def main() -> None:
     out = out_dir()
-    # Without NVIDIA's libdevice, `__nv_fmaf` stays undefined: this PTX suits only a test double.
+    # NVIDIA's libdevice is not at hand, and a driver refuses PTX that still calls into it.
     tvm.register_func("tvm_callback_libdevice_path", lambda arch: "", override=True)
+    tvm.ir.register_intrin_lowering("tir.fma", "nvptx", f=fused_by_llvm, level=99)
     for name, target in TARGETS.items():
         module = tvm.build(device_kernels(), target=tvm.target.Target(target, host=HOST))
         module.export_library(str(out / f"kernels_{name}.so"))

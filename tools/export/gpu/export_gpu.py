@@ -8,7 +8,7 @@ is a Relax VM executable whose `main` returns the output.
 Flavours and what they need besides the wheel and a C++ compiler:
   opencl, metal, cuda   nothing; the device module holds source text
   cuda-ptx              --nvrtc (the library) and --cuda-include (libcu++ headers)
-  rocm                  ld.lld on PATH, and ROCM_PATH holding amdgcn/bitcode
+  rocm-CHIP             ld.lld on PATH, and ROCM_PATH holding amdgcn/bitcode
   vulkan                naga on PATH. The wheel has no SPIR-V generator, so the host
                         code is TVM's but the shaders are TVM's WGSL put through naga.
 """
@@ -40,12 +40,14 @@ from tvm.target import Target
 Array = NDArray[np.float32]
 Codegen = Callable[[tvm.IRModule, Target], tvm_ffi.Module]
 
+# MI200, MI300, Radeon RX 7900 and Radeon RX 9070. A code object runs on one chip only.
+AMD_CHIPS = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 TARGETS: dict[str, dict[str, str]] = {
     "opencl": {"kind": "opencl"},
     "metal": {"kind": "metal"},
     "cuda": {"kind": "cuda", "arch": "sm_80"},
     "cuda-ptx": {"kind": "cuda", "arch": "sm_80"},
-    "rocm": {"kind": "rocm", "mcpu": "gfx90a"},
+    **{f"rocm-{chip}": {"kind": "rocm", "mcpu": chip} for chip in AMD_CHIPS},
     "vulkan": {"kind": "vulkan"},
 }
 THREADS = 64
@@ -323,6 +325,11 @@ def using_codegen(kind: str, codegen: Codegen | None) -> Iterator[None]:
 # --- Entry point -------------------------------------------------------------------
 
 
+def save(built: tvm.runtime.Executable, path: Path) -> None:
+    """Leaves out the padding between segments, which is half of so small a library."""
+    built.export_library(str(path), options=["-Wl,-z,noseparate-code"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -356,7 +363,7 @@ def main() -> None:
         with using_codegen(target.kind.name, codegen):
             for case in cases:
                 path = args.out / flavour / f"{case.name}.so"
-                tvm.compile(case.module(target), target=target).export_library(str(path))
+                save(tvm.compile(case.module(target), target=target), path)
                 print(path)
 
 

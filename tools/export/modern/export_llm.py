@@ -43,11 +43,10 @@ def make_tokenizer() -> transformers.PreTrainedTokenizerFast:
     )
 
 
-def main() -> None:
-    tokenizer = make_tokenizer()
+def make_model(vocabulary: int, width: int) -> transformers.LlamaForCausalLM:
     config = transformers.LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=32,
+        vocab_size=vocabulary,
+        hidden_size=width,
         intermediate_size=48,
         num_hidden_layers=2,
         num_attention_heads=4,
@@ -58,7 +57,12 @@ def main() -> None:
         eos_token_id=1,
     )
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(config).eval()
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def main() -> None:
+    tokenizer = make_tokenizer()
+    model = make_model(len(tokenizer), 32)
     with tempfile.TemporaryDirectory() as source:
         model.save_pretrained(source)
         tokenizer.save_pretrained(source)

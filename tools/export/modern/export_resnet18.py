@@ -96,19 +96,26 @@ def network(ops: Any, weights: Weights, x: Any) -> Any:
     return ops.head(x, np.ascontiguousarray(weights["fc.weight"].T), weights["fc.bias"])
 
 
-def main() -> None:
-    weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    images = np.random.default_rng(0).standard_normal((2, 224, 224, 3), "float32")
-    want = network(NumpyOps(), weights, images)
+def fetch_weights() -> Weights:
+    return load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
 
+
+def to_onnx(weights: Weights) -> onnx.ModelProto:
     ops, helper = OnnxOps(), onnx.helper
     logits = network(ops, weights, ops.add("Transpose", "image", perm=[0, 3, 1, 2]))
     image = helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, ["n", 224, 224, 3])
     graph = helper.make_graph(
         ops.nodes, "resnet18", [image], [helper.make_empty_tensor_value_info(logits)], ops.constants
     )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+
+
+def main() -> None:
+    weights = fetch_weights()
+    images = np.random.default_rng(0).standard_normal((2, 224, 224, 3), "float32")
+    want = network(NumpyOps(), weights, images)
     with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
-        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]), file.name)
+        onnx.save(to_onnx(weights), file.name)
         report = packrt_compile.compile(
             file.name, OUT / "resnet18.so", target=cpu_target(), weights_apart=True, check=False
         )

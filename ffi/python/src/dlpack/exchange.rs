@@ -8,7 +8,7 @@ use packrt::dlpack_rs::ffi::{
     DLDevice, DLDeviceType, DLManagedTensorVersioned, DLPackExchangeAPI, DLPackExchangeAPIHeader,
     DLTensor,
 };
-use packrt::{DataType, Device, Error, ErrorKind, Stream, Tensor};
+use packrt::{DataType, Device, DeviceKind, Error, ErrorKind, Stream, Tensor};
 use pyo3::exceptions::PyBufferError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -18,8 +18,9 @@ use super::VERSION;
 use super::export::refusal;
 use crate::classes::PyTensor;
 use crate::error::OrRaise;
+use crate::lenders::Lenders;
 use crate::shutdown;
-use crate::stream::{self, Lenders};
+use crate::stream;
 
 const NAME: &CStr = c"dlpack_exchange_api";
 
@@ -49,25 +50,14 @@ fn table_of(array: &Bound<'_, PyAny>) -> PyResult<Option<&'static DLPackExchange
 
 /// The stream that the array's library works on, if it says.
 pub fn current_stream(array: &Bound<'_, PyAny>, device: Device) -> PyResult<Option<usize>> {
-    let Some(query) = table_of(array)?.and_then(|table| table.current_work_stream) else {
-        return Ok(None);
-    };
-    let (DLDevice { device_type, device_id }, mut handle) = (device.into(), ptr::null_mut());
-    // SAFETY: the GIL is held, and the result has a place.
-    match unsafe { query(device_type, device_id, &raw mut handle) } {
-        0 => Ok(Some(stream::number_for(device, handle.expose_provenance()))),
-        _ => Err(PyErr::fetch(array.py())),
-    }
+    stream::ask(array.py(), table_of(array)?.and_then(|table| table.current_work_stream), device)
 }
 
 /// Gives `None` if the array has no table, or needs the checks or the waiting of `__dlpack__`.
 pub fn import(array: &Bound<'_, PyAny>, lenders: &mut Lenders) -> PyResult<Option<Tensor>> {
     let py = array.py();
-    let Some(export) =
-        table_of(array)?.and_then(|table| table.managed_tensor_from_py_object_no_sync)
-    else {
-        return Ok(None);
-    };
+    let Some(table) = table_of(array)? else { return Ok(None) };
+    let Some(export) = table.managed_tensor_from_py_object_no_sync else { return Ok(None) };
     let mut managed = ptr::null_mut();
     // SAFETY: the table is that of the array's class, and a successful export is ours to release.
     let tensor = unsafe {
@@ -83,6 +73,8 @@ pub fn import(array: &Bound<'_, PyAny>, lenders: &mut Lenders) -> PyResult<Optio
     expect_memory(array, &tensor)?;
     // PyTorch's table ignores a pending conjugation, which its `__dlpack__` refuses.
     if tensor.dtype().code() == DataType::COMPLEX64.code() {
+        // SAFETY: no work has used it.
+        unsafe { tensor.drop_in_stream_order() };
         return Ok(None);
     }
     // It ignores a pending negation in both, as in `z.conj().imag`. Such a view has gaps.
@@ -95,15 +87,25 @@ pub fn import(array: &Bound<'_, PyAny>, lenders: &mut Lenders) -> PyResult<Optio
         ));
     }
     let device = tensor.device();
-    if !device.is_host() && py.detach(|| device.exists()) {
-        match current_stream(array, device)? {
-            Some(producer) if stream::take_over(py, device, producer)? => {
-                lenders.add(device, Some(producer));
-            }
+    if device.kind() == DeviceKind::METAL && wait_for_mps(array)? {
+        lenders.add(&tensor, None);
+    } else if !device.is_host() && py.detach(|| device.exists()) {
+        match stream::ask(py, table.current_work_stream, device)? {
+            Some(producer) if lenders.borrow(py, &tensor, producer)? => {}
             _ => return Ok(None),
         }
     }
     Ok(Some(tensor))
+}
+
+/// Waits for PyTorch's work on Metal, if the array is PyTorch's. It names no stream there, and holds
+/// its commands back even in `__dlpack__`.
+pub fn wait_for_mps(array: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let is_mps = array.getattr_opt("is_mps")?.map_or(Ok(false), |flag| flag.is_truthy())?;
+    if is_mps {
+        shutdown::call_with(&array.py().import("torch.mps")?.getattr("synchronize")?, None)?;
+    }
+    Ok(is_mps)
 }
 
 /// Refuses a view of PyTorch's whose storage is fake or has been freed. Its address is only its offset.

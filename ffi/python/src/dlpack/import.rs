@@ -3,8 +3,9 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
-use packrt::{Device, Tensor};
-use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
+use packrt::dlpack_rs::ffi::{DLManagedTensorVersioned, DLPACK_FLAG_BITMASK_IS_COPIED};
+use packrt::{Device, DeviceKind, Tensor};
+use pyo3::exceptions::{PyBufferError, PyNotImplementedError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 use pyo3::{ffi, intern};
@@ -13,7 +14,8 @@ use super::{LEGACY, VERSION, VERSIONED, exchange};
 use crate::classes::PyTensor;
 use crate::device::{self, DeviceLike};
 use crate::error::{OrRaise, class_of};
-use crate::stream::{self, Lenders};
+use crate::lenders::Lenders;
+use crate::stream;
 use crate::{numpy, shutdown};
 
 /// A tensor that shares the memory of `x`: a DLPack capsule, or any object with `__dlpack__`.
@@ -35,14 +37,16 @@ pub fn from_dlpack(
     {
         return Ok(PyTensor(tensor));
     }
-    let tensor = match by_shortcut(x, &mut lenders)? {
-        Some(tensor) => tensor,
-        None => by_protocol(x, copy.filter(|copy| !copy), &mut lenders)?
+    let (tensor, is_copy) = match by_shortcut(x, &mut lenders)? {
+        Some(tensor) => (tensor, false),
+        // A copy to another device is ours to make.
+        None => by_protocol(x, copy.filter(|copy| !copy || wanted.is_none()), &mut lenders)?
             .ok_or_else(|| not_an_array("from_dlpack", x))?,
     };
     let (home, wanted) = (tensor.device(), wanted.unwrap_or(tensor.device()));
     match copy {
         None | Some(false) if home == wanted => Ok(PyTensor(tensor)),
+        Some(true) if home == wanted && is_copy && !tensor.is_read_only() => Ok(PyTensor(tensor)),
         Some(false) => Err(PyValueError::new_err(format!(
             "from_dlpack: copy=False, but the array is on {home}, not {wanted}"
         ))),
@@ -65,7 +69,7 @@ pub fn share(operation: &str, array: &Bound<'_, PyAny>, lenders: &mut Lenders) -
 /// Gives `None` if the object is not an array.
 pub fn try_share(object: &Bound<'_, PyAny>, lenders: &mut Lenders) -> PyResult<Option<Tensor>> {
     match by_shortcut(object, lenders)? {
-        None => by_protocol(object, None, lenders),
+        None => Ok(by_protocol(object, None, lenders)?.map(|(tensor, _)| tensor)),
         tensor => Ok(tensor),
     }
 }
@@ -73,8 +77,10 @@ pub fn try_share(object: &Bound<'_, PyAny>, lenders: &mut Lenders) -> PyResult<O
 /// The ways that run no Python code.
 fn by_shortcut(object: &Bound<'_, PyAny>, lenders: &mut Lenders) -> PyResult<Option<Tensor>> {
     if let Ok(ours) = object.cast_exact::<PyTensor>() {
+        lenders.has_ours |= !ours.get().0.device().is_host();
         Ok(Some(ours.get().0.clone()))
     } else if let Ok(capsule) = object.cast_exact::<PyCapsule>() {
+        lenders.has_ours = true;
         consume(capsule).map(Some)
     } else if let Some(tensor) = numpy::import(object)? {
         Ok(Some(tensor))
@@ -90,22 +96,27 @@ fn device_of(array: &Bound<'_, PyAny>) -> PyResult<Option<Device>> {
         .transpose()
 }
 
+/// It also says whether the producer made a copy.
 fn by_protocol(
     object: &Bound<'_, PyAny>,
     copy: Option<bool>,
     lenders: &mut Lenders,
-) -> PyResult<Option<Tensor>> {
+) -> PyResult<Option<(Tensor, bool)>> {
     let py = object.py();
     let Some(method) = object.getattr_opt(intern!(py, "__dlpack__"))? else { return Ok(None) };
     let legacy = PyDict::new(py);
     let device = device_of(object)?.filter(|device| !device.is_host());
-    if let Some(device) = device.filter(|device| py.detach(|| device.exists())) {
+    if device.is_some_and(|device| device.kind() == DeviceKind::METAL) {
+        exchange::wait_for_mps(object)?;
+    }
+    let (device, mut theirs) = (device.filter(|device| py.detach(|| device.exists())), None);
+    if let Some(device) = device {
         // The array API defines stream numbers for these devices only. Elsewhere, no stream means
         // that the data must be ready on return.
         if stream::default_number(device).is_some() {
             legacy.set_item(intern!(py, "stream"), stream::current_number(py, device)?)?;
         }
-        lenders.add(device, exchange::current_stream(object, device)?);
+        theirs = exchange::current_stream(object, device)?;
     }
     let options = legacy.copy()?;
     options.set_item(intern!(py, "max_version"), (VERSION.major, VERSION.minor))?;
@@ -117,9 +128,33 @@ fn by_protocol(
         Err(error) if error.is_instance_of::<PyTypeError>(py) => {
             shutdown::call_with(&method, Some(&legacy))
         }
+        // Many producers cannot copy, and then we do.
+        Err(error)
+            if copy == Some(true)
+                && (error.is_instance_of::<PyBufferError>(py)
+                    || error.is_instance_of::<PyNotImplementedError>(py)) =>
+        {
+            return by_protocol(object, None, lenders);
+        }
         result => result,
-    };
-    consume_result(object, &capsule?).map(Some)
+    }?;
+    let is_copy = is_marked_as_copy(&capsule);
+    let tensor = consume_result(object, &capsule)?;
+    if device.is_some() {
+        lenders.add(&tensor, theirs);
+    }
+    Ok(Some((tensor, is_copy)))
+}
+
+fn is_marked_as_copy(capsule: &Bound<'_, PyAny>) -> bool {
+    let managed =
+        capsule.cast::<PyCapsule>().ok().and_then(|it| it.pointer_checked(Some(VERSIONED)).ok());
+    // SAFETY: the name promises this structure, whose flags are only read in the version that we know.
+    managed.is_some_and(|managed| unsafe {
+        let managed = managed.cast::<DLManagedTensorVersioned>().as_ptr();
+        (*managed).version.major == VERSION.major
+            && (*managed).flags & DLPACK_FLAG_BITMASK_IS_COPIED != 0
+    })
 }
 
 /// Has the producer copy an array to the CPU, if it is on a device that we cannot reach.

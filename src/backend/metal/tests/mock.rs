@@ -21,6 +21,7 @@ pub(super) struct Controls {
     pub(super) live_buffers: AtomicUsize,
     pub(super) fail_next_commit: AtomicBool,
     pub(super) last_fast_math: AtomicBool,
+    pub(super) commits: AtomicUsize,
     clock: AtomicUsize,
 }
 
@@ -92,6 +93,7 @@ pub(super) struct Submission(Arc<Queue>, Arc<OnceLock<Result<f64>>>, Mock);
 // SAFETY: buffers are separate vectors, and commands run in order.
 unsafe impl Driver for Mock {
     type Queue = Arc<Queue>;
+    type Recording = (Vec<Step>, Submission);
     type Submission = Submission;
     /// The submission that signals it.
     type Event = OnceLock<Submission>;
@@ -166,17 +168,24 @@ unsafe impl Driver for Mock {
         }
     }
 
-    unsafe fn commit(
-        &self,
-        queue: &Arc<Queue>,
-        commands: &[Command<'_, Self>],
-    ) -> Result<Submission> {
-        let submission = Submission(queue.clone(), Arc::default(), self.clone());
-        let steps = commands.iter().map(|command| step(command, &submission)).collect();
+    fn begin(&self, queue: &Arc<Queue>) -> Result<Self::Recording> {
+        Ok((Vec::new(), Submission(queue.clone(), Arc::default(), self.clone())))
+    }
+
+    unsafe fn encode(
+        (steps, submission): &mut Self::Recording,
+        command: &Command<'_, Self>,
+    ) -> Result<()> {
+        steps.push(step(command, submission));
+        Ok(())
+    }
+
+    fn commit(&self, (steps, submission): Self::Recording) -> Submission {
+        self.0.commits.fetch_add(1, SeqCst);
         let fails = self.0.fail_next_commit.swap(false, SeqCst);
         let outcome = if fails { Err(error!(RUNTIME, "page fault")) } else { Ok(()) };
-        locked(&queue.0).push_back((steps, submission.clone(), outcome));
-        Ok(submission)
+        locked(&submission.0.0).push_back((steps, submission.clone(), outcome));
+        submission
     }
 
     fn has_ended(submission: &Submission) -> bool {

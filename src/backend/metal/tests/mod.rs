@@ -59,6 +59,25 @@ fn events_order_streams_and_end_downloads() {
 }
 
 #[test]
+fn commands_share_a_command_buffer_until_the_application_has_the_queue() {
+    let (device, mock) = device();
+    let (stream, from, to) =
+        (Stream::new(device).unwrap(), on(device, &[1, 2]), on(device, &[0, 0]));
+    let commits_for = |copies: usize| {
+        let before = mock.0.commits.load(SeqCst);
+        (0..copies).for_each(|_| stream.copy(&from, &to).unwrap());
+        mock.0.commits.load(SeqCst) - before
+    };
+    assert_eq!(commits_for(100), 3);
+    let before = mock.0.commits.load(SeqCst);
+    stream.native_handle();
+    assert_eq!(mock.0.commits.load(SeqCst) - before, 1, "what was held back goes first");
+    assert_eq!(commits_for(5), 5);
+    stream.synchronize().unwrap();
+    assert_eq!(to.to_vec::<i32>().unwrap(), [1, 2]);
+}
+
+#[test]
 fn a_failed_command_buffer_is_reported_once_and_leaks_nothing() {
     let (device, mock) = device();
     let tensor = on(device, &[1, 2]);

@@ -93,15 +93,6 @@ fn the_manuals_code_shares_a_stream_and_memory() {
 }
 
 #[test]
-fn the_per_thread_stream_is_refused() {
-    isolated(|| {
-        // SAFETY: both drivers give this handle to a stream that always exists.
-        let adopted = unsafe { Stream::from_native(gpu(0), std::ptr::without_provenance_mut(2)) };
-        assert!(adopted.unwrap_err().message().contains("per-thread default stream"));
-    });
-}
-
-#[test]
 fn the_threads_device_is_left_as_it_was() {
     isolated(|| {
         let (reverse, before) = (reverse(&[]), double::current_device());
@@ -137,11 +128,11 @@ fn everything_is_released() {
         double::fail(c"EventRecord", 1);
         assert!(stream.record().is_err());
         let event = stream.record().unwrap();
-        assert!(double::live().iter().all(|count| *count > 0));
+        assert!(double::live()[..4].iter().all(|count| *count > 0));
         drop((reverse, stream, pinned, event));
         gpu(0).synchronize().unwrap();
         gpu(0).trim_memory().unwrap();
-        assert_eq!(double::live(), [0; 4]);
+        assert_eq!(double::live(), [0; 5]);
     });
 }
 

@@ -1,6 +1,6 @@
 //! What only CUDA does.
 
-use packrt::{Tensor, Value};
+use packrt::{Tensor, Value, registry};
 
 use crate::support::{assert_close, assert_fails, fixture, isolated, isolated_with, npy};
 use crate::*;
@@ -119,5 +119,117 @@ fn a_classic_library_runs() {
             module.function(function).unwrap().run(args.as_slice()).unwrap();
             assert_close(&out, &expected, 1e-5, function);
         }
+    });
+}
+
+#[test]
+fn classic_ptx_loads_from_its_own_file() {
+    isolated(|| {
+        let kernel =
+            support::load("classic/kernels_cuda.ptx").function("vector_add_kernel").unwrap();
+        let x = support::floats(&[1.0, 2.0]).copy_to(gpu(0)).unwrap();
+        let sum = Tensor::zeros::<f32>([2], gpu(0)).unwrap();
+        kernel.run((&x, &x, &sum, 2, 1, 1, 1, 1, 64)).unwrap();
+        assert_eq!(sum.to_vec::<f32>().unwrap(), [2.0, 4.0]);
+    });
+}
+
+/// Runs `test` where the only compiler and headers are those that PyTorch's installation brings.
+fn with_pips_packages_only(test: impl FnOnce()) {
+    let (folder, cache) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    std::os::unix::fs::symlink(variable("DOUBLE_LIBRARY"), folder.path().join("libcuda.so.1"))
+        .unwrap();
+    let variables = [
+        ("LD_LIBRARY_PATH", folder.path().to_str().unwrap()),
+        ("PACKRT_CACHE_DIR", cache.path().to_str().unwrap()),
+        ("VIRTUAL_ENV", &variable("DOUBLE_PIP_ONLY")),
+        ("DOUBLE_CAPABILITY", "90"),
+        ("DOUBLE_IDLE_KERNELS", "1"),
+    ];
+    // A driver for CUDA 11 cannot use that compiler.
+    isolated_with(&variables, || _ = (release() == 13).then(test));
+}
+
+fn zeros(shape: &[usize], dtype: DataType) -> Tensor {
+    Tensor::zeros_of(shape, dtype, gpu(0)).unwrap()
+}
+
+#[test]
+fn pips_packages_compile_narrow_floats_infinity_and_wide_integers() {
+    with_pips_packages_only(|| {
+        let x = zeros(&[70], DataType::BF16);
+        let module = support::load("gpu/cuda-only/numbers.so");
+        module.function("bfloat16").unwrap().run((&x, &x, &x)).unwrap();
+        assert_eq!(double::last_launch().grid, [2, 1, 1]);
+
+        let run = |source: &str| {
+            kernel(Program::new("cuda", source, [KernelSignature::new("idle", &[], &[])])).run(())
+        };
+        let body = "__device__ float f; __device__ __int128_t i;
+            extern \"C\" __global__ void idle() { f = -INFINITY + NAN; i += 1; }";
+        run(&format!("#include <cuda_fp8.h>\n#include <cuda_fp4.h>\n{body}")).unwrap();
+        assert_fails(run("#include <mma.h>"), "RuntimeError", &["nvidia-cuda-crt", "CUDA_HOME"]);
+    });
+}
+
+#[test]
+fn tvms_host_code_encodes_a_tensor_map() {
+    with_pips_packages_only(|| {
+        let x = zeros(&[32, 16], DataType::F32);
+        support::load("gpu/cuda-only/tiles.so").function("tiles").unwrap().run((&x, &x)).unwrap();
+        assert_eq!(double::last_map()[..8], [7, 0, 16, 0, 16, 32, 64, 8]);
+    });
+}
+
+#[test]
+fn a_kernel_with_a_required_block_is_launched_by_clusters() {
+    with_pips_packages_only(|| {
+        let ranks = support::load("gpu/cuda-only/ranks.so").function("ranks").unwrap();
+        ranks.run((zeros(&[4, 32], DataType::I32),)).unwrap();
+        let double::Launch { grid, block, cluster, .. } = double::last_launch();
+        assert_eq!((grid, block, cluster), ([2, 1, 1], [1; 3], [0; 3]));
+    });
+}
+
+#[test]
+fn a_tensor_map_is_checked_and_passed_by_value() {
+    #[repr(align(64))]
+    struct Room([u64; 16]);
+
+    isolated(|| {
+        let (mut room, data) = (Room([0; 16]), integers(64, gpu(1)));
+        // SAFETY: the one pointer has room for a map, and the other is the tensor's.
+        let (encode, map, address) = unsafe {
+            let encode = registry::get_unchecked("runtime.cuTensorMapEncodeTiled").unwrap();
+            (
+                encode,
+                Value::from_pointer(room.0.as_mut_ptr().cast()),
+                Value::from_pointer(data.as_ptr()),
+            )
+        };
+        let encode = |index: i32, numbers: &[i64]| {
+            registry::get("__tvm_set_device")?.run((2, index))?;
+            let head = [map.clone(), Value::new(DataType::I32)?, Value::new(1)?, address.clone()];
+            let numbers = numbers.iter().map(|number| Value::new(number).unwrap());
+            encode.run(&head.into_iter().chain(numbers).collect::<Vec<_>>()[..])
+        };
+        let tiling = [64, 16, 1, 0, 3, 0, 0];
+        assert_fails(encode(0, &tiling), "NotImplementedError", &["capability 9.0", "has 8.0"]);
+        if release() == 11 {
+            return;
+        }
+        assert_fails(encode(1, &tiling[1..]), "TypeError", &["7 or 8 numbers", "got 6"]);
+        assert_fails(encode(1, &[64, 512, 1, 0, 0, 0, 0]), "RuntimeError", &["tile: [512]"]);
+        encode(1, &tiling).unwrap();
+
+        let source = "extern \"C\" __global__ void peek(int at, const __grid_constant__ CUtensorMap map, int* out)
+            { *out = map.words[at]; }";
+        let parameters = [DataType::I32, KernelSignature::TENSOR_MAP, DataType::HANDLE];
+        let peek =
+            kernel(Program::new("cuda", source, [KernelSignature::new("peek", &parameters, &[])]));
+        peek.run((4, &map, &data)).unwrap();
+        encode(1, &[64, 32, 1, 0, 0, 0, 0]).unwrap();
+        assert_eq!(data.to_vec::<i32>().unwrap()[0], 16);
+        assert_fails(peek.run((4, &data, &data)), "TypeError", &["argument 1"]);
     });
 }

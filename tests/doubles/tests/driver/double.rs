@@ -40,9 +40,9 @@ pub fn last_launch() -> Launch {
     launch
 }
 
-/// Allocations, streams, events and modules.
-pub fn live() -> [c_int; 4] {
-    let mut counts = [0; 4];
+/// Allocations, streams, events, modules and graphs.
+pub fn live() -> [c_int; 5] {
+    let mut counts = [0; 5];
     call!(double_live(counts.as_mut_ptr() => *mut c_int));
     counts
 }
@@ -75,4 +75,42 @@ pub fn create_stream(device: c_int) -> *mut c_void {
     let mut stream = null_mut();
     call!(double_create_stream(&mut stream => *mut *mut c_void, device => c_int));
     stream
+}
+
+pub fn destroy_stream(stream: *mut c_void) {
+    call!(double_destroy_stream(stream => *mut c_void));
+}
+
+pub fn synchronize() {
+    call!(double_synchronize());
+}
+
+/// Captures `stream` while `body` runs, and gives what replays the graph on it.
+pub fn capture(stream: *mut c_void, body: impl FnOnce()) -> Box<dyn Fn()> {
+    let mut graph = null_mut();
+    call!(double_begin_capture(stream => *mut c_void));
+    body();
+    call!(double_end_capture(stream => *mut c_void, &mut graph => *mut *mut c_void));
+    Box::new(move || _ = call!(double_launch_graph(graph => *mut c_void, stream => *mut c_void)))
+}
+
+/// The driver's functions that `body` calls.
+pub fn calls_of(body: impl FnOnce()) -> Vec<String> {
+    let mut names = [0u8; 4096];
+    call!(double_take_calls(names.as_mut_ptr() => *mut u8));
+    body();
+    call!(double_take_calls(names.as_mut_ptr() => *mut u8));
+    let names = CStr::from_bytes_until_nul(&names).unwrap().to_str().unwrap();
+    names.split_whitespace().map(String::from).collect()
+}
+
+pub fn is_pinned(address: *mut c_void) -> bool {
+    call!(double_is_pinned(address => *mut c_void)) != 0
+}
+
+/// The type, the swizzle, and each axis's extent, stride and tile.
+pub fn last_map() -> [u64; 16] {
+    let mut words = [0; 16];
+    call!(double_last_map(words.as_mut_ptr() => *mut u64));
+    words
 }

@@ -8,8 +8,10 @@ mod support;
 mod common;
 mod cuda;
 mod double;
+mod graphs;
 mod manual;
 mod rocm;
+mod sharing;
 
 use std::path::PathBuf;
 

@@ -1,6 +1,6 @@
 //! What only ROCm does.
 
-use crate::support::{assert_fails, isolated};
+use crate::support::{assert_fails, isolated, isolated_with};
 use crate::*;
 
 #[test]
@@ -31,5 +31,17 @@ fn hiprtc_compiles_the_fixtures() {
         for name in ["vadd", "scale", "polynomial", "two_stage", "matmul", "fused_matmul_relu"] {
             assert!(image.contains(&format!("{name}_kernel.kd")), "{name}");
         }
+    });
+}
+
+#[test]
+fn the_runtime_that_the_application_loaded_is_the_one_used() {
+    let folder = tempfile::tempdir().unwrap();
+    let own = folder.path().join("libamdhip64-0123abcd.so");
+    std::fs::copy(variable("DOUBLE_LIBRARY"), &own).unwrap();
+    isolated_with(&[("DOUBLE_LIBRARY", own.to_str().unwrap()), ("PACKRT_HIP_LIBRARY", "")], || {
+        assert_eq!(double::live()[0], 0);
+        let _tensor = integers(1, gpu(0));
+        assert_eq!(double::live()[0], 1);
     });
 }

@@ -1,0 +1,11 @@
+# The bundle for real GPUs builds, and passes on PoCL. Its abi3 wheel passes the binding's tests.
+need_apt ocl-icd-libopencl1 pocl-opencl-icd >/dev/null
+tests/gpu --pack "$SCRATCH/bundle"
+python=$(need_pytorch)/bin/python
+newer_pocl=$(need_newer_pocl)
+cd "$SCRATCH"
+OCL_ICD_VENDORS=$newer_pocl/etc/OpenCL/vendors/pocl.icd bundle/gpu opencl:0
+tar -xzf bundle/contents.tar.gz
+"$python" -m zipfile -e packrt-*-abi3-*.whl site
+PYTHONPATH=site PYTHONDONTWRITEBYTECODE=1 "$python" -m pytest -q --basetemp tests \
+    "$ROOT"/ffi/python/tests/test_{calls,callbacks,exchange,lifetimes}.py
