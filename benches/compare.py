@@ -175,9 +175,9 @@ def paired(text: str) -> dict[str, tuple[float, float]]:
     return {name: (float(ours), float(theirs)) for name, ours, theirs in lines}
 
 
-def program(name: str) -> dict[str, tuple[float, float]]:
+def program(name: str, *args: Path) -> dict[str, tuple[float, float]]:
     run: Command = ["cargo", "run", "-q", "--release", "--manifest-path", "benches/Cargo.toml"]
-    return paired(output([*run, "--bin", name]))
+    return paired(output([*run, "--bin", name, *args]))
 
 
 def devices() -> Iterator[Row]:
@@ -200,6 +200,16 @@ def launches() -> Iterator[Row]:
     yield row("launch with tensor objects", both, "launch", 1.0)
     yield row("launch with lent `DLTensor`s", both, "launch_lent", 1.0)
     yield row("import, set a stream, launch, restore, release", both, "launch_borrowed", 1.0)
+
+
+def exports() -> Iterator[Row]:
+    """A kernel from packrt-export, against the same one in C++."""
+    output(["cargo", "build", "-q", "--release", "-p", "example-kernels"])
+    libraries = [TARGET / "release/libexample_kernels.so", WORK / "scale.so"]
+    build = ["c++", "-std=c++17", "-O3", "-DNDEBUG", "-shared", "-fPIC", "benches/scale.cc"]
+    output([*build, f"-I{PACKAGES}/tvm_ffi/include", "-o", libraries[1]])
+    for length, times in program("exports", *libraries).items():
+        yield Row(f"`scale` of {length} floats", *times, 1.2)
 
 
 def growth() -> Iterator[Row]:
@@ -268,7 +278,18 @@ def footprint() -> str:
 def main() -> None:
     sections = {
         f.__name__: f
-        for f in (onnx, language, calls, models, front_ends, throughput, devices, launches, growth)
+        for f in (
+            onnx,
+            language,
+            calls,
+            models,
+            front_ends,
+            throughput,
+            devices,
+            launches,
+            exports,
+            growth,
+        )
     }
     results = {}
     for name in sys.argv[1:] or sections:

@@ -21,6 +21,7 @@
 //! | stop a call, or give it a deadline | [`Cancellation`] |
 //! | hold, view, copy and exchange data | [`Tensor`] |
 //! | offer your own functions to kernels, C and Python | [`register`], [`registry`] |
+//! | use a library's classes | [`Class`], [`Instance`] |
 //! | add stateful built-ins, module kinds or executors | [`Native`], [`ModuleKind`], [`Executor`] |
 //! | choose a device, order work and watch memory | [`Device`], [`Stream`], [`device`] |
 //! | share the kernels' threads | [`parallel`] |
@@ -48,6 +49,8 @@ mod weights;
 
 mod function;
 
+mod class;
+
 pub mod parallel;
 
 mod backend;
@@ -74,6 +77,7 @@ pub use backend::opencl::interop as opencl;
 #[cfg(feature = "vulkan")]
 pub use backend::vulkan::interop as vulkan;
 pub use base::{Cancellation, DataType, Device, DeviceKind, Element, Error, ErrorKind, Result};
+pub use class::{Class, Instance};
 pub use device::memory::MemoryStats;
 pub use device::stream::{Event, Stream};
 #[doc(no_inline)]
@@ -88,8 +92,8 @@ pub use module::{Axis, Executor, Module, ModuleKind, Port, Signature};
 #[doc(no_inline)]
 pub use num_complex::Complex;
 pub use object::{
-    Argument, FromValue, IntoValue, Native, NativeType, Parameter, Shape, Value, ValueKind,
-    ValueRef,
+    Argument, FromValue, IntoValue, Member, MemberKind, Native, NativeType, Parameter, Shape,
+    Value, ValueKind, ValueRef,
 };
 pub use tensor::{ManagedTensor, ReadGuard, Tensor, TensorRef, WriteGuard};
 pub use weights::{Weights, npy};
@@ -103,3 +107,7 @@ const _: () = {
 #[cfg(all(doctest, target_os = "linux", target_arch = "x86_64"))]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/libraries.md")]
+struct Libraries;

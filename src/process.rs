@@ -55,6 +55,9 @@ pub(crate) mod object {
     /// By thread slot. A list is whole after each store, so the child may inherit one.
     pub(crate) static FREE_LISTS: [Lists; THREAD_SLOTS] = [const { Lists::new() }; THREAD_SLOTS];
 
+    /// Held while Rust code reads or changes any list or dictionary.
+    pub(crate) static MUTABLE_CONTAINERS: SlowLock = SlowLock::new();
+
     /// Its address also tells this copy of packrt from any other in the process.
     pub(crate) static TYPES: Lock<Option<crate::object::types::TypeTable>> = Lock::new(None);
 }
@@ -176,6 +179,8 @@ pub(crate) mod builtins {
     use super::*;
 
     pub(crate) static TENSOR_CACHE: Table<String, crate::tensor::Tensor> = Table::new();
+    /// What `ffi.ModuleGlobalsAdd` was given, by address.
+    pub(crate) static KEPT_MODULES: Table<usize, Module> = Table::new();
     /// What `vm.builtin.register_py_func` was given.
     pub(crate) static CALLBACKS: Table<String, Function> = Table::new();
 }

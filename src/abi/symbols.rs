@@ -16,6 +16,7 @@ pub mod prelude {
     pub use crate::abi::lookup::*;
     pub use crate::abi::pointers::*;
     pub use crate::function::SafeCall;
+    pub use crate::object::reflection::{FieldInfo, MethodInfo, TypeMetadata};
     pub use crate::object::types::{Column, TypeInfo};
     pub use crate::object::{ByteArray, Object, RawValue};
     pub use crate::{DataType, Device, Value, ValueRef};
@@ -136,6 +137,8 @@ macro_rules! __c_functions {
             TVMFFIAnyViewToOwnedAny(view: Option<&ValueRef<'_>>, out: Out<'_, Value>) -> i32;
             TVMFFIStringFromByteArray(text: Bytes, out: Out<'_, Value>) -> i32;
             TVMFFIBytesFromByteArray(bytes: Bytes, out: Out<'_, Value>) -> i32;
+            TVMFFIBigIntFromByteArray(words: Bytes, out: Out<'_, Value>) -> i32;
+            TVMFFIBigIntGetContentByteArray(integer: Option<&ValueRef<'_>>) -> ByteArray;
             TVMFFIDataTypeFromString(name: Bytes, out: Out<'_, DataType>) -> i32;
             TVMFFIDataTypeToString(dtype: Option<&DataType>, out: Out<'_, Value>) -> i32;
             TVMFFITypeKeyToIndex(key: Bytes, out: Out<'_, i32>) -> i32;

@@ -33,7 +33,7 @@ pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{NO_DESCRIPTORS, is_out_of_descriptors};
 pub(crate) use forever::{Link, forever};
 pub(crate) use hash::{FastMap, FastSet, OrderedMap};
-pub(crate) use lock::{Flag, Lock, LockGuard, SlowLock, between_forks, locked};
+pub(crate) use lock::{Flag, Lock, LockGuard, SlowLock, SlowLockGuard, between_forks, locked};
 pub(crate) use once::Once;
 pub(crate) use reader::Reader;
 pub(crate) use table::Table;

@@ -1,14 +1,18 @@
 //! How front ends build and read containers: `runtime.*` for classic ones, `ffi.*` for later ones.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
 use crate::abi::classic::ClassicObject;
 use crate::base::{Context, Reader, Result, ensure, error, file};
-use crate::function::Rest;
 use crate::function::registry::BuiltIns;
+use crate::function::{Function, Rest};
 use crate::object::{Extents, Value, ValueKind, ValueRef};
 use crate::tensor::Tensor;
 use crate::weights::{Weights, params};
 
-pub(super) fn add(built_ins: &mut BuiltIns) {
+/// `missing` is what a lookup gives in place of an error.
+pub(super) fn add(built_ins: &mut BuiltIns, missing: Value) {
     built_ins.add("runtime.String", |text: &[u8]| as_classic_object(Value::from_text_bytes(text)));
     built_ins.add("runtime.GetFFIString", Value::from_text_bytes);
     built_ins.add("ffi.String", Value::from_text_bytes);
@@ -25,6 +29,7 @@ pub(super) fn add(built_ins: &mut BuiltIns) {
         array_item(array, index).and_then(as_classic_object)
     });
     built_ins.add("ffi.ArrayGetItem", array_item);
+    built_ins.add("ffi.ArrayContains", contains);
     built_ins.add("runtime.Map", map);
     built_ins.add("ffi.Map", map);
     built_ins.add("runtime.MapSize", map_size);
@@ -35,6 +40,13 @@ pub(super) fn add(built_ins: &mut BuiltIns) {
         map_item(map, key).and_then(as_classic_object)
     });
     built_ins.add("ffi.MapGetItem", map_item);
+    built_ins.add("ffi.MapGetItemOrMissing", move |map: ValueRef<'_>, key: ValueRef<'_>| {
+        map.lookup(&key).map(|found| found.unwrap_or(&missing).clone())
+    });
+    built_ins.add("ffi.MapForwardIterFunctor", |map: ValueRef<'_>| {
+        let entries = map.entries()?.into_iter();
+        Ok(cursor(entries.map(|(key, value)| (key.clone(), value.clone())).collect()))
+    });
     built_ins.add("runtime.MapItems", map_items);
     built_ins.add("runtime.LoadParams", load_params);
     built_ins.add("runtime.LoadParamsFromFile", load_params_file);
@@ -64,14 +76,36 @@ pub(super) fn array_item(array: ValueRef<'_>, index: i64) -> Result<Value> {
     array.item(index).cloned()
 }
 
+pub(super) fn contains(items: &[Value], wanted: ValueRef<'_>) -> bool {
+    items.iter().any(|item| item.view().is_same_as(&wanted))
+}
+
+/// A function that gives the current key for 0 and its value for 1. Any other number moves it on,
+/// and gives whether an entry is left.
+pub(super) fn cursor(entries: Vec<(Value, Value)>) -> Function {
+    let position = AtomicUsize::new(0);
+    Function::new(move |command: i64| {
+        if command != 0 && command != 1 {
+            return Value::new(position.fetch_add(1, Relaxed) + 1 < entries.len());
+        }
+        let entry = entries.get(position.load(Relaxed));
+        let (key, value) = entry.ok_or_else(|| error!(INDEX, "the iterator has no entry left"))?;
+        Ok(if command == 0 { key } else { value }.clone())
+    })
+}
+
 fn map(flat: Rest<'_>) -> Result<Value> {
+    Value::map(pairs(flat)?)
+}
+
+pub(super) fn pairs(flat: Rest<'_>) -> Result<impl Iterator<Item = Result<(Value, Value)>>> {
     let count = flat.len();
     ensure!(
         count.is_multiple_of(2),
         TYPE,
         "expected keys and values in turn, got {count} arguments"
     );
-    Value::map((0..count).step_by(2).map(|at| Ok((flat.at(at)?, flat.at(at + 1)?))))
+    Ok((0..count).step_by(2).map(move |at| Ok((flat.at(at)?, flat.at(at + 1)?))))
 }
 
 fn map_size(map: ValueRef<'_>) -> Result<usize> {

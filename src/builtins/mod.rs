@@ -6,6 +6,8 @@ mod cuda;
 mod debugging;
 mod devices;
 mod modules;
+mod mutable;
+mod reflection;
 mod scope;
 mod sets;
 mod sort;
@@ -43,12 +45,15 @@ pub(crate) const LOADERS: &[Loader] = &[
 ];
 
 pub(crate) fn add_all(built_ins: &mut BuiltIns) {
-    containers::add(built_ins);
+    let missing = reflection::marker();
+    containers::add(built_ins, missing.clone());
     #[cfg(feature = "cuda")]
     cuda::add(built_ins);
     debugging::add(built_ins);
     devices::add(built_ins);
     modules::add(built_ins);
+    mutable::add(built_ins, missing.clone());
+    reflection::add(built_ins, missing);
     sets::add(built_ins);
     sort::add(built_ins);
     tensor_cache::add(built_ins);

@@ -7,8 +7,9 @@ use crate::function::registry::{self, BuiltIns};
 use crate::function::{Function, Omissible, Rest};
 use crate::loader;
 use crate::model::graph::{self, Graph, GraphModel};
-use crate::module::{Generation, Module};
+use crate::module::{DOC_PREFIX, Generation, METADATA_PREFIX, Module};
 use crate::object::{Value, ValueKind};
+use crate::process::builtins::KEPT_MODULES;
 
 pub(super) fn add(built_ins: &mut BuiltIns) {
     built_ins.add("runtime.ModuleGetTypeKey", kind);
@@ -24,7 +25,23 @@ pub(super) fn add(built_ins: &mut BuiltIns) {
     built_ins.add("runtime.ModuleSaveToFile", save);
     // Every module here can run, and none can be embedded in a library again.
     built_ins.add("runtime.ModuleGetPropertyMask", |_: Module| 0b10);
+    built_ins.add("ffi.ModuleGetPropertyMask", |_: Module| 0b10);
+    built_ins.add("ffi.ModuleWriteToFile", save);
     built_ins.add("ffi.ModuleGetFunction", find);
+    for (name, prefix) in [
+        ("ffi.ModuleGetFunctionDoc", DOC_PREFIX),
+        ("ffi.ModuleGetFunctionMetadata", METADATA_PREFIX),
+    ] {
+        built_ins.add(name, move |module: Module, name: &str, in_imports: Omissible<bool>| {
+            module.annotation(prefix, name, in_imports.0.unwrap_or(false))
+        });
+    }
+    built_ins.add("ffi.ModuleGlobalsAdd", |module: Module| {
+        KEPT_MODULES.insert(module.object().as_ptr().addr(), module);
+    });
+    built_ins.add("ffi.ModuleGlobalsRemove", |module: Module| {
+        KEPT_MODULES.remove(module.object().as_ptr().addr());
+    });
     built_ins.add("ffi.ModuleImportModule", |module: Module, other: Module| module.import(&other));
     built_ins.add("ffi.FunctionRemoveGlobal", registry::remove);
     built_ins.add("ffi.FunctionListGlobalNamesFunctor", list_globals);

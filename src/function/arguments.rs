@@ -14,7 +14,7 @@ use crate::object::{Argument, FromValue, Value, ValueRef};
 pub trait Arguments: sealed::Arguments {}
 impl<T: sealed::Arguments> Arguments for T {}
 
-mod sealed {
+pub(crate) mod sealed {
     use super::{Result, ValueRef};
 
     pub trait Arguments {

@@ -1,4 +1,4 @@
-//! CallArgs functions: calling them, making them, and finding them by name.
+//! Packed functions: calling them, making them, and finding them by name.
 
 pub(crate) mod adapt;
 mod arguments;

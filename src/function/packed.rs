@@ -327,6 +327,8 @@ pub(crate) unsafe fn call_safe(
 object_conversions!(Function);
 
 impl sealed::FromValue<'_> for Function {
+    const IS_OWNED: bool = true;
+
     #[inline]
     fn from_value(value: &ValueRef<'_>) -> Result<Self> {
         Self::of(value).cloned().ok_or_else(|| value.mismatch("a function"))

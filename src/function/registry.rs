@@ -14,6 +14,8 @@ use dashmap::Entry;
 use super::closure::Label;
 use super::{Function, IntoFunction};
 use crate::base::{FastMap, Result, Table, error, fail};
+use crate::object::reflection::Labels;
+use crate::object::{Member, MemberKind};
 use crate::process::function::{ADD_BUILT_INS, REGISTRY};
 
 /// Who added an entry, which decides who may see and replace it.
@@ -31,6 +33,8 @@ enum Origin {
 
 pub(crate) struct Registry {
     functions: Table<Box<[u8]>, (Function, Origin)>,
+    /// What libraries say about their functions. It holds while the name still has that function.
+    labels: Table<Box<[u8]>, (Function, Labels)>,
     /// The built-ins that take the running model, whatever has become of their entries.
     taking_the_model: FastMap<&'static str, Function>,
 }
@@ -39,7 +43,11 @@ pub(crate) struct Registry {
 fn registry() -> &'static Registry {
     #[cold]
     fn with_built_ins() -> Box<Registry> {
-        let empty = Registry { functions: Table::new(), taking_the_model: FastMap::default() };
+        let empty = Registry {
+            functions: Table::new(),
+            labels: Table::new(),
+            taking_the_model: FastMap::default(),
+        };
         let mut built_ins = BuiltIns(empty);
         ADD_BUILT_INS(&mut built_ins);
         Box::new(built_ins.0)
@@ -150,6 +158,33 @@ pub(crate) fn insert(name: &[u8], function: Function, may_replace: bool) -> Resu
     Ok(())
 }
 
+pub(crate) fn insert_labelled(
+    labels: &Labels,
+    function: Function,
+    may_replace: bool,
+) -> Result<()> {
+    insert(labels.name(), function.clone(), may_replace)?;
+    registry().labels.insert(labels.name().into(), (function, labels.kept()));
+    Ok(())
+}
+
+pub(crate) fn labels(name: &str) -> Result<Option<Labels>> {
+    let current = lookup(name.as_bytes()).ok_or_else(|| missing(name))?;
+    let labelled = registry().labels.get(name.as_bytes());
+    Ok(labelled
+        .filter(|(function, _)| function.object() == current.object())
+        .map(|(_, labels)| labels))
+}
+
+/// The signature and documentation of a function, where its library has registered them.
+///
+/// # Errors
+/// If there is no such function.
+pub fn describe(name: &str) -> Result<Member> {
+    let bare = || Member::new(MemberKind::Function, name.as_bytes(), b"", b"");
+    Ok(labels(name)?.map_or_else(bare, |labels| labels.describe(MemberKind::Function)))
+}
+
 /// Runs `load`, treating what it registers as a library's.
 pub(crate) fn while_loading<T>(load: impl FnOnce() -> T) -> T {
     let outer = LOADING.replace(true);
@@ -232,6 +267,7 @@ pub(crate) fn callee(name: &str, imported: Option<Function>) -> Option<Callee> {
 
 /// Removes a function, and tells whether it was there. Handles to it stay valid.
 pub fn remove(name: &str) -> bool {
+    registry().labels.remove(name.as_bytes().into());
     registry().functions.remove(name.as_bytes().into()).is_some()
 }
 

@@ -1,6 +1,7 @@
 //! Loading as TVM's clients ask for it: by a format's name, or else by the file's ending.
 
-use std::path::Path;
+use std::env;
+use std::path::{Path, PathBuf};
 
 use crate::base::{Context, Result, ensure};
 use crate::function::registry;
@@ -42,5 +43,13 @@ pub(crate) unsafe fn load_any(path: &[u8], stated: &str) -> Result<Module> {
         file.display()
     );
     // SAFETY: the caller vouches for the library.
-    unsafe { Module::load(file) }
+    unsafe { Module::load(located(file)) }
+}
+
+/// TVM hands a bare name to the system's loader, so its clients expect that search path to be used.
+fn located(file: &Path) -> PathBuf {
+    let is_bare = file.parent() == Some(Path::new("")) && !file.exists();
+    let folders = env::var_os("LD_LIBRARY_PATH").filter(|_| is_bare).unwrap_or_default();
+    let mut places = env::split_paths(&folders).map(|folder| folder.join(file));
+    places.find(|place| place.is_file()).unwrap_or_else(|| file.into())
 }

@@ -8,8 +8,8 @@ use crate::abi::lookup::LibraryContext;
 use crate::base::{Reader, Result, cancel};
 use crate::function::adapt::{self, Copies, Recipient};
 use crate::function::{CallArgs, Callable, Function, SafeCall, call_safe};
+use crate::module::{DOC_PREFIX, METADATA_PREFIX, Module, ModuleKind, Role};
 use crate::module::{Generation, blob};
-use crate::module::{Module, ModuleKind, Role};
 use crate::object::{Value, ValueKind, ValueRef, type_index};
 
 /// The name under which classic clients ask for a one-function library's function.
@@ -96,7 +96,9 @@ impl ModuleKind for Library {
     }
 
     fn function_names(&self) -> Vec<String> {
-        self.symbols.names(self.generation)
+        let mut names = self.symbols.names(self.generation);
+        names.retain(|name| !name.starts_with(DOC_PREFIX) && !name.starts_with(METADATA_PREFIX));
+        names
     }
 
     fn callees(&self) -> Vec<String> {

@@ -8,8 +8,12 @@ use crate::base::{Device, Result, error, fail};
 use crate::function::Function;
 use crate::function::adapt::Copies;
 use crate::object::convert::{object_conversions, sealed};
-use crate::object::{Body, Object, Ref, ValueRef, type_index};
+use crate::object::{Body, Member, MemberKind, Object, Ref, ValueRef, type_index};
 use crate::process::module::IMPORTING;
+
+/// A library describes a function through two more, whose names start with these.
+pub(crate) const DOC_PREFIX: &str = "_doc_";
+pub(crate) const METADATA_PREFIX: &str = "_metadata_";
 
 struct ModuleBody {
     inner: Box<dyn ModuleKind>,
@@ -89,6 +93,27 @@ impl Module {
         names.sort_unstable();
         names.dedup();
         names
+    }
+
+    /// The signature and documentation of a function, where its library exports them.
+    ///
+    /// # Errors
+    /// If there is no such function.
+    pub fn describe(&self, name: &str) -> Result<Member> {
+        self.function(name)?;
+        let text = |prefix| self.annotation(prefix, name, true).map(Option::unwrap_or_default);
+        let (doc, metadata) = (text(DOC_PREFIX)?, text(METADATA_PREFIX)?);
+        Ok(Member::new(MemberKind::Function, name.as_bytes(), doc.as_bytes(), metadata.as_bytes()))
+    }
+
+    /// The text that the function `prefix` + `name` returns.
+    pub(crate) fn annotation(
+        &self,
+        prefix: &str,
+        name: &str,
+        in_imports: bool,
+    ) -> Result<Option<String>> {
+        self.find(&format!("{prefix}{name}"), in_imports)?.map(|text| text.call(())).transpose()
     }
 
     /// The global functions that this module and its imports are known to call, in order.
@@ -190,6 +215,8 @@ pub(crate) fn no_such_function(owner: &str, name: &str, names: &[String]) -> cra
 object_conversions!(Module);
 
 impl sealed::FromValue<'_> for Module {
+    const IS_OWNED: bool = true;
+
     fn from_value(value: &ValueRef<'_>) -> Result<Self> {
         let body = value.object().and_then(Object::downcast).cloned();
         body.map(Self).ok_or_else(|| value.mismatch("a module of this runtime"))

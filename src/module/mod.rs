@@ -14,6 +14,6 @@ pub(crate) mod table;
 pub use executor::{Axis, Executor, Port, Signature};
 pub(crate) use generation::Generation;
 pub use handle::Module;
-pub(crate) use handle::{Role, no_such_function};
+pub(crate) use handle::{DOC_PREFIX, METADATA_PREFIX, Role, no_such_function};
 pub(crate) use imports::Imports;
 pub use kind::ModuleKind;

@@ -11,11 +11,11 @@ use super::{Body, Ref, Value, ValueRef, type_index as ty};
 use crate::base::{Result, ensure, error, limits};
 
 #[repr(C)]
-struct Cell {
-    items: *mut Value,
-    len: i64,
-    capacity: i64,
-    items_deleter: Option<unsafe extern "C" fn(*mut c_void)>,
+pub(super) struct Cell {
+    pub(super) items: *mut Value,
+    pub(super) len: i64,
+    pub(super) capacity: i64,
+    pub(super) items_deleter: Option<unsafe extern "C" fn(*mut c_void)>,
 }
 
 #[repr(C)]
@@ -56,7 +56,10 @@ pub(crate) fn release_flat(items: impl Iterator<Item = Value>) {
             const { ManuallyDrop::new(RefCell::new(None)) };
     }
     let is_container = |item: &Value| {
-        matches!(item.view().raw.type_index, ty::ARRAY | ty::MAP | ty::FUNCTION | ty::MODULE)
+        matches!(
+            item.view().raw.type_index,
+            ty::ARRAY | ty::MAP | ty::LIST | ty::DICT | ty::FUNCTION | ty::MODULE
+        )
     };
     PENDING.with(|pending| {
         for item in items.filter(is_container) {
@@ -102,15 +105,9 @@ impl Value {
 impl ValueRef<'_> {
     #[inline]
     pub(crate) fn items(&self) -> Option<&[Value]> {
-        self.items_of(ty::ARRAY)
-    }
-
-    /// A `List` has an array's layout too, but may change, so its items must be copied at once.
-    #[inline]
-    pub(super) fn items_of(&self, type_index: i32) -> Option<&[Value]> {
-        // SAFETY: both types start with this cell, and hold `len` owned values.
+        // SAFETY: an array starts with this cell, and holds `len` owned values.
         unsafe {
-            let cell = self.cell::<Cell>(type_index)?;
+            let cell = self.cell::<Cell>(ty::ARRAY)?;
             Some(if cell.len > 0 {
                 slice::from_raw_parts(cell.items, cell.len as usize)
             } else {

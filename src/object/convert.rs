@@ -32,6 +32,9 @@ pub(crate) mod sealed {
     use super::{RawValue, Result, Value, ValueRef};
 
     pub trait FromValue<'a>: Sized {
+        /// Promises that a result borrows nothing from the value. `read_frozen` relies on this.
+        const IS_OWNED: bool = false;
+
         fn from_value(value: &'a ValueRef<'_>) -> Result<Self>;
 
         fn vec_from_value(value: &'a ValueRef<'_>) -> Result<Vec<Self>> {
@@ -148,6 +151,8 @@ macro_rules! plain {
         }
 
         impl sealed::FromValue<'_> for $rust {
+            const IS_OWNED: bool = true;
+
             #[inline]
             fn from_value($value: &ValueRef<'_>) -> Result<Self> {
                 $decode
@@ -220,6 +225,8 @@ impl sealed::IntoValue for u8 {
 }
 
 impl sealed::FromValue<'_> for u8 {
+    const IS_OWNED: bool = true;
+
     #[inline]
     fn from_value(value: &ValueRef<'_>) -> Result<Self> {
         narrow(integer(value, "int")?)
@@ -272,6 +279,8 @@ impl<'a> sealed::FromValue<'a> for &'a str {
 }
 
 impl sealed::FromValue<'_> for String {
+    const IS_OWNED: bool = true;
+
     fn from_value(value: &ValueRef<'_>) -> Result<Self> {
         value.get::<&str>().map(Self::from)
     }
@@ -298,6 +307,8 @@ impl<'a> sealed::FromValue<'a> for ValueRef<'a> {
 }
 
 impl sealed::FromValue<'_> for Value {
+    const IS_OWNED: bool = true;
+
     #[inline]
     fn from_value(value: &ValueRef<'_>) -> Result<Self> {
         value.keep()
@@ -305,6 +316,8 @@ impl sealed::FromValue<'_> for Value {
 }
 
 impl sealed::FromValue<'_> for Shape {
+    const IS_OWNED: bool = true;
+
     fn from_value(value: &ValueRef<'_>) -> Result<Self> {
         let extents = value.signed_shape()?.into_iter().map(narrow);
         extents.collect::<Result<Vec<usize>>>().map(Self::new)
@@ -312,6 +325,8 @@ impl sealed::FromValue<'_> for Shape {
 }
 
 impl<'a, T: sealed::FromValue<'a>> sealed::FromValue<'a> for Option<T> {
+    const IS_OWNED: bool = T::IS_OWNED;
+
     #[inline]
     fn from_value(value: &'a ValueRef<'_>) -> Result<Self> {
         if value.is_none() { Ok(None) } else { T::from_value(value).map(Some) }
@@ -322,21 +337,42 @@ fn item<'a, T: sealed::FromValue<'a>>(items: &'a [Value], index: usize) -> Resul
     T::from_value(items[index].view()).context(|| format!("item {index}"))
 }
 
+/// Reads a list or a dictionary through a copy, which is gone when this returns.
+#[cold]
+fn read_frozen<'a, T: sealed::FromValue<'a>>(value: &ValueRef<'_>) -> Result<T> {
+    let name = value.type_name();
+    ensure!(
+        T::IS_OWNED,
+        TYPE,
+        "cannot borrow from an {name}, which may change; read owned types, or its snapshot"
+    );
+    let frozen = value.frozen().ok_or_else(|| value.mismatch("a list or a dictionary"))??;
+    // SAFETY: the reference is only used during this call, as an owned `T` keeps nothing of it.
+    T::from_value(unsafe { &*std::ptr::from_ref(frozen.view()).cast::<ValueRef<'a>>() })
+}
+
 pub(crate) fn items<'a, T: sealed::FromValue<'a>>(value: &'a ValueRef<'_>) -> Result<Vec<T>> {
     let items: &[Value] = value.get()?;
     (0..items.len()).map(|index| item(items, index)).collect()
 }
 
 impl<'a, T: sealed::FromValue<'a>> sealed::FromValue<'a> for Vec<T> {
+    const IS_OWNED: bool = T::IS_OWNED;
+
     fn from_value(value: &'a ValueRef<'_>) -> Result<Self> {
-        T::vec_from_value(value)
+        if value.as_list().is_some() { read_frozen(value) } else { T::vec_from_value(value) }
     }
 }
 
 impl<'a, K: sealed::FromValue<'a> + Ord, V: sealed::FromValue<'a>> sealed::FromValue<'a>
     for BTreeMap<K, V>
 {
+    const IS_OWNED: bool = K::IS_OWNED && V::IS_OWNED;
+
     fn from_value(value: &'a ValueRef<'_>) -> Result<Self> {
+        if value.as_dict().is_some() {
+            return read_frozen(value);
+        }
         value.entries()?.into_iter().map(|(key, value)| Ok((key.get()?, value.get()?))).collect()
     }
 }
@@ -518,7 +554,12 @@ pub(crate) use for_each_tuple;
 macro_rules! tuple {
     ($($name:ident $index:tt)+) => {
         impl<'a, $($name: sealed::FromValue<'a>),+> sealed::FromValue<'a> for ($($name,)+) {
+            const IS_OWNED: bool = $($name::IS_OWNED)&&+;
+
             fn from_value(value: &'a ValueRef<'_>) -> Result<Self> {
+                if value.as_list().is_some() {
+                    return read_frozen(value);
+                }
                 let (items, expected) = (value.get::<&[Value]>()?, [$($index),+].len());
                 let found = items.len();
                 ensure!(found == expected, TYPE, "expected a tuple of {expected}, got one of {found}");

@@ -11,7 +11,7 @@ const ONE_STRONG: u64 = 1;
 const ONE_WEAK: u64 = 1 << 32;
 const UNIQUE: u64 = ONE_STRONG + ONE_WEAK;
 const DESTROY: i32 = 1;
-const FREE: i32 = 2;
+pub(super) const FREE: i32 = 2;
 
 /// Marks the objects made here, in a field that C and C++ code sets to zero.
 ///
@@ -34,6 +34,13 @@ pub struct Header {
 }
 
 const _: () = assert!(size_of::<Header>() == 24);
+
+impl Header {
+    /// The header of a new object that has no [`Body`].
+    pub(super) fn foreign(type_index: i32, deleter: unsafe extern "C" fn(*mut Self, i32)) -> Self {
+        Self { counts: AtomicU64::new(UNIQUE), type_index, mark: 0, deleter: Some(deleter) }
+    }
+}
 
 /// What follows the header in the objects made here.
 ///

@@ -133,6 +133,8 @@ impl<'a, T: NativeType> sealed::FromValue<'a> for &'a Native<T> {
 }
 
 impl<T: NativeType> sealed::FromValue<'_> for Native<T> {
+    const IS_OWNED: bool = true;
+
     fn from_value(value: &ValueRef<'_>) -> Result<Self> {
         value.get::<&Self>().cloned()
     }

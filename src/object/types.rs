@@ -4,7 +4,8 @@
 
 use std::ptr;
 
-use super::{ByteArray, RawValue, type_index as ty};
+use super::reflection::{FieldInfo, MethodInfo, TypeMetadata};
+use super::{ByteArray, RawValue, Value, ValueRef, type_index as ty};
 use crate::base::{FastMap, LockGuard, Result, ensure, error, forever};
 use crate::process::object::TYPES;
 
@@ -21,11 +22,11 @@ pub struct TypeInfo {
     key: ByteArray,
     ancestors: *const *const TypeInfo,
     key_hash: u64,
-    pub(crate) field_count: i32,
-    pub(crate) method_count: i32,
-    pub(crate) fields: *const (),
-    pub(crate) methods: *const (),
-    pub(crate) metadata: *const (),
+    pub(super) field_count: i32,
+    pub(super) method_count: i32,
+    pub(super) fields: *const FieldInfo,
+    pub(super) methods: *const MethodInfo,
+    pub(super) metadata: *const TypeMetadata,
 }
 
 /// `TVMFFITypeAttrColumn`: one attribute's value for each type index.
@@ -42,6 +43,7 @@ const _: () = assert!(size_of::<TypeInfo>() == 72);
 struct TypeRecord {
     info: *mut TypeInfo,
     key: &'static str,
+    parent: Option<i32>,
     ancestors: &'static [*const TypeInfo],
     /// Indices after this type's that are kept for subtypes, and not yet given out.
     spare: std::ops::Range<i32>,
@@ -84,8 +86,8 @@ impl Locked {
 
 impl TypeTable {
     fn insert(&mut self, index: i32, key: &str, parent: Option<i32>, child_slots: i32) {
-        let parent = parent.and_then(|parent| self.entries.get(&parent));
-        let lineage = parent.map(|parent| [parent.ancestors, &[parent.info.cast_const()]].concat());
+        let record = parent.and_then(|parent| self.entries.get(&parent));
+        let lineage = record.map(|parent| [parent.ancestors, &[parent.info.cast_const()]].concat());
         let ancestors = &*lineage.unwrap_or_default().leak();
         let key = &format!("{key}\0").leak()[..key.len()];
         let info = Box::into_raw(Box::new(TypeInfo {
@@ -96,12 +98,13 @@ impl TypeTable {
             key_hash: key_hash(key),
             field_count: 0,
             method_count: 0,
-            fields: ptr::null(),
-            methods: ptr::null(),
+            fields: ptr::dangling(),
+            methods: ptr::dangling(),
             metadata: ptr::null(),
         }));
         let spare = index + 1..index + 1 + child_slots;
-        self.entries.insert(index, TypeRecord { info, key, ancestors, spare, is_native: false });
+        self.entries
+            .insert(index, TypeRecord { info, key, parent, ancestors, spare, is_native: false });
         self.indices.insert(key, index);
     }
 
@@ -129,6 +132,17 @@ pub(crate) fn key(index: i32) -> Option<&'static str> {
 
 pub(crate) fn index(key: &str) -> Option<i32> {
     Locked::new().get().indices.get(key).copied()
+}
+
+pub(crate) fn parent(index: i32) -> Option<i32> {
+    Locked::new().get().entries.get(&index)?.parent
+}
+
+/// Every type's index, in order.
+pub(crate) fn indices() -> Vec<i32> {
+    let mut indices: Vec<_> = Locked::new().get().entries.keys().copied().collect();
+    indices.sort_unstable();
+    indices
 }
 
 pub(crate) fn info(index: i32) -> Option<*const TypeInfo> {
@@ -196,27 +210,34 @@ pub(super) fn register_native(key: &str) -> Result<i32> {
     Ok(index)
 }
 
-/// Changes a type's reflection data. `change` runs under the table's lock.
-pub(crate) fn update(index: i32, change: impl FnOnce(&mut TypeInfo)) -> Result<()> {
+/// Reads or changes a type's reflection data. `change` runs under the table's lock.
+pub(super) fn update<T>(index: i32, change: impl FnOnce(&mut TypeInfo) -> T) -> Result<T> {
     let mut table = Locked::new();
     let info = table.get().entry(index)?.info;
     // SAFETY: the record is leaked, and Rust code reaches it only under the lock held here.
-    change(unsafe { &mut *info });
-    Ok(())
+    Ok(change(unsafe { &mut *info }))
 }
 
 pub(crate) fn column(name: &[u8]) -> Option<*const Column> {
     Locked::new().get().columns.get(name).map(|column| column.cast_const())
 }
 
-pub(super) fn has_own_hash(index: i32) -> bool {
+pub(crate) fn attribute(index: i32, name: &[u8]) -> Option<Value> {
     let mut table = Locked::new();
-    // SAFETY: the column and its `len` values are leaked, and changed only under the lock.
-    unsafe {
-        let column = &*table.get().columns[OWN_HASH];
-        (0..column.len).contains(&index)
-            && (*column.values.add(index as usize)).type_index != ty::NONE
-    }
+    // SAFETY: the column, its `len` values and what they refer to are leaked, and the first two
+    // change only under the lock.
+    let value = unsafe {
+        let column = &**table.get().columns.get(name)?;
+        ValueRef::from_raw(
+            *(0..column.len).contains(&index).then(|| &*column.values.add(index as usize))?,
+        )
+    };
+    drop(table);
+    value.keep().ok().filter(|value| !value.view().is_none())
+}
+
+pub(super) fn has_own_hash(index: i32) -> bool {
+    attribute(index, OWN_HASH).is_some()
 }
 
 /// Sets a type's attribute to `value`, whose reference is kept for good.

@@ -103,8 +103,9 @@ pub enum ValueKind {
     Function,
     /// [`Module`](crate::Module).
     Module,
-    /// Any other object, such as a [`Native`](crate::Native). It can be kept and passed on; see also
-    /// [`Value::snapshot`]. A later release may give some of these a kind of their own.
+    /// Any other object: a [`Native`](crate::Native), a library's [`Instance`](crate::Instance), or
+    /// a C++ `List` or `Dict`. Those two read as a `Vec`, tuple or `BTreeMap` of types that borrow
+    /// nothing. A later release may give some of these a kind of their own.
     Object,
 }
 
@@ -317,21 +318,6 @@ impl Value {
     /// What the value holds.
     pub fn kind(&self) -> ValueKind {
         self.view().kind()
-    }
-
-    /// A C++ `List` or `Dict` as an array or a map of what it holds now; anything else unchanged.
-    ///
-    /// Native code may change those two at any time, so they cannot be read in place. They have no
-    /// lock: as in TVM, a library must not change one on another thread after handing it out.
-    #[must_use]
-    pub fn snapshot(&self) -> Self {
-        let list =
-            self.view().items_of(ty::LIST).map(|items| Self::array(items.iter().cloned().map(Ok)));
-        let pair = |(key, value): (&Self, &Self)| Ok((key.clone(), value.clone()));
-        let dict = || {
-            self.view().entries_of(ty::DICT).map(|entries| Self::map(entries.into_iter().map(pair)))
-        };
-        list.or_else(dict).and_then(Result::ok).unwrap_or_else(|| self.clone())
     }
 
     /// Lends the value, as an argument for [`Function::call_packed`](crate::Function::call_packed).

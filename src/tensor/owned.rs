@@ -274,6 +274,8 @@ impl Tensor {
 object_conversions!(Tensor);
 
 impl sealed::FromValue<'_> for Tensor {
+    const IS_OWNED: bool = true;
+
     /// A model with one output returns it bare.
     fn vec_from_value(value: &ValueRef<'_>) -> Result<Vec<Self>> {
         match value.kind() {

@@ -27,6 +27,8 @@ export PACKRT_CUDA_DOUBLE=$SCRATCH/libcuda.so.1 PACKRT_CACHE_DIR=$SCRATCH/cache
 gcc -shared -fPIC -Wl,-Bsymbolic -isystem "$nvidia"/lib/python3*/site-packages/nvidia/cu13/include \
     tests/doubles/driver/{core,memory,streams,modules,cuda}.c -o "$PACKRT_CUDA_DOUBLE"
 
+. tests/libraries/provide.sh
+
 export PYTHONPATH=$SCRATCH/site:$SCRATCH/compiler PATH=$SCRATCH/compiler/bin:$PATH
 export PACKRT_MODELS=$PACKRT_TOOLS/models
 export PACKRT_TUTORIAL=$CARGO_TARGET_DIR/debug/examples/tutorial PACKRT_TEST_COMMAND=$CARGO_TARGET_DIR/debug/packrt

@@ -78,6 +78,17 @@ _install_venv() {
     "$1/bin/pip" install --quiet --disable-pip-version-check -r "$2"
 }
 
+# need_xgrammar   Only its native library is used, so it gets none of its dependencies.
+need_xgrammar() {
+    local pip
+    pip=$(need_tvm)/bin/pip || return
+    _cached xgrammar 0.2.9 _install_alone "$pip" xgrammar==0.2.9
+}
+
+_install_alone() {
+    "$2" install --quiet --disable-pip-version-check --no-deps --upgrade --target "$1" "$3"
+}
+
 # need_crate NAME VERSION   Builds a program from crates.io.
 need_crate() {
     _cached "$1" "$2" _install_crate "$@"

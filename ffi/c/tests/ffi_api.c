@@ -126,6 +126,15 @@ static void test_errors_and_text(void) {
   CHECK(result.type_index == kTVMFFISmallBytes && result.small_str_len == 3);
   FAILS(TVMFFIStringFromByteArray(&(TVMFFIByteArray){NULL, 1}, &result), "null");
   FAILS(TVMFFIBytesFromByteArray(BYTES(""), NULL), "null");
+  const int64_t padded[] = {-5, -1, -1}, wide[] = {-1, 0, 0};
+  OK(TVMFFIBigIntFromByteArray(&(TVMFFIByteArray){(const char*)padded, 24}, &result));
+  CHECK(result.type_index == kTVMFFIInt && result.v_int64 == -5);
+  CHECK(TVMFFIBigIntGetContentByteArray(&result).size == 8);
+  OK(TVMFFIBigIntFromByteArray(&(TVMFFIByteArray){(const char*)wide, 24}, &result));
+  TVMFFIByteArray words = TVMFFIBigIntGetContentByteArray(&result);
+  CHECK(result.type_index == kTVMFFIBigInt && words.size == 16 && !memcmp(words.data, wide, 16));
+  OK(TVMFFIObjectDecRef(result.v_obj));
+  FAILS(TVMFFIBigIntFromByteArray(BYTES("odd"), &result), "whole");
   CHECK(TVMFFIDataTypeFromString(BYTES("int8x4"), &dtype) == 0 && dtype.lanes == 4);
   CHECK(TVMFFIDataTypeToString(&dtype, &result) == 0 && strcmp(result.v_bytes, "int8x4") == 0);
   FAILS(TVMFFIDataTypeFromString(BYTES("real"), &dtype), "real");

@@ -1,6 +1,6 @@
 //! The data of the classes that values convert to and from. Their methods are in later modules.
 
-use packrt::{Function, Module, Tensor, Value};
+use packrt::{Function, Instance, Module, Tensor};
 use pyo3::prelude::*;
 
 use crate::library_file::LibraryFile;
@@ -73,13 +73,22 @@ impl Library {
     }
 }
 
-/// A runtime object with no Python form, such as a closure. It can be kept and passed back.
-#[pyclass(name = "Object", module = "packrt", frozen)]
-pub struct Opaque(pub Value);
+/// A runtime object with no Python form, such as an instance of a library's class.
+///
+/// It can be kept and passed back. `get_class` gives the subclass that has its fields and methods.
+#[pyclass(name = "Object", module = "packrt", frozen, subclass, eq, hash)]
+#[derive(PartialEq, Hash)]
+pub struct Opaque(pub Instance);
 
 #[pymethods]
 impl Opaque {
+    #[new]
+    #[pyo3(signature = (other, /))]
+    fn new(other: &Self) -> Self {
+        Self(other.0.clone())
+    }
+
     fn __repr__(&self) -> String {
-        format!("<packrt.Object {}>", self.0.as_ref().type_name())
+        format!("<packrt.Object {}>", self.0.class().key())
     }
 }

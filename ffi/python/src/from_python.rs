@@ -130,7 +130,7 @@ fn convert_rare(object: &Bound<'_, PyAny>) -> PyResult<Value> {
     } else if let Ok(library) = object.cast::<Library>() {
         Value::new(&library.get().module)
     } else if let Ok(opaque) = object.cast::<Opaque>() {
-        Ok(opaque.get().0.clone())
+        Value::new(&opaque.get().0)
     } else if object.is_callable() {
         Value::new(from_callable(object))
     } else if dtype::is_one(object)? {

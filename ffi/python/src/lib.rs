@@ -45,6 +45,8 @@ mod function;
 #[cfg(not(feature = "abi3"))]
 mod vectorcall;
 
+mod reflection;
+
 mod tensor;
 
 mod module;
@@ -89,6 +91,7 @@ mod _native {
         language::{PyGeneration, PyLanguageModel},
         model::PyModel,
         module::load_module,
+        reflection::{_accessors, _constructor, _describe_class, _method},
         set_thread_count,
         stream::{PyStream, use_raw_stream},
         tensor::{_tensor_over_buffer, copy_array, empty},

@@ -2,11 +2,12 @@
 
 use std::ffi::c_void;
 
-use packrt::{Value, ValueKind, ValueRef};
-use pyo3::IntoPyObjectExt;
+use packrt::{Instance, Value, ValueKind, ValueRef};
 use pyo3::exceptions::PyRecursionError;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
+use pyo3::{IntoPyObjectExt, intern};
 
 use crate::classes::{Library, Opaque, PyFunction, PyTensor, class};
 use crate::device::PyDevice;
@@ -64,6 +65,13 @@ fn build<'py>(py: Python<'py>, value: ValueRef<'_>, depth: usize) -> PyResult<Bo
             }
             Ok(dict.into_any())
         }
-        _ => Opaque(get!(Value)).into_bound_py_any(py),
+        _ => {
+            static CLASS_OF: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+            let instance = get!(Instance);
+            let class = CLASS_OF
+                .import(py, "packrt._classes", "get_class")?
+                .call1((instance.class().key(),))?;
+            py.get_type::<Opaque>().call_method1(intern!(py, "__new__"), (class, Opaque(instance)))
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -54,6 +55,12 @@ def run_python(source: str, cwd: Path | None = None, timeout: int = 60) -> str:
     assert "panicked" not in done.stderr
     assert "Exception ignored" not in done.stderr
     return done.stdout
+
+
+def blocks(page: str, language: str) -> list[str]:
+    found = re.findall(rf"^```{language}\n(.*?)^```$", (ROOT / page).read_text(), re.M | re.S)
+    assert found, f"{page} has no {language}"
+    return found
 
 
 class Producer:

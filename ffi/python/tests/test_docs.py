@@ -6,13 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from support import CHAT, DIGITS, MODERN, ROOT, run_python
-
-
-def blocks(page: str, language: str) -> list[str]:
-    found = re.findall(rf"^```{language}\n(.*?)^```$", (ROOT / page).read_text(), re.M | re.S)
-    assert found, f"{page} has no {language}"
-    return found
+from support import CHAT, DIGITS, MODERN, ROOT, blocks, run_python
 
 
 def test_the_manual(tmp_path: Path) -> None:

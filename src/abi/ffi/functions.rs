@@ -2,11 +2,12 @@
 
 use std::ffi::c_void;
 
-use super::{Finalizer, MethodInfo, Resource};
+use super::{Finalizer, Resource};
 use crate::abi::pointers::{Bytes, Handle, Out, entry, need, produce};
 use crate::base::Result;
 use crate::function::adapt::{self, Recipient};
 use crate::function::{Callable, Function, SafeCall, call_safe, registry};
+use crate::object::reflection::MethodInfo;
 use crate::object::{Object, RawValue, Value, ValueRef, type_index as ty};
 
 struct Callback {
@@ -110,6 +111,6 @@ pub extern "C" fn TVMFFIFunctionSetGlobalFromMethodInfo(
 ) -> i32 {
     entry("TVMFFIFunctionSetGlobalFromMethodInfo", || {
         let info = need(info, "a method")?;
-        registry::insert(info.name(), info.function().get()?, may_replace != 0)
+        registry::insert_labelled(&info.labels, info.function().get()?, may_replace != 0)
     })
 }

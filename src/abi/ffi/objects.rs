@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use crate::abi::pointers::{Bytes, Handle, Out, need, produce};
 use crate::base::{DataType, ensure};
-use crate::object::{Body, Object, Ref, Value, ValueRef, type_index as ty};
+use crate::object::{Body, ByteArray, Object, Ref, Value, ValueRef, type_index as ty};
 
 pub extern "C" fn TVMFFIGetVersion(out: Out<'_, [u32; 3]>) {
     out.map(|out| out.write([0, 1, 16]));
@@ -82,6 +82,15 @@ pub extern "C" fn TVMFFIStringFromByteArray(text: Bytes, out: Out<'_, Value>) ->
 
 pub extern "C" fn TVMFFIBytesFromByteArray(bytes: Bytes, out: Out<'_, Value>) -> i32 {
     produce("TVMFFIBytesFromByteArray", out, || bytes.need("bytes").map(Value::from_bytes))
+}
+
+pub extern "C" fn TVMFFIBigIntFromByteArray(words: Bytes, out: Out<'_, Value>) -> i32 {
+    produce("TVMFFIBigIntFromByteArray", out, || Value::from_words(words.need("words")?))
+}
+
+/// Empty for anything but an integer.
+pub extern "C" fn TVMFFIBigIntGetContentByteArray(integer: Option<&ValueRef<'_>>) -> ByteArray {
+    integer.and_then(ValueRef::words).map_or(ByteArray::EMPTY, ByteArray::new)
 }
 
 pub extern "C" fn TVMFFIDataTypeFromString(name: Bytes, out: Out<'_, DataType>) -> i32 {

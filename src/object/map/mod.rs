@@ -1,10 +1,12 @@
 //! Maps. tvm-ffi's C++ headers work on them in place, so both of their layouts are binding.
 
+mod dict;
 mod hashed;
 
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 
+pub(crate) use self::dict::Dict;
 use super::array::release_flat;
 use super::{Body, Ref, Value, ValueRef, type_index as ty, types};
 use crate::base::{FastMap, Result};
@@ -43,6 +45,23 @@ unsafe fn places(cell: *const Cell) -> Vec<*mut Pair> {
     }
 }
 
+/// # Safety
+/// `cell` belongs to a map that stays as it is for `'a`.
+unsafe fn find<'a>(cell: *const Cell, key: &ValueRef<'_>) -> Option<&'a Pair> {
+    let wanted = Key::of(key);
+    let is_wanted = |entry: &&Pair| Key::of(entry[0].view()) == wanted;
+    // SAFETY: `slots` says which layout `data` has.
+    unsafe {
+        let (data, len, slots) = ((*cell).data, (*cell).len as usize, (*cell).slots);
+        match slots & LINEAR {
+            _ if len == 0 => None,
+            0 if has_known_hash(key) => hashed::find(data.cast(), slots as usize, &wanted),
+            0 => places(cell).into_iter().map(|entry| &*entry).find(is_wanted),
+            _ => std::slice::from_raw_parts(data.cast::<Pair>(), len).iter().find(is_wanted),
+        }
+    }
+}
+
 /// C++ code with the only reference may add and erase entries, so the cell says which are live.
 #[repr(C)]
 struct Map {
@@ -69,7 +88,7 @@ impl Drop for Map {
     }
 }
 
-/// What decides whether two keys are the same: a string's content, or else the value's bits.
+/// What decides whether two keys are the same: a string's or a big integer's content, or else the value's bits.
 #[derive(PartialEq, Eq, Hash)]
 enum Key<'a> {
     Content(i32, &'a [u8]),
@@ -80,6 +99,8 @@ impl<'a> Key<'a> {
     fn of(value: &'a ValueRef<'_>) -> Self {
         let text = value.text_bytes().map(|text| Self::Content(ty::STRING, text));
         let content = text.or_else(|| value.bytes().map(|bytes| Self::Content(ty::BYTES, bytes)));
+        let big = || value.words().filter(|_| value.raw.type_index == ty::BIG_INTEGER);
+        let content = content.or_else(|| big().map(|words| Self::Content(ty::BIG_INTEGER, words)));
         content.unwrap_or(Self::Bits(value.raw.type_index, value.raw.payload))
     }
 }
@@ -148,15 +169,9 @@ impl ValueRef<'_> {
     /// # Errors
     /// If the value is not a map.
     pub fn entries(&self) -> Result<Vec<(&Value, &Value)>> {
-        self.entries_of(ty::MAP).ok_or_else(|| self.mismatch("a map"))
-    }
-
-    /// A `Dict` has a map's layout too, but may change, so its entries must be copied at once.
-    pub(super) fn entries_of(&self, type_index: i32) -> Option<Vec<(&Value, &Value)>> {
-        let object = self.object().filter(|object| object.type_index() == type_index)?;
         // SAFETY: the object is a map, and this borrow keeps it alive.
-        Some(unsafe {
-            places(object.cell()).into_iter().map(|entry| (&(*entry)[0], &(*entry)[1])).collect()
+        Ok(unsafe {
+            places(self.map_cell()?).into_iter().map(|entry| (&(*entry)[0], &(*entry)[1])).collect()
         })
     }
 
@@ -171,18 +186,12 @@ impl ValueRef<'_> {
     }
 
     pub(crate) fn lookup(&self, key: &ValueRef<'_>) -> Result<Option<&Value>> {
-        let (cell, wanted) = (self.map_cell()?, Key::of(key));
-        let is_wanted = |entry: &&Pair| Key::of(entry[0].view()) == wanted;
-        // SAFETY: `slots` says which layout `data` has, and a map that is shared does not change.
-        let found = unsafe {
-            let (data, len, slots) = ((*cell).data, (*cell).len as usize, (*cell).slots);
-            match slots & LINEAR {
-                _ if len == 0 => None,
-                0 if has_known_hash(key) => hashed::find(data.cast(), slots as usize, &wanted),
-                0 => places(cell).into_iter().map(|entry| &*entry).find(is_wanted),
-                _ => std::slice::from_raw_parts(data.cast::<Pair>(), len).iter().find(is_wanted),
-            }
-        };
-        Ok(found.map(|[_, value]| value))
+        // SAFETY: the object is a map, which does not change while this borrow shares it.
+        Ok(unsafe { find(self.map_cell()?, key) }.map(|[_, value]| value))
+    }
+
+    /// Whether the two would be one key of a map.
+    pub(crate) fn is_same_as(&self, other: &ValueRef<'_>) -> bool {
+        Key::of(self) == Key::of(other)
     }
 }

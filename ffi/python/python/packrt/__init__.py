@@ -9,6 +9,8 @@ For example::
     scores = model["main"](images).numpy()
 """
 
+from ._classes import get_class
+from ._containers import Dict, List
 from ._native import (
     Device,
     Function,
@@ -40,10 +42,12 @@ from ._values import InputError, Shape, Weights, dtype
 
 __all__ = [
     "Device",
+    "Dict",
     "Function",
     "Generation",
     "InputError",
     "LanguageModel",
+    "List",
     "Model",
     "Module",
     "Object",
@@ -57,6 +61,7 @@ __all__ = [
     "dtype",
     "empty",
     "from_dlpack",
+    "get_class",
     "get_global_func",
     "list_global_func_names",
     "load_module",

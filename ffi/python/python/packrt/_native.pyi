@@ -13,7 +13,7 @@ from typing import (
     type_check_only,
 )
 
-from typing_extensions import Buffer, CapsuleType, Self
+from typing_extensions import Buffer, CapsuleType, Self, disjoint_base
 
 from ._values import Weights as _Weights
 from ._values import dtype as _dtype
@@ -29,6 +29,10 @@ __all__ = [
     "Stream",
     "Tensor",
     "__version__",
+    "_accessors",
+    "_constructor",
+    "_describe_class",
+    "_method",
     "_register",
     "_tensor_over_buffer",
     "device",
@@ -138,8 +142,9 @@ class Tensor:
 class Function:
     def __call__(self, *args: object, **inputs: object) -> Any: ...
 
-@final
-class Object: ...
+@disjoint_base
+class Object:
+    def __new__(cls, other: Object, /) -> Self: ...
 
 @final
 class Module:
@@ -234,3 +239,7 @@ def thread_count() -> int: ...
 def set_thread_count(count: int) -> None: ...
 def _register(name: str, function: Callable[..., Any], replace: bool) -> None: ...
 def _tensor_over_buffer(buffer: Buffer, shape: Sequence[int], dtype: str) -> Tensor: ...
+def _describe_class(key: str) -> tuple[str, str | None, list[tuple[str, str, str]]]: ...
+def _constructor(key: str, named: Sequence[str]) -> Function: ...
+def _method(key: str, name: str) -> Function: ...
+def _accessors(name: str) -> tuple[Function, Function]: ...

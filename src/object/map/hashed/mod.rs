@@ -4,8 +4,11 @@
 //! whether it starts a chain, and how far on the chain's next slot is. A second list links the
 //! slots in insertion order.
 
+mod editor;
+
 use std::mem::MaybeUninit;
 
+pub(super) use self::editor::Editor;
 use super::{Key, Pair};
 
 const BLOCK: usize = 16;
@@ -180,6 +183,10 @@ impl Plan {
 
     pub(super) fn slot_count(&self) -> usize {
         self.states.len()
+    }
+
+    pub(super) fn block_count(&self) -> usize {
+        self.states.len() / BLOCK
     }
 
     /// The blocks, and the first and last slot in insertion order.

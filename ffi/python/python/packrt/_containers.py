@@ -1,0 +1,142 @@
+"""tvm-ffi's two containers that change in place. Python and native code see the same items."""
+
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
+from operator import index as as_index
+from typing import Any, TypeVar
+
+from ._native import Function, Object, get_global_func
+
+_List = TypeVar("_List", bound="List")
+_Dict = TypeVar("_Dict", bound="Dict")
+
+
+def _ffi(name: str) -> Function:
+    return get_global_func(f"ffi.{name}")
+
+
+class List(Object, MutableSequence[Any]):
+    """An `ffi::List`. It is passed without a copy, so a callee can change it."""
+
+    __slots__ = ()
+
+    def __new__(cls: type[_List], items: Iterable[Any] = (), /) -> _List:
+        return Object.__new__(cls, _ffi("List")(*items))
+
+    def _position(self, index: int) -> int:
+        index, size = as_index(index), len(self)
+        if not -size <= index < size:
+            raise IndexError(f"expected an index into a list of {size}, got {index}")
+        return index % size
+
+    def __len__(self) -> int:
+        return int(_ffi("ListSize")(self))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[at] for at in range(len(self))[index]]
+        return _ffi("ListGetItem")(self, self._position(index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if not isinstance(index, slice):
+            _ffi("ListSetItem")(self, self._position(index), value)
+            return
+        span, values = range(len(self))[index], list(value)
+        if span.step == 1:
+            _ffi("ListReplaceSlice")(self, span.start, max(span.start, span.stop), values)
+        elif len(span) == len(values):
+            for at, item in zip(span, List(values), strict=True):
+                self[at] = item
+        else:
+            raise ValueError(f"expected {len(span)} items for the slice, got {len(values)}")
+
+    def __delitem__(self, index: Any) -> None:
+        if isinstance(index, slice):
+            gone = range(len(self))[index]
+            self[:] = [item for at, item in enumerate(self) if at not in gone]
+        else:
+            _ffi("ListErase")(self, self._position(index))
+
+    def insert(self, index: int, value: Any) -> None:
+        """Insert `value` before `index`."""
+        self[index:index] = [value]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Sequence) or isinstance(other, str | bytes):
+            return NotImplemented
+        return Object.__eq__(self, other) is True or list(self) == list(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = Object.__hash__
+
+    def __repr__(self) -> str:
+        return _describe(self)
+
+
+class Dict(Object, MutableMapping[Any, Any]):
+    """An `ffi::Dict`. It is passed without a copy, so a callee can change it."""
+
+    __slots__ = ()
+
+    def __new__(
+        cls: type[_Dict], items: Mapping[Any, Any] | Iterable[tuple[Any, Any]] = (), /
+    ) -> _Dict:
+        pairs = items.items() if isinstance(items, Mapping) else items
+        flat = (part for key, value in pairs for part in (key, value))
+        return Object.__new__(cls, _ffi("Dict")(*flat))
+
+    def __len__(self) -> int:
+        return int(_ffi("DictSize")(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        cursor, has_more = _ffi("DictForwardIterFunctor")(self), len(self) > 0
+        while has_more:
+            yield cursor(0)
+            has_more = cursor(2)
+
+    def __contains__(self, key: object) -> bool:
+        return bool(_ffi("DictCount")(self, key))
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return _ffi("DictGetItem")(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _ffi("DictSetItem")(self, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        if key not in self:
+            raise KeyError(key)
+        _ffi("DictErase")(self, key)
+
+    def clear(self) -> None:
+        """Remove every entry."""
+        _ffi("DictClear")(self)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return Object.__eq__(self, other) is True or dict(self) == dict(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = Object.__hash__
+
+    def __repr__(self) -> str:
+        return _describe(self)
+
+
+def _describe(container: List | Dict) -> str:
+    """The containers inside it only show their size, since one may hold itself."""
+
+    def show(item: Any) -> str:
+        is_nested = isinstance(item, List | Dict | tuple | dict)
+        return f"<{type(item).__name__} of {len(item)}>" if is_nested else repr(item)
+
+    if isinstance(container, List):
+        return f"packrt.List([{', '.join(map(show, container))}])"
+    pairs = (f"{show(key)}: {show(value)}" for key, value in container.items())
+    return f"packrt.Dict({{{', '.join(pairs)}}})"

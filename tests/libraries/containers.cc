@@ -1,0 +1,36 @@
+// Reads and changes lists and dictionaries with tvm-ffi's own inline code.
+#include <tvm/ffi/container/dict.h>
+#include <tvm/ffi/container/list.h>
+#include <tvm/ffi/function.h>
+
+using namespace tvm::ffi;
+using AnyDict = Dict<Any, Any>;
+
+#define EXPORT(name, ...)               \
+  static auto name##_body = __VA_ARGS__; \
+  TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, name##_body)
+
+EXPORT(new_list, [] { return List<Any>(); });
+EXPORT(list_insert, [](List<Any> list, int64_t at, Any item) { list.insert(list.begin() + at, item); });
+EXPORT(list_erase, [](List<Any> list, int64_t at) { list.erase(list.begin() + at); });
+EXPORT(list_get, [](List<Any> list, int64_t at) -> Any { return list[at]; });
+
+EXPORT(new_dict, [] { return AnyDict(); });
+EXPORT(dict_set, [](AnyDict dict, Any key, Any value) { dict.Set(key, value); });
+EXPORT(dict_erase, [](AnyDict dict, Any key) { dict.erase(key); });
+EXPORT(dict_get, [](AnyDict dict, Any key) -> Any { return dict.at(key); });
+
+static List<List<int64_t>> Rows(int64_t count) {
+  List<List<int64_t>> rows;
+  for (int64_t row = 0; row < count; ++row) rows.push_back({row, row * row});
+  return rows;
+}
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(rows, Rows);
+
+static int64_t Total(Dict<String, List<int64_t>> groups) {
+  int64_t total = 0;
+  for (const auto& [name, group] : groups)
+    for (int64_t number : group) total += number;
+  return total;
+}
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(total, Total);
