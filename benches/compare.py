@@ -206,7 +206,16 @@ def exports() -> Iterator[Row]:
     """A kernel from packrt-export, against the same one in C++."""
     output(["cargo", "build", "-q", "--release", "-p", "example-kernels"])
     libraries = [TARGET / "release/libexample_kernels.so", WORK / "scale.so"]
-    build = ["c++", "-std=c++17", "-O3", "-DNDEBUG", "-shared", "-fPIC", "benches/scale.cc"]
+    build = [
+        "c++",
+        "-std=c++17",
+        "-O3",
+        "-funroll-loops",
+        "-DNDEBUG",
+        "-shared",
+        "-fPIC",
+        "benches/scale.cc",
+    ]
     output([*build, f"-I{PACKAGES}/tvm_ffi/include", "-o", libraries[1]])
     for length, times in program("exports", *libraries).items():
         yield Row(f"`scale` of {length} floats", *times, 1.2)
