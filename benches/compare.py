@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -202,6 +203,41 @@ def launches() -> Iterator[Row]:
     yield row("import, set a stream, launch, restore, release", both, "launch_borrowed", 1.0)
 
 
+def executors() -> Iterator[Row]:
+    """Classic TVM's other executors, against its own runtime."""
+    small = {
+        "vm_mlp.0": "Relay VM, small MLP",
+        "vm_attention.1": "Relay VM, small attention block",
+        "vm_loop.2": "Relay VM, loop of 2,000 rounds",
+        "aot_mlp.0": "AOT, small MLP",
+        "relax_mlp_bytecode.1": "classic Relax bytecode, small MLP",
+        "relax_mlp_compiled.1": "classic Relax compiled, small MLP",
+    }
+    real = {
+        "vm_minilm.1": "Relay VM, MiniLM on 40 tokens",
+        "aot_resnet18.0": "AOT, ResNet-18",
+        "relax_minilm_bytecode.0": "classic Relax, MiniLM on 9 tokens",
+    }
+    start: Command = ["bash", "-c", '. "$0/env.sh"; exec python "$@" 2>/dev/null', CLASSIC]
+    for folder, labels, target in (("executors", small, 0.5), ("real", real, 1.0)):
+        script = [*start, "benches/executors.py", MODELS / "classic" / folder, *labels]
+        run = partial(output, script, TVM_USE_RUNTIME_LIB="1")
+        both = in_turn(partial(run, TVM_LIBRARY_PATH=str(WORK / "lib")), run)
+        yield from (row(label, both, name, target) for name, label in labels.items())
+
+
+def rpc() -> Iterator[Row]:
+    """`packrt serve` against TVM's own server, under TVM's client on loopback."""
+    output(["cargo", "build", "-q", "--release", "-p", "packrt-cli"])
+    command: Command = [TVM / "bin/python", "benches/rpc.py", TARGET / "release/packrt"]
+    times = paired(output(command, PYTHONPATH=os.environ["BENCH_RPC_TOOLS"]))
+    yield Row("opening a session", *times["open"], 0.5)
+    yield Row("a call's round trip", *times["call"], 1.0)
+    yield Row("64 MiB to the server", *times["copy_in"], 1.0)
+    yield Row("64 MiB from the server", *times["copy_out"], 1.0)
+    yield Row("what `time_evaluator` reports for one kernel", *times["evaluator"], None)
+
+
 def exports() -> Iterator[Row]:
     """A kernel from packrt-export, against the same one in C++."""
     output(["cargo", "build", "-q", "--release", "-p", "example-kernels"])
@@ -292,10 +328,12 @@ def main() -> None:
             language,
             calls,
             models,
+            executors,
             front_ends,
             throughput,
             devices,
             launches,
+            rpc,
             exports,
             growth,
         )

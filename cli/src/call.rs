@@ -6,8 +6,7 @@ use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use packrt::{
-    Device, ErrorKind, Function, Model, Module, Port, Result, Signature, Tensor, Value, Weights,
-    npy,
+    Device, ErrorKind, Function, Model, Port, Result, Signature, Tensor, Value, Weights, npy,
 };
 
 use crate::argument::Argument;
@@ -16,9 +15,8 @@ use crate::invalid;
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Options {
-    /// A library that TVM exported
-    #[arg(value_name = "LIB")]
-    library: PathBuf,
+    #[command(flatten)]
+    library: crate::library::Options,
     /// The function to call
     #[arg(long, value_name = "NAME", default_value = "main")]
     function: String,
@@ -62,8 +60,14 @@ pub struct Call {
     pub output_ports: Vec<Port>,
 }
 
-const RELAX: &str = "relax.VMExecutable";
-const GRAPH: &str = "GraphExecutorFactory";
+/// The kinds of module that hold a model.
+const MODELS: [&str; 5] = [
+    "relax.VMExecutable",
+    "relax.Executable",
+    "VMExecutable",
+    "GraphExecutorFactory",
+    "AotExecutorFactory",
+];
 
 /// Stops past any size that the runtime accepts, as the file may be endless.
 fn read_file(path: &Path) -> Result<Vec<u8>> {
@@ -75,10 +79,9 @@ fn read_file(path: &Path) -> Result<Vec<u8>> {
 impl Options {
     pub fn load(&self) -> Result<Loaded> {
         self.device.info()?;
-        // SAFETY: the user named this library, and the help says that it is trusted.
-        let module = unsafe { Module::load(&self.library) }?;
+        let module = self.library.load()?;
         let weights = self.params.as_ref().map(Weights::load).transpose()?;
-        let holds = |kind| module.tree().iter().any(|part| part.kind() == kind);
+        let holds_model = module.tree().iter().any(|part| MODELS.contains(&part.kind()));
         let model = match &self.graph {
             Some(path) => {
                 let json = read_file(path);
@@ -87,9 +90,7 @@ impl Options {
                         .map_err(|error| error.context(path.display()))?,
                 )
             }
-            None => (holds(RELAX) || holds(GRAPH))
-                .then(|| Model::new(&module, self.device))
-                .transpose()?,
+            None => holds_model.then(|| Model::new(&module, self.device)).transpose()?,
         };
         let Some(mut model) = model else {
             return self.plain(module.function(&self.function)?, weights);

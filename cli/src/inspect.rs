@@ -1,21 +1,18 @@
 //! `packrt inspect`.
 
 use std::io::Write;
-use std::path::PathBuf;
 
 use packrt::{Class, Device, Member, MemberKind, Model, Module, Port, Result, registry};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A library that TVM exported
-    #[arg(value_name = "LIB")]
-    library: PathBuf,
+    #[command(flatten)]
+    library: crate::library::Options,
 }
 
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let (known_classes, known_functions) = (Class::all(), registry::names());
-    // SAFETY: the user named this library, and the help says that it is trusted.
-    let module = unsafe { Module::load(&options.library) }?;
+    let module = options.library.load()?;
     print_tree(&module, 0, &mut Vec::new(), out)?;
     let mut classes = Class::all();
     classes.retain(|class| !known_classes.contains(class));

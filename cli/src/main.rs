@@ -8,9 +8,12 @@ mod devices;
 mod generate;
 mod inputs;
 mod inspect;
+mod library;
 mod out_folder;
 mod profile;
 mod run;
+#[cfg(unix)]
+mod serve;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -37,6 +40,9 @@ enum Command {
     Generate(generate::Options),
     /// Show a library's modules, functions and needs
     Inspect(inspect::Options),
+    /// Let TVM's RPC clients run and tune models on this machine
+    #[cfg(unix)]
+    Serve(serve::Options),
     /// List the devices of each back end, or say why it has none
     Devices,
     /// List or clear the compiled programs that are kept between runs
@@ -65,6 +71,8 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::run(&options, out),
         Command::Generate(options) => generate::run(&options, out),
         Command::Inspect(options) => inspect::run(&options, out),
+        #[cfg(unix)]
+        Command::Serve(options) => serve::run(options),
         Command::Devices => devices::run(out),
         Command::Cache(options) => cache::run(&options, out),
     };

@@ -123,6 +123,20 @@ impl DataType {
         (8, dl::kDLFloat4_e2m1fn as u8),
     ];
 
+    /// Like [`new`](Self::new), from classic TVM's numbers. Those differ for bool and for 8-bit floats.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new).
+    pub fn from_classic(code: u8, bits: u8, lanes: u16) -> Result<Self> {
+        Self::unchecked(code, bits, lanes).out_of_classic().checked()
+    }
+
+    /// The code, bits and lanes by which classic TVM knows this type.
+    pub fn to_classic(self) -> (u8, u8, u16) {
+        let Self { code, bits, lanes } = self.into_classic();
+        (code, bits, lanes)
+    }
+
     /// The type that classic TVM means by these numbers.
     #[inline]
     pub(crate) fn out_of_classic(self) -> Self {

@@ -24,6 +24,9 @@ pub(crate) const REGISTERS: usize = 1 << 22;
 pub(crate) const STACK_REGISTERS: usize = 1 << 24;
 /// Unfinished bytecode functions in one model call.
 pub(crate) const CALL_DEPTH: usize = 100_000;
+/// Inputs, outputs, pools or constants of a model for the AOT executor.
+#[cfg(feature = "aot")]
+pub(crate) const AOT_TENSORS: usize = 1 << 20;
 /// Threads of the parallel pool.
 pub(crate) const THREADS: usize = 1024;
 /// Tasks in one parallel launch.

@@ -1,5 +1,7 @@
 //! The built-in functions and module loaders.
 
+#[cfg(feature = "cblas")]
+mod cblas;
 mod containers;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -7,7 +9,10 @@ mod debugging;
 mod devices;
 mod modules;
 mod mutable;
+mod random;
 mod reflection;
+#[cfg(feature = "relay-vm")]
+mod relay;
 mod scope;
 mod sets;
 mod sort;
@@ -35,6 +40,22 @@ pub(crate) const LOADERS: &[Loader] = &[
         kinds: &["GraphExecutorFactory", "GraphRuntimeFactory"],
         read: graph::read,
     },
+    #[cfg(feature = "relay-vm")]
+    Loader { generation: Classic, kinds: &["VMExecutable"], read: crate::model::relay::read },
+    #[cfg(feature = "aot")]
+    Loader { generation: Classic, kinds: &["AotExecutorFactory"], read: crate::model::aot::read },
+    #[cfg(feature = "aot")]
+    Loader {
+        generation: Classic,
+        kinds: &["metadata_module"],
+        read: crate::model::aot::read_metadata_module,
+    },
+    #[cfg(feature = "classic-relax")]
+    Loader {
+        generation: Classic,
+        kinds: &["relax.Executable", "relax.VMExecutable"],
+        read: relax::read_classic,
+    },
     Loader { generation: Classic, kinds: DEVICE_MODULES, read: formats::read_classic },
     Loader { generation: Classic, kinds: &["const_loader", "metadata"], read: const_loader::read },
     Loader {
@@ -54,10 +75,23 @@ pub(crate) fn add_all(built_ins: &mut BuiltIns) {
     modules::add(built_ins);
     mutable::add(built_ins, missing.clone());
     reflection::add(built_ins, missing);
+    #[cfg(feature = "cblas")]
+    cblas::add(built_ins);
+    random::add(built_ins);
+    #[cfg(feature = "relay-vm")]
+    relay::add(built_ins);
     sets::add(built_ins);
     sort::add(built_ins);
     tensor_cache::add(built_ins);
     timing::add(built_ins);
     vm::add(built_ins);
     vm_shapes::add(built_ins);
+    // TVM writes these in Python, and its package registers them when it is imported.
+    built_ins.give_way(&[
+        "relax.run.assert_op",
+        "relax.run.print",
+        "relax.run.shape_to_tensor",
+        "relax.run.unique",
+        "vm.builtin.debug_print",
+    ]);
 }

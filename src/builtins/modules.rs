@@ -27,6 +27,7 @@ pub(super) fn add(built_ins: &mut BuiltIns) {
     built_ins.add("runtime.ModuleGetPropertyMask", |_: Module| 0b10);
     built_ins.add("ffi.ModuleGetPropertyMask", |_: Module| 0b10);
     built_ins.add("ffi.ModuleWriteToFile", save);
+    built_ins.add("runtime.ModuleGetFunction", find);
     built_ins.add("ffi.ModuleGetFunction", find);
     for (name, prefix) in [
         ("ffi.ModuleGetFunctionDoc", DOC_PREFIX),

@@ -8,12 +8,32 @@ use crate::function::registry::{self, BuiltIns};
 use crate::function::{Function, Rest};
 use crate::module::Module;
 use crate::object::{Value, ValueRef};
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, TensorRef};
 
 pub(super) fn add(built_ins: &mut BuiltIns) {
     built_ins.add("runtime.RPCTimeEvaluator", create);
+    built_ins.add("cache_flush_cpu_non_first_arg", |_: ValueRef<'_>, tensors: Rest<'_>| {
+        tensors.each().try_for_each(|tensor| tensor.map(evict))
+    });
     // It reaches any other function by name.
     built_ins.restrict_to_native_callers(&["runtime.RPCTimeEvaluator"]);
+}
+
+/// Pushes a host tensor out of the processor's caches, as a model's weights would be between layers.
+fn evict(tensor: TensorRef<'_>) {
+    const LINE: usize = 64;
+    let len =
+        if tensor.device().is_host() && tensor.is_contiguous() { tensor.byte_len() } else { 0 };
+    for offset in (0..len).step_by(LINE) {
+        let line = tensor.address().pointer().cast::<u8>().wrapping_add(offset);
+        // SAFETY: the address is inside the tensor, and the instruction changes no value.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::x86_64::_mm_clflush(line);
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("dc civac, {}", in(reg) line, options(nostack, preserves_flags));
+        }
+    }
 }
 
 struct Evaluator {

@@ -23,7 +23,7 @@ use crate::process::function::{ADD_BUILT_INS, REGISTRY};
 enum Origin {
     Program,
     BuiltIn,
-    /// Another crate's built-in, which gives way to any registration.
+    /// A built-in, usually another crate's, which gives way to any registration.
     Default,
     /// A library's constructor.
     Library,
@@ -78,9 +78,18 @@ impl BuiltIns {
 
     /// Keeps these built-ins from safe Rust.
     pub(crate) fn restrict_to_native_callers(&mut self, names: &[&'static str]) {
+        self.mark(names, Origin::Unsafe);
+    }
+
+    /// Lets any registration replace these built-ins.
+    pub(crate) fn give_way(&mut self, names: &[&'static str]) {
+        self.mark(names, Origin::Default);
+    }
+
+    fn mark(&mut self, names: &[&'static str], origin: Origin) {
         for name in names {
             let (function, _) = self.0.functions.get(name.as_bytes()).expect("it was just added");
-            self.put(name, function, Origin::Unsafe);
+            self.put(name, function, origin);
         }
     }
 

@@ -163,5 +163,5 @@ impl SymbolSource for Mapped {
 fn is_reserved(name: &str) -> bool {
     matches!(name, "_init" | "_fini")
         || name.starts_with("_Z")
-        || name.starts_with("__") && !name.starts_with("__init_")
+        || name.starts_with("__") && !name.starts_with("__init_") && !name.starts_with("__vmtir__")
 }

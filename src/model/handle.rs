@@ -20,7 +20,7 @@ use crate::weights::Weights;
 /// are copied back. Results stay on that device, and on a GPU they are ordered on the calling
 /// thread's current [`Stream`](crate::Stream).
 ///
-/// A graph has one function, `main`. It returns a tensor, or a tuple if it has several outputs.
+/// A graph or an AOT model has one function, `main`. It returns a tensor, or a tuple if it has several outputs.
 /// Pass a tensor for each output after the inputs to have the results written there instead.
 #[derive(Clone)]
 pub struct Model(Arc<Inner>);
@@ -34,7 +34,7 @@ struct Inner {
 }
 
 impl Model {
-    /// Prepares the model that a library embeds: a Relax program, a graph, or one of
+    /// Prepares the model that a library embeds: a Relax or Relay program, a graph, an AOT model, or one of
     /// [a kind that you added](crate::ModuleKind).
     ///
     /// # Errors

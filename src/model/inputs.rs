@@ -1,10 +1,11 @@
-//! Checks a call's arguments against what the model says of its inputs.
+//! A model's inputs: checking them against what it says of them, and binding some for good.
 
 use smallvec::SmallVec;
 
 use crate::base::{Result, ensure, error, fail};
+use crate::function::Function;
 use crate::module::Port;
-use crate::object::ValueRef;
+use crate::object::{Value, ValueRef};
 use crate::tensor::TensorRef;
 
 pub(super) fn check(function: &str, ports: &[Port], args: &[ValueRef<'_>]) -> Result<()> {
@@ -52,4 +53,36 @@ pub(super) fn check(function: &str, ports: &[Port], args: &[ValueRef<'_>]) -> Re
         }
     }
     Ok(())
+}
+
+/// `whole` with only the parameters that have no value in `bound`.
+pub(super) fn with_bound(
+    whole: Function,
+    bound: Vec<Option<Value>>,
+    name: &str,
+    free: &[Port],
+) -> Function {
+    let names: Vec<_> = free.iter().map(|port| port.name.as_str()).collect();
+    let (name, arity, free) = (name.to_owned(), free.len(), names.join(", "));
+    Function::packed(move |args| {
+        let given = args.len();
+        ensure!(
+            given == arity,
+            TYPE,
+            "{name}: expected {arity} arguments ({free}) beside the bound weights, got {given}"
+        );
+        let mut args = args.iter().copied();
+        let all = bound
+            .iter()
+            .filter_map(|value| value.as_ref().map(Value::as_ref).or_else(|| args.next()));
+        whole.call_packed(&all.collect::<SmallVec<[_; 8]>>())
+    })
+}
+
+/// A value to keep as an input of later calls. A tensor that is only lent is copied.
+pub(super) fn keep(arg: &ValueRef<'_>) -> Result<Value> {
+    match arg.get::<TensorRef<'_>>() {
+        Ok(lent) if arg.object().is_none() => lent.copy_to(lent.device()).map(Value::from),
+        _ => arg.keep(),
+    }
 }

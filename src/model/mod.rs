@@ -1,12 +1,18 @@
-//! Whole models: Relax programs, and graphs for the classic graph executor.
+//! Whole models, with an executor for each of TVM's formats.
 
+#[cfg(feature = "aot")]
+pub(crate) mod aot;
 mod callees;
 mod context;
 pub(crate) mod graph;
 mod handle;
 mod inputs;
+mod placement;
 pub(crate) mod relax;
+#[cfg(feature = "relay-vm")]
+pub(crate) mod relay;
 mod scratch;
+mod stack;
 
 pub(crate) use context::Context;
 pub use context::RunningModel;

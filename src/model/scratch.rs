@@ -8,11 +8,18 @@ use crate::object::{RawValue, Value};
 const LARGEST_KEPT: usize = 1 << 16;
 const MOST_KEPT: usize = 8;
 
+/// Where a caller goes on once its callee returns.
+pub(super) struct Frame {
+    pub(super) resume_at: usize,
+    pub(super) first_register: usize,
+    pub(super) result: Option<usize>,
+}
+
 #[derive(Default)]
 pub(super) struct Scratch {
     pub(super) values: Vec<Value>,
     pub(super) arguments: Vec<RawValue>,
-    pub(super) frames: Vec<super::relax::Frame>,
+    pub(super) frames: Vec<Frame>,
 }
 
 /// Lends empty buffers. Nested calls get their own.

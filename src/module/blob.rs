@@ -21,17 +21,11 @@ pub(crate) struct Loader {
 
 pub(crate) type ClassicLoader = Arc<dyn Fn(&mut dyn Read) -> Result<Module> + Send + Sync>;
 
-/// Kinds that are known and will not run, with what to tell their users.
-const REFUSED: [(&[&str], &str); 3] = [
-    (
-        &["AotExecutorFactory", "metadata_module"],
-        "the AOT executor is not supported; compile for the graph executor",
-    ),
-    (&["VMExecutable"], "the Relay VM is not supported; compile for the graph executor"),
-    (
-        &["relax.Executable", "relax.VMExecutable"],
-        "classic Relax executables are not supported; compile with TVM 0.25 or later",
-    ),
+/// Kinds that a build may leave out, each with its Cargo feature.
+const OPTIONAL: [(&[&str], &str); 3] = [
+    (&["AotExecutorFactory", "metadata_module"], "aot"),
+    (&["VMExecutable"], "relay-vm"),
+    (&["relax.Executable", "relax.VMExecutable"], "classic-relax"),
 ];
 
 impl Module {
@@ -136,8 +130,12 @@ fn loaders(generation: Generation) -> impl Iterator<Item = &'static Loader> {
 }
 
 fn unknown_kind(generation: Generation, kind: &str) -> Error {
-    if let Some((_, reason)) = REFUSED.iter().find(|(kinds, _)| kinds.contains(&kind)) {
-        return error!(UNSUPPORTED, "it embeds a `{kind}` module: {reason}");
+    let optional = OPTIONAL.iter().find(|(kinds, _)| kinds.contains(&kind));
+    if let Some((_, feature)) = optional.filter(|_| generation == Generation::Classic) {
+        return error!(
+            UNSUPPORTED,
+            "it embeds a `{kind}` module, and this build lacks packrt's feature `{feature}`"
+        );
     }
     let globals = registry::names();
     let classic = CLASSIC_LOADERS.keys();

@@ -58,7 +58,13 @@ pub(crate) fn release_flat(items: impl Iterator<Item = Value>) {
     let is_container = |item: &Value| {
         matches!(
             item.view().raw.type_index,
-            ty::ARRAY | ty::MAP | ty::LIST | ty::DICT | ty::FUNCTION | ty::MODULE
+            ty::ARRAY
+                | ty::MAP
+                | ty::LIST
+                | ty::DICT
+                | ty::FUNCTION
+                | ty::MODULE
+                | ty::FIRST_REGISTERED..
         )
     };
     PENDING.with(|pending| {

@@ -1,5 +1,7 @@
 //! Reference-counted objects and the values that packed functions exchange, in tvm-ffi's layout.
 
+#[cfg(feature = "relay-vm")]
+mod adt;
 mod array;
 mod big_integer;
 pub(crate) mod convert;

@@ -152,7 +152,7 @@ impl<'a> TensorRef<'a> {
         })
     }
 
-    pub(super) fn strides(self) -> Dims<isize> {
+    pub(crate) fn strides(self) -> Dims<isize> {
         self.given_strides().map_or_else(|| layout::compact_strides(self.shape()), Dims::from_slice)
     }
 

@@ -111,3 +111,34 @@ impl TensorRef<'_> {
         Ok((bytes, scalars))
     }
 }
+
+#[cfg(feature = "relay-vm")]
+impl TensorRef<'_> {
+    /// The elements of a shape, a size or a condition. On the host, this allocates nothing.
+    pub(crate) fn integers(self) -> Result<super::layout::Dims<i64>> {
+        let (dtype, len) = (self.dtype(), self.len());
+        let refuse = || error!(TYPE, "expected a few integers, got {dtype}{:?}", self.shape());
+        let decode = Scalar::decoder(dtype)
+            .filter(|_| len <= crate::base::limits::RANK)
+            .ok_or_else(refuse)?;
+        let read = |bytes: &[u8]| {
+            let integer = |item| match decode(item) {
+                Scalar::Bool(flag) => Some(flag.into()),
+                other => other.as_integer(),
+            };
+            bytes
+                .chunks(usize::from(dtype.bits() / 8))
+                .map(integer)
+                .collect::<Option<_>>()
+                .ok_or_else(refuse)
+        };
+        if !self.device().is_host() || !self.is_contiguous() || len == 0 {
+            return read(&self.to_bytes()?);
+        }
+        let _claim = self.claim(super::Use::CopyOut)?;
+        // SAFETY: the elements lie in a row in the host's memory, and the claim keeps writers away.
+        read(unsafe {
+            std::slice::from_raw_parts(self.address().pointer().cast(), self.byte_len())
+        })
+    }
+}

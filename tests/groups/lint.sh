@@ -1,10 +1,10 @@
 # Formatting, lints and documentation, for Rust and Python.
 cargo fmt --all --check
 cargo clippy --locked --workspace --all-targets --all-features \
-    --test opencl --test vulkan --test redis --test libraries --test real_models --test onnx_nodes -- -D warnings
+    --test opencl --test vulkan --test redis --test libraries --test executors --test real_models --test onnx_nodes -- -D warnings
 rustfmt --check --edition 2024 benches/*.rs benches/src/*.rs benches/src/bin/*.rs fuzz/targets/*.rs
 cargo clippy --manifest-path benches/Cargo.toml --all-targets -- -D warnings
-RUSTDOCFLAGS='-D warnings' cargo doc --locked --no-deps --all-features -p packrt -p packrt-llm -p packrt-export
+RUSTDOCFLAGS='-D warnings' cargo doc --locked --no-deps --all-features -p packrt -p packrt-llm -p packrt-export -p packrt-rpc
 cargo clippy --locked -p packrt-llm --no-default-features -- -D warnings
 tests/layers
 

@@ -12,10 +12,11 @@ compare() {
     diff -u "tests/surface/$1" "$SCRATCH/$1"
 }
 
-RUSTDOCFLAGS='-D warnings' cargo doc -q --locked --no-deps --all-features -p packrt -p packrt-llm -p packrt-export
+RUSTDOCFLAGS='-D warnings' cargo doc -q --locked --no-deps --all-features -p packrt -p packrt-llm -p packrt-export -p packrt-rpc
 python3 tests/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt" | compare rust.txt
 python3 tests/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_llm" | compare llm.txt
 python3 tests/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_export" | compare export.txt
+python3 tests/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_rpc" | compare rpc.txt
 
 # The `c` group checks these declarations against the library's exports.
 {

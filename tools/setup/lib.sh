@@ -80,13 +80,19 @@ _install_venv() {
 
 # need_xgrammar   Only its native library is used, so it gets none of its dependencies.
 need_xgrammar() {
-    local pip
-    pip=$(need_tvm)/bin/pip || return
-    _cached xgrammar 0.2.9 _install_alone "$pip" xgrammar==0.2.9
+    _cached xgrammar 0.2.9 _install_beside_tvm --no-deps xgrammar==0.2.9
 }
 
-_install_alone() {
-    "$2" install --quiet --disable-pip-version-check --no-deps --upgrade --target "$1" "$3"
+# need_rpc_tools   A folder for PYTHONPATH, with what TVM's tracker and tuner need, and pytest.
+need_rpc_tools() {
+    local list=$PACKRT_SETUP/requirements/rpc.txt
+    _cached rpc-tools "$(<"$list")" _install_beside_tvm -r "$list"
+}
+
+_install_beside_tvm() {
+    local tvm
+    tvm=$(need_tvm) || return
+    "$tvm/bin/pip" install --quiet --disable-pip-version-check --upgrade --target "$1" "${@:2}"
 }
 
 # need_crate NAME VERSION   Builds a program from crates.io.

@@ -1,10 +1,10 @@
-//! Whole models: Relax programs and graphs.
+//! Whole models.
 
 use packrt::{Axis, Model, Port, Weights};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict, PyMapping, PyTuple};
+use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyMapping, PyTuple};
 
 use crate::classes::{Library, PyFunction};
 use crate::device::{DeviceLike, PyDevice};
@@ -18,12 +18,14 @@ use crate::{warnings, weights};
 ///
 /// `weights` are bound by name, so that calls leave them out. Other libraries' arrays among them are
 /// copied. A classic graph that was saved in three files also needs its JSON text as `graph_json`.
+/// A Relay VM model that was saved apart from its library needs the bytes of `code.ro` as `bytecode`.
 #[pyclass(name = "Model", module = "packrt", frozen, mapping)]
 pub struct PyModel {
     model: Model,
     // What a pickle needs to make the model again.
     module: Py<Library>,
     graph_json: Option<String>,
+    bytecode: Option<Py<PyBytes>>,
     weights: Option<Weights>,
 }
 
@@ -31,8 +33,8 @@ pub struct PyModel {
 impl PyModel {
     #[new]
     #[pyo3(
-        signature = (module, device = DeviceLike::CPU, *, graph_json = None, weights = None),
-        text_signature = "(module, device='cpu', *, graph_json=None, weights=None)"
+        signature = (module, device = DeviceLike::CPU, *, graph_json = None, weights = None, bytecode = None),
+        text_signature = "(module, device='cpu', *, graph_json=None, weights=None, bytecode=None)"
     )]
     fn new(
         py: Python<'_>,
@@ -40,12 +42,17 @@ impl PyModel {
         device: DeviceLike,
         graph_json: Option<String>,
         weights: Option<&Bound<'_, PyMapping>>,
+        bytecode: Option<Py<PyBytes>>,
     ) -> PyResult<Self> {
         let given = weights.map(|weights| weights::from_python("Model", weights)).transpose()?;
+        let code = bytecode.as_ref().map(|bytecode| bytecode.as_bytes(py));
         let prepare = || {
+            let library = &module.get().module;
+            let whole =
+                code.map_or_else(|| Ok(library.clone()), |code| library.with_bytecode(code))?;
             let model = match &graph_json {
-                Some(json) => Model::from_graph(&module.get().module, json, device.0)?,
-                None => Model::new(&module.get().module, device.0)?,
+                Some(json) => Model::from_graph(&whole, json, device.0)?,
+                None => Model::new(&whole, device.0)?,
             };
             let Some(given) = &given else { return Ok((model, None)) };
             // Keeping the tensors that the model uses avoids holding two sets.
@@ -53,7 +60,7 @@ impl PyModel {
             Ok((model.with_weights(&weights)?, Some(weights)))
         };
         let (model, weights) = warnings::detached(py, prepare)?;
-        Ok(Self { model, module, graph_json, weights })
+        Ok(Self { model, module, graph_json, bytecode, weights })
     }
 
     /// The device that the model runs on.
@@ -135,7 +142,13 @@ impl PyModel {
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let weights = self.weights.as_ref().map(|set| weights::to_python(py, set)).transpose()?;
-        let parts = (&self.module, self.model.device().to_string(), &self.graph_json, weights);
+        let parts = (
+            &self.module,
+            self.model.device().to_string(),
+            &self.graph_json,
+            weights,
+            &self.bytecode,
+        );
         py.import("packrt._pickling")?.call_method1("reduce_model", parts)
     }
 

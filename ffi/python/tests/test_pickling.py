@@ -109,3 +109,15 @@ def test_stored_pickles_of_version_1_still_open() -> None:
     assert out.tolist() == [3, 3]
     x, plus_one = load("model")["main"](np.ones(2, "f4"))
     assert (x.numpy().tolist(), plus_one.numpy().tolist()) == ([1, 1], [2, 2])
+
+
+def test_a_relay_model_with_its_bytecode_apart():
+    path = CLASSIC / "relay_vm.so"
+    whole = path.read_bytes()
+    bytecode = whole[whole.index((0xD225DE2F4214151D).to_bytes(8, "little")) :]
+    model = packrt.Model(packrt.load_module(path), bytecode=bytecode)
+    stored = (TESTS / "pickles/relay-model-1.pickle").read_bytes()
+    for each in (model, pickle.loads(pickle.dumps(model)), pickle.loads(stored)):
+        assert each["main"](x=np.float32([1, 2])).numpy().tolist() == [2, 4]
+    with pytest.raises(ValueError, match="reading the bytecode"):
+        packrt.Model(packrt.load_module(path), bytecode=bytecode[:100])

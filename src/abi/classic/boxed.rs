@@ -16,7 +16,7 @@ use crate::object::{Body, ByteArray, FromValue, Ref, Value, ValueKind, slab, typ
 use crate::tensor::{Claim, Keeper, Tensor, TensorRef, Use};
 
 /// Classic type keys, by index.
-pub(super) const KEYS: [&str; 8] = [
+pub(super) const KEYS: [&str; 9] = [
     "runtime.Object",
     "runtime.Module",
     "runtime.NDArray",
@@ -25,6 +25,7 @@ pub(super) const KEYS: [&str; 8] = [
     "Map",
     "runtime.ShapeTuple",
     "runtime.PackedFunc",
+    "runtime.ADT",
 ];
 pub(super) const MODULE: u32 = 1;
 pub(super) const ND_ARRAY: u32 = 2;
@@ -33,6 +34,8 @@ const ARRAY: u32 = 4;
 const MAP: u32 = 5;
 const SHAPE: u32 = 6;
 pub(super) const FUNCTION: u32 = 7;
+#[cfg(feature = "relay-vm")]
+const ADT: u32 = 8;
 
 type Deleter = unsafe extern "C" fn(*mut ClassicHeader);
 
@@ -135,6 +138,8 @@ impl ClassicObject {
             ValueKind::Map => MAP,
             ValueKind::Shape => SHAPE,
             ValueKind::Function => return value.get().map(Self::from_function),
+            #[cfg(feature = "relay-vm")]
+            _ if value.view().is_adt() => ADT,
             _ => 0,
         };
         let object = Self::boxed(index, Visible { sequence: ByteArray::EMPTY }, value, None);

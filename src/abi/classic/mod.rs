@@ -20,3 +20,4 @@ pub use modules::*;
 pub use objects::*;
 pub use soft_float::*;
 pub(super) use values::{adopt_list_item, lend_list_item};
+pub(crate) use values::{from_list_item, to_list_item};

@@ -364,3 +364,17 @@ pub(in crate::abi) fn lend_list_item(item: &Value) -> Result<Coded> {
         .or_else(text)
         .ok_or_else(|| error!(TYPE, "cannot lend {} to classic code", view.type_name()))
 }
+
+/// A value as classic compiled-mode code keeps it in a register.
+pub(crate) fn to_list_item(value: Value) -> Result<Value> {
+    match value.view().object().filter(|_| value.kind() != ValueKind::String) {
+        Some(_) => ClassicObject::from_value(value).map(ClassicObject::wrap),
+        None => Ok(value),
+    }
+}
+
+/// Undoes [`to_list_item`].
+pub(crate) fn from_list_item(item: Value) -> Result<Value> {
+    let wrapped = item.view().object().and_then(|object| object.downcast::<ClassicObject>());
+    wrapped.map(|object| object.to_value()).unwrap_or_else(|| Ok(item.clone()))
+}

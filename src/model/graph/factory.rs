@@ -18,7 +18,18 @@ struct Factory {
 }
 
 pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
-    let (json, count, names) = (reader.bytes()?, reader.u64()?, reader.names()?);
+    let (json, weights) = (reader.bytes()?, read_weights(reader)?);
+    let graph = Arc::new(Graph::parse(&json)?);
+    Ok(Module::new(Factory {
+        json: Value::from_text_bytes(&json),
+        graph,
+        weights,
+        name: reader.name()?,
+    }))
+}
+
+pub(in crate::model) fn read_weights(reader: &mut Reader<'_>) -> Result<Weights> {
+    let (count, names) = (reader.u64()?, reader.names()?);
     ensure!(
         count == names.len() as u64,
         VALUE,
@@ -30,14 +41,7 @@ pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
         tensor.give_up_slices()?;
         Ok((name, tensor))
     };
-    let weights = Weights::unique(names.into_iter().map(weight).collect::<Result<_>>()?)?;
-    let graph = Arc::new(Graph::parse(&json)?);
-    Ok(Module::new(Factory {
-        json: Value::from_text_bytes(&json),
-        graph,
-        weights,
-        name: reader.name()?,
-    }))
+    Weights::unique(names.into_iter().map(weight).collect::<Result<_>>()?)
 }
 
 impl Factory {

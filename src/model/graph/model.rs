@@ -10,6 +10,7 @@ use crate::base::{Context, Device, Result, error};
 use crate::device::pool::Purpose;
 use crate::function::Function;
 use crate::function::adapt::{self, Recipient};
+use crate::model::placement;
 use crate::module::{Executor, Module, Port, Signature};
 use crate::object::{Value, ValueRef};
 use crate::tensor::{Tensor, TensorRef};
@@ -81,11 +82,11 @@ impl GraphModel {
         Ok(Self { plan, weights, unused: Vec::new() })
     }
 
-    pub(super) fn bind(&self, weights: &Weights) -> Result<Self> {
+    pub(in crate::model) fn bind(&self, weights: &Weights) -> Result<Self> {
         let (inputs, positions) = (&self.plan.graph.inputs, self.plan.graph.positions());
         let mut bound = Self { unused: Vec::new(), ..self.clone() };
         for (name, tensor) in weights.iter() {
-            match positions.get(name) {
+            match positions.get(&*self.plan.graph.spelling(name)) {
                 Some(&position) => {
                     self.plan.check(&inputs[position], tensor.as_ref())?;
                     bound.weights[position] =
@@ -197,8 +198,7 @@ impl GraphModel {
 
 impl Executor for GraphModel {
     fn device(&self) -> Device {
-        let (devices, requested) = (&self.plan.devices, self.plan.requested);
-        devices.first().copied().filter(|_| !devices.contains(&requested)).unwrap_or(requested)
+        placement::principal(&self.plan.devices, self.plan.requested)
     }
 
     fn functions(&self) -> Vec<(String, Function, Signature)> {
@@ -214,9 +214,6 @@ impl Executor for GraphModel {
     }
 
     fn warnings(&self) -> Vec<String> {
-        let (device, requested) = (self.device(), self.plan.requested);
-        Vec::from_iter((device != requested).then(|| {
-            format!("the graph was compiled for {device}, so it runs there and not on {requested}")
-        }))
+        placement::warnings(self.device(), self.plan.requested)
     }
 }

@@ -1,10 +1,14 @@
 //! A graph's JSON, checked once so that running it needs no checks.
 
+use std::borrow::Cow;
+
 use super::schema::{self, Columns, Node};
 
 use crate::base::FastSet;
 
 use crate::base::{Context, DataType, DeviceKind, FastMap, Result, ensure, error, fail, json};
+#[cfg(feature = "aot")]
+use crate::model::aot::TensorInfo;
 use crate::tensor::layout;
 
 /// One tensor that flows through the graph.
@@ -33,6 +37,8 @@ pub(crate) struct Graph {
     /// Names and entries. Weights are inputs too.
     pub(super) inputs: Vec<(String, usize)>,
     pub(super) outputs: Vec<(String, usize)>,
+    /// Whether it stands for the AOT executor, whose names are C identifiers.
+    pub(super) is_aot: bool,
 }
 
 /// Finds entries by `[node, output]`.
@@ -55,6 +61,38 @@ impl Rows {
 }
 
 impl Graph {
+    /// The graph that calls `function` once, on the host, with its inputs and then its outputs.
+    #[cfg(feature = "aot")]
+    pub(in crate::model) fn of_one_call(function: &str, ports: [&[TensorInfo]; 2]) -> Result<Self> {
+        let all = ports.into_iter().flatten().enumerate();
+        let entry = |(index, TensorInfo { shape, dtype, .. }): (usize, &TensorInfo)| {
+            let (bytes, device) = (layout::byte_len(shape, *dtype)?, Some(DeviceKind::CPU));
+            Ok(GraphTensor {
+                shape: shape.clone(),
+                dtype: *dtype,
+                bytes,
+                device,
+                storage_id: index,
+                root: index,
+            })
+        };
+        let entries = all.clone().map(entry).collect::<Result<Vec<_>>>()?;
+        let mut inputs: Vec<_> = all.map(|(index, port)| (port.name.clone(), index)).collect();
+        let outputs = inputs.split_off(ports[0].len());
+        let call = Operator {
+            function: Some(function.into()),
+            arguments: (0..entries.len()).collect(),
+            flatten: false,
+        };
+        Ok(Self { entries, operators: vec![call], inputs, outputs, is_aot: true })
+    }
+
+    /// A name as this graph has it.
+    pub(super) fn spelling<'a>(&self, name: &'a str) -> Cow<'a, str> {
+        let letter = |byte: u8| if byte.is_ascii_alphanumeric() { char::from(byte) } else { '_' };
+        if self.is_aot { name.bytes().map(letter).collect() } else { name.into() }
+    }
+
     pub(crate) fn parse(json: &[u8]) -> Result<Self> {
         // Each output has a copy of its node's name, so a small file could otherwise fill memory.
         let mut name_budget = json.len() * 16;
@@ -71,8 +109,13 @@ impl Graph {
             "`node_row_ptr` does not divide {total} entries among {count} nodes"
         );
 
-        let mut graph =
-            Self { entries, operators: Vec::new(), inputs: Vec::new(), outputs: Vec::new() };
+        let mut graph = Self {
+            entries,
+            operators: Vec::new(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            is_aot: false,
+        };
         let mut unlisted = FastSet::default();
         for (index, node) in nodes.iter().enumerate() {
             match &*node.op {

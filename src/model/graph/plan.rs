@@ -6,11 +6,11 @@ use smallvec::SmallVec;
 
 use super::parse::{Graph, GraphTensor};
 use crate::base::FastSet;
-use crate::base::{Device, DeviceKind, FastMap, Result, ensure, error};
+use crate::base::{Device, FastMap, Result, ensure, error};
 use crate::device::pool::Purpose;
 use crate::function::Function;
 use crate::function::adapt::Copies;
-use crate::model::{callees, scratch};
+use crate::model::{callees, placement, scratch};
 use crate::module::Module;
 use crate::object::Value;
 use crate::tensor::{Storage, Tensor, TensorRef};
@@ -34,19 +34,8 @@ impl Plan {
     pub(super) fn new(graph: Arc<Graph>, library: &Module, offered: &[Device]) -> Result<Self> {
         let first =
             *offered.first().ok_or_else(|| error!(VALUE, "expected at least one device"))?;
-        let place = |entry: &GraphTensor| match entry.device {
-            None => Ok(first),
-            Some(kind) => offered
-                .iter()
-                .copied()
-                .find(|device| device.kind() == kind)
-                .or((kind == DeviceKind::CPU).then_some(Device::CPU))
-                .ok_or_else(|| {
-                    error!(
-                        VALUE,
-                        "the graph was compiled for {kind}, but the devices given are {offered:?}"
-                    )
-                }),
+        let place = |entry: &GraphTensor| {
+            entry.device.map_or(Ok(first), |kind| placement::find(kind, offered))
         };
         let devices = graph.entries.iter().map(place).collect::<Result<Vec<_>>>()?;
         offered.iter().try_for_each(|device| device.info().map(drop))?;

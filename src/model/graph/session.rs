@@ -14,7 +14,7 @@ use crate::weights::params;
 
 type Method = fn(&Session, CallArgs<'_>) -> Result<Value>;
 
-const METHODS: [(&str, Method); 15] = [
+const METHODS: [(&str, Method); 16] = [
     ("set_input", Session::set_input),
     ("get_input", |this, args| {
         Value::new(this.input_position(args)?.map(|position| this.own_input(position)).transpose()?)
@@ -30,6 +30,9 @@ const METHODS: [(&str, Method); 15] = [
     ("get_num_outputs", |this, _| Value::new(this.plan.graph.outputs.len())),
     ("get_input_index", |this, args| {
         Value::new(this.input_position(args)?.map_or(-1, |position| position as i64))
+    }),
+    ("get_input_name", |this, args| {
+        Value::new(this.input_position(args)?.map(|position| &this.plan.graph.inputs[position].0))
     }),
     ("get_output_index", |this, args| {
         Value::new(this.output_position(args).map_or(-1, |position| position as i64))
@@ -139,7 +142,16 @@ fn copy(from: TensorRef<'_>, to: TensorRef<'_>) -> Result<()> {
 
 impl Session {
     fn input_position(&self, args: CallArgs<'_>) -> Result<Option<usize>> {
-        position(&self.plan.graph.inputs, args, |own, name| own == name)
+        let graph = &self.plan.graph;
+        let found = position(&graph.inputs, args, |own, name| own == graph.spelling(name))?;
+        ensure!(
+            found.is_some() || !graph.is_aot,
+            KEY,
+            "{}: no input is called {:?}",
+            args.name,
+            args.values[0]
+        );
+        Ok(found)
     }
 
     /// Releases differ in whether an output's name ends in its position, so both forms are accepted.
@@ -167,7 +179,7 @@ impl Session {
         copy(tensor, self.own_input(position)?.as_ref())
     }
 
-    /// As in TVM, an unknown name is ignored.
+    /// As in TVM, a graph ignores an unknown name.
     fn set_input(&self, args: CallArgs<'_>) -> Result<Value> {
         let tensor = args.get(1)?;
         self.input_position(args)?
@@ -340,7 +352,7 @@ impl Callable for BoundMethod {
 
 impl ModuleKind for SessionModule {
     fn kind(&self) -> &str {
-        "GraphExecutor"
+        if self.0.plan.graph.is_aot { "AotExecutor" } else { "GraphExecutor" }
     }
 
     fn function(&self, _: &Module, name: &str) -> Result<Option<Function>> {

@@ -2,9 +2,9 @@
 
 use smallvec::SmallVec;
 
-use super::stack;
 use crate::base::Result;
 use crate::function::{Callable, Function};
+use crate::model::stack;
 use crate::object::{Value, ValueRef};
 
 /// A function, then the values that go after a call's own arguments.

@@ -9,7 +9,7 @@ use super::executor::RelaxModel;
 use super::{Vm, session};
 use crate::base::{Context, DataType, Device, Reader, Result, ensure, fail, limits};
 use crate::function::Function;
-use crate::module::{Executor, Module, ModuleKind};
+use crate::module::{Executor, Generation, Module, ModuleKind};
 use crate::object::{RawValue, Value, type_index as ty};
 use crate::weights::record;
 
@@ -37,18 +37,29 @@ pub(super) struct Declaration {
 }
 
 pub(super) struct Program {
+    pub(super) generation: Generation,
     pub(super) functions: Vec<Declaration>,
     pub(super) code: Code,
     pub(super) description: Option<Description>,
 }
 
 pub(super) struct Executable {
+    kind: String,
     pub(super) program: Arc<Program>,
     /// On the host. A VM on a device makes its own copies.
     pub(super) constants: Vec<Value>,
 }
 
-pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
+pub(crate) fn read(kind: &str, reader: &mut Reader<'_>) -> Result<Module> {
+    decode(Generation::Ffi, kind, reader)
+}
+
+#[cfg(feature = "classic-relax")]
+pub(crate) fn read_classic(kind: &str, reader: &mut Reader<'_>) -> Result<Module> {
+    reader.framed(|reader| decode(Generation::Classic, kind, reader))
+}
+
+fn decode(generation: Generation, kind: &str, reader: &mut Reader<'_>) -> Result<Module> {
     let magic = reader.u64()?;
     ensure!(
         [MAGIC, MAGIC_WITHOUT_SCOPES].contains(&magic),
@@ -67,7 +78,7 @@ pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
             crate::device::memory::expect_global_scope(Some(&scope))?;
         }
     }
-    let constants = reader.list(8, |reader| constant(reader, magic))?;
+    let constants = reader.list(8, |reader| constant(reader, generation, magic))?;
     let (offsets, words) = (reader.words()?, reader.words()?);
 
     let null_value = declared.iter().position(|(function, _)| {
@@ -82,7 +93,8 @@ pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
     };
     let code = Code { instructions: Vec::with_capacity(offsets.len()), operands: Vec::new() };
     let description = Description::among(&constants)?;
-    let mut program = Program { functions: Vec::with_capacity(declared.len()), code, description };
+    let mut program =
+        Program { generation, functions: Vec::with_capacity(declared.len()), code, description };
     for (mut function, range) in declared {
         if let Body::Bytecode(start) = &mut function.body {
             *start = decoder
@@ -91,7 +103,7 @@ pub(crate) fn read(_: &str, reader: &mut Reader<'_>) -> Result<Module> {
         }
         program.functions.push(function);
     }
-    Ok(Module::new(Executable { program: Arc::new(program), constants }))
+    Ok(Module::new(Executable { kind: kind.into(), program: Arc::new(program), constants }))
 }
 
 /// A function, and the range of its instructions.
@@ -128,28 +140,34 @@ fn declaration(reader: &mut Reader<'_>) -> Result<(Declaration, Range<i64>)> {
     ))
 }
 
-fn constant(reader: &mut Reader<'_>, magic: u64) -> Result<Value> {
-    Ok(match (reader.offset(), reader.i32()?) {
-        (_, ty::TENSOR) => {
+fn constant(reader: &mut Reader<'_>, generation: Generation, magic: u64) -> Result<Value> {
+    const CLASSIC_TAGS: [i32; 6] =
+        [ty::TENSOR, ty::DATA_TYPE, ty::SHAPE, ty::STRING, ty::INT, ty::FLOAT];
+    let (offset, tag, is_classic) =
+        (reader.offset(), reader.i32()?, generation == Generation::Classic);
+    let type_index = if is_classic { CLASSIC_TAGS.get(tag as usize).copied() } else { Some(tag) };
+    let translate = if is_classic { DataType::out_of_classic } else { |dtype| dtype };
+    Ok(match type_index.unwrap_or(ty::NONE) {
+        ty::TENSOR => {
             // By the time of this magic number, `uint1` no longer meant bool.
-            let tensor = if magic == MAGIC {
-                record::read_with(reader, |dtype| dtype)
+            let tensor = if magic == MAGIC || is_classic {
+                record::read_with(reader, translate)
             } else {
                 record::read(reader)
             }?;
             tensor.give_up_slices()?;
             tensor.into()
         }
-        (_, ty::STRING) => Value::from_text_bytes(&reader.bytes()?),
-        (_, ty::SHAPE) => Value::shape(&reader.words()?),
-        (_, ty::INT) => Value::int(reader.i64()?),
-        (_, ty::FLOAT) => Value::new(reader.f64()?)?,
-        (_, ty::DATA_TYPE) => match reader.dtype()? {
+        ty::STRING => Value::from_text_bytes(&reader.bytes()?),
+        ty::SHAPE => Value::shape(&reader.words()?),
+        ty::INT => Value::int(reader.i64()?),
+        ty::FLOAT => Value::new(reader.f64()?)?,
+        ty::DATA_TYPE => match translate(reader.dtype()?) {
             // SAFETY: a data type points to nothing.
             DataType::VOID => unsafe { Value::from_raw(RawValue::dtype(DataType::VOID)) },
             dtype => Value::new(dtype.checked()?)?,
         },
-        (offset, tag) => fail!(VALUE, "the constant at offset {offset} has the unknown type {tag}"),
+        _ => fail!(VALUE, "the constant at offset {offset} has the unknown type {tag}"),
     })
 }
 
@@ -166,7 +184,7 @@ impl Executable {
 
 impl ModuleKind for Executable {
     fn kind(&self) -> &str {
-        "relax.VMExecutable"
+        &self.kind
     }
 
     /// The functions that TVM's own clients call.

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::Vm;
 use super::binding::Binding;
 use super::executable::Body;
@@ -11,11 +9,10 @@ use crate::base::{Device, DeviceKind, Result, ensure};
 use crate::function::Function;
 use crate::model::inputs;
 use crate::module::{Executor, Port, Signature};
-use crate::object::Value;
 use crate::weights::Weights;
 
 pub(super) struct RelaxModel {
-    vm: Arc<Vm>,
+    pub(super) vm: Arc<Vm>,
     binding: Binding,
 }
 
@@ -42,7 +39,7 @@ impl RelaxModel {
             ..port(at).unwrap_or_else(|| Port::new(name(at)))
         }));
         let mut function = match bound {
-            Some(bound) => with_bound(whole, bound.clone(), &declaration.name, &inputs),
+            Some(bound) => inputs::with_bound(whole, bound.clone(), &declaration.name, &inputs),
             None => whole,
         };
         if let Some(description) = description.filter(|_| described.is_some()) {
@@ -71,25 +68,6 @@ fn checked(
         );
         inputs::check(&name, &ports, args)?;
         function.call_packed(args)
-    })
-}
-
-/// `whole` with only the parameters that have no value in `bound`.
-fn with_bound(whole: Function, bound: Vec<Option<Value>>, name: &str, free: &[Port]) -> Function {
-    let names: Vec<_> = free.iter().map(|port| port.name.as_str()).collect();
-    let (name, arity, free) = (name.to_owned(), free.len(), names.join(", "));
-    Function::packed(move |args| {
-        let given = args.len();
-        ensure!(
-            given == arity,
-            TYPE,
-            "{name}: expected {arity} arguments ({free}) beside the bound weights, got {given}"
-        );
-        let mut args = args.iter().copied();
-        let all = bound
-            .iter()
-            .filter_map(|value| value.as_ref().map(Value::as_ref).or_else(|| args.next()));
-        whole.call_packed(&all.collect::<SmallVec<[_; 8]>>())
     })
 }
 

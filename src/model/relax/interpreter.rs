@@ -4,19 +4,12 @@ use std::{mem, slice};
 
 use super::bytecode::Instruction;
 use super::executable::Body;
-use super::stack::Entered;
+use super::instrument::observe;
 use super::vm::{REGISTER, Vm};
 use crate::base::{Context, Result, cancel, ensure, limits};
-
-use crate::model::scratch::Scratch;
+use crate::model::scratch::{Frame, Scratch};
+use crate::model::stack::Entered;
 use crate::object::{RawValue, Value, ValueRef};
-
-/// Where a caller goes on once its callee returns.
-pub(in crate::model) struct Frame {
-    resume_at: usize,
-    first_register: usize,
-    result: Option<usize>,
-}
 
 impl Vm {
     /// Runs the function at `start`, whose registers are `scratch.values`.
@@ -27,7 +20,7 @@ impl Vm {
         usage: &mut Entered,
     ) -> Result<Value> {
         let Scratch { values: registers, arguments, frames } = scratch;
-        let (mut next, mut base) = (start, 0);
+        let (mut next, mut base, instrument) = (start, 0, self.instrument.get());
         loop {
             let instruction = &self.program.code.instructions[next];
             next += 1;
@@ -35,6 +28,7 @@ impl Vm {
                 Instruction::Clear(register) => registers[base + register] = Value::NONE,
                 Instruction::Call { result, callee, ref operands } => {
                     if let Some(Some(allocation)) = self.allocations.get(next - 1)
+                        && instrument.is_none()
                         && let Some(after) = allocation.run(&mut registers[base..])
                     {
                         next = after;
@@ -59,7 +53,13 @@ impl Vm {
                         )
                     };
                     let declaration = &self.program.functions[callee];
-                    if let Body::Bytecode(start) = declaration.body {
+                    if let Some(instrument) = &instrument {
+                        let value =
+                            observe(instrument, &declaration.name, &self.callees[callee], args)?;
+                        if let Some(at) = result {
+                            registers[base + at] = value;
+                        }
+                    } else if let Body::Bytecode(start) = declaration.body {
                         // A loop need not have a kernel in it.
                         cancel::check()?;
                         self.check_arity(callee, args.len())?;

@@ -9,14 +9,15 @@ mod description;
 mod executable;
 mod executor;
 mod heap;
+mod instrument;
 mod interpreter;
 pub(crate) mod replay;
 mod session;
-mod stack;
 mod vm;
 
 pub(crate) use closure::Closure;
 pub(crate) use executable::read;
+#[cfg(feature = "classic-relax")]
+pub(crate) use executable::read_classic;
 pub(crate) use heap::Heap;
-pub(super) use interpreter::Frame;
 use vm::Vm;

@@ -4,15 +4,15 @@ use std::sync::{Arc, Mutex};
 
 use super::Vm;
 use super::executor::RelaxModel;
-use crate::base::{Device, FastMap, Result, ensure, error, locked};
-use crate::function::{CallArgs, Function};
+use crate::base::{FastMap, Result, ensure, error, locked};
+use crate::function::{CallArgs, Function, registry};
+use crate::model::{inputs, placement};
 use crate::module::{Executor, Module, ModuleKind, Signature, no_such_function};
-use crate::object::{Value, ValueKind, ValueRef};
-use crate::tensor::TensorRef;
+use crate::object::Value;
 
 type Method = fn(&Session, CallArgs<'_>) -> Result<Value>;
 
-const METHODS: [(&str, Method); 11] = [
+const METHODS: [(&str, Method); 13] = [
     ("vm_initialization", Session::initialise),
     ("set_input", Session::set_input),
     ("set_input_with_param_module", Session::set_input_with_weights),
@@ -24,6 +24,8 @@ const METHODS: [(&str, Method); 11] = [
         Value::new(session.output(args)?.view().items().map_or(-1, |items| items.len() as i64))
     }),
     ("invoke_closure", |_, args| args.get::<Function>(0)?.call_packed(args.rest(1)?)),
+    ("save_function", Session::save_function),
+    ("set_instrument", Session::set_instrument),
     ("get_function_arity", |session, args| Value::new(session.entry(args.get(0)?)?.1.inputs.len())),
     ("get_function_param_name", Session::parameter_name),
 ];
@@ -35,6 +37,7 @@ struct Session {
 
 #[derive(Default)]
 struct State {
+    vm: Option<Arc<Vm>>,
     functions: FastMap<String, (Function, Signature)>,
     inputs: FastMap<String, Vec<Value>>,
     outputs: FastMap<String, Value>,
@@ -47,23 +50,15 @@ pub(super) fn create(executable: Module) -> Module {
 }
 
 impl Session {
-    /// Takes a device type, a device id and an allocator for each device. There is one allocator.
     fn initialise(&self, args: CallArgs<'_>) -> Result<Value> {
-        let count = args.len();
-        ensure!(
-            count > 0 && count.is_multiple_of(3),
-            TYPE,
-            "vm_initialization: expected a device type, a device id and an allocator for each device, got {count} arguments"
-        );
-        let devices =
-            (0..count).step_by(3).map(|at| Ok(Device::from_c(args.get(at)?, args.get(at + 1)?)));
-        let model =
-            RelaxModel::new(Vm::link(&self.executable, &devices.collect::<Result<Vec<_>>>()?)?);
+        let model = RelaxModel::new(Vm::link(&self.executable, &placement::from_triples(args)?)?);
         let functions = model
             .functions()
             .into_iter()
             .map(|(name, function, signature)| (name, (function, signature)));
-        locked(&self.state).functions = functions.collect();
+        let ready =
+            State { vm: Some(model.vm), functions: functions.collect(), ..State::default() };
+        let _previous = std::mem::replace(&mut *locked(&self.state), ready);
         Ok(Value::NONE)
     }
 
@@ -80,14 +75,7 @@ impl Session {
     fn set_input(&self, args: CallArgs<'_>) -> Result<Value> {
         let name: &str = args.get(0)?;
         args.expect_len(1 + self.entry(name)?.1.inputs.len())?;
-        let keep = |arg: &ValueRef<'_>| match (arg.kind(), arg.object()) {
-            (ValueKind::Tensor, None) => arg
-                .get()
-                .and_then(|lent: TensorRef<'_>| lent.copy_to(lent.device()))
-                .map(Value::from),
-            _ => arg.keep(),
-        };
-        let inputs = args.rest(1)?.iter().map(keep).collect::<Result<_>>()?;
+        let inputs = args.rest(1)?.iter().map(inputs::keep).collect::<Result<_>>()?;
         locked(&self.state).inputs.insert(name.to_owned(), inputs);
         Ok(Value::NONE)
     }
@@ -148,6 +136,34 @@ impl Session {
             error!(VALUE, "{}: call invoke_stateful for `{name}` first", args.name)
         })?;
         (1..args.len()).try_fold(&whole, |value, at| value.view().item(args.get(at)?)).cloned()
+    }
+
+    /// Takes a function's name, a new name, whether to give the result, and then the arguments that
+    /// the new function always passes.
+    fn save_function(&self, args: CallArgs<'_>) -> Result<Value> {
+        let ((function, signature), name) = (self.entry(args.get(0)?)?, args.get::<String>(1)?);
+        args.expect_len(3 + signature.inputs.len())?;
+        let gives_result: bool = args.get(2)?;
+        let saved = args.rest(3)?.iter().map(inputs::keep).collect::<Result<Vec<_>>>()?;
+        let call = Function::new(move || {
+            function.call_packed(Value::views(&saved)).map(|result| gives_result.then_some(result))
+        });
+        let entry = (call, Signature::new(Vec::new(), signature.outputs));
+        let _previous = locked(&self.state).functions.insert(name, entry);
+        Ok(Value::NONE)
+    }
+
+    /// Takes a function, or the name of a global one that makes it from the other arguments.
+    fn set_instrument(&self, args: CallArgs<'_>) -> Result<Value> {
+        let instrument = match args.get::<&str>(0) {
+            Ok(factory) => registry::get(factory)?.call_packed(args.rest(1)?)?.get()?,
+            Err(_) => args.get(0)?,
+        };
+        let vm = locked(&self.state).vm.clone();
+        let vm =
+            vm.ok_or_else(|| error!(RUNTIME, "call vm_initialization before set_instrument"))?;
+        vm.instrument.set(instrument);
+        Ok(Value::NONE)
     }
 
     fn parameter_name(&self, args: CallArgs<'_>) -> Result<Value> {

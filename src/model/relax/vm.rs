@@ -2,18 +2,20 @@
 
 use std::sync::{Arc, Weak};
 
+use super::Closure;
 use super::allocation::{Allocation, Linked};
 use super::annotations::Annotations;
 use super::bytecode::{Instruction, Operand};
 use super::executable::{Body, Executable, Program};
+use super::instrument::Instrument;
 use super::replay::Replays;
-use super::{Closure, stack};
+use crate::abi::classic;
 use crate::base::{Device, FastMap, Result, ensure, error, fail, limits};
 use crate::function::adapt::{self, Copies, Homes, Recipient};
 use crate::function::{Callable, Function, registry};
 use crate::model::context::OwnedContext;
-use crate::model::{callees, scratch};
-use crate::module::Module;
+use crate::model::{callees, scratch, stack};
+use crate::module::{Generation, Module};
 use crate::object::{RawValue, Value, ValueKind, ValueRef, type_index as ty};
 use crate::tensor::Tensor;
 
@@ -40,11 +42,14 @@ pub(super) struct Vm {
     copies: Copies,
     /// Present if the program uses CUDA graphs.
     replays: Option<Replays>,
+    pub(super) instrument: Instrument,
+    /// The constants and the functions again, in the form that classic machine code reads.
+    classic_lists: Option<[Vec<Value>; 2]>,
 }
 
 impl Vm {
     pub(super) fn link(module: &Module, devices: &[Device]) -> Result<Arc<Self>> {
-        let Some((Executable { program, constants }, &device)) =
+        let Some((Executable { program, constants, .. }, &device)) =
             module.downcast().zip(devices.first())
         else {
             fail!(VALUE, "expected a Relax executable and at least one device");
@@ -77,6 +82,12 @@ impl Vm {
         };
         let constants = constants.iter().map(place).collect::<Result<Vec<Value>>>()?;
         let context = OwnedContext::new(devices)?;
+        let is_classic_code = program.generation == Generation::Classic && !compiled.is_empty();
+        let for_classic_code = |values: &[Value]| {
+            values.iter().cloned().map(classic::to_list_item).collect::<Result<Vec<_>>>()
+        };
+        let classic_constants =
+            is_classic_code.then(|| for_classic_code(&constants)).transpose()?;
         Ok(Arc::new_cyclic(|vm: &Weak<Self>| {
             let function = |index| {
                 external.remove(&index).unwrap_or_else(|| Self::weak_function(vm.clone(), index))
@@ -113,6 +124,10 @@ impl Vm {
                 allocations: linked.allocations(),
                 program: program.clone(),
                 annotations: Annotations::among(&constants),
+                classic_lists: classic_constants.map(|constants| {
+                    [constants, for_classic_code(&functions).expect("any function can be boxed")]
+                }),
+                instrument: Instrument::default(),
                 operands,
                 functions,
                 callees,
@@ -206,23 +221,31 @@ impl Vm {
         scratch::with(|scratch| {
             scratch.values.reserve(function.registers);
             for arg in args {
-                scratch.values.push(arg.keep()?);
+                scratch.values.push(match self.classic_lists {
+                    Some(_) => classic::to_list_item(arg.keep()?)?,
+                    None => arg.keep()?,
+                });
             }
             scratch.values.resize_with(function.registers, Value::default);
             if let Body::Bytecode(start) = function.body {
                 return self.interpret(start, scratch, &mut usage);
             }
             let list = |first: *const Value| RawValue::pointing(ty::POINTER, first);
+            let [constants, functions] = match &self.classic_lists {
+                Some(lists) => lists.each_ref(),
+                None => [&self.constants, &self.functions],
+            };
             let lists = [
                 self.context.as_address(),
                 list(scratch.values.as_mut_ptr()),
-                list(self.constants.as_ptr()),
-                list(self.functions.as_ptr()),
+                list(constants.as_ptr()),
+                list(functions.as_ptr()),
             ];
             // SAFETY: compiled code takes these four, which outlive the call; it only writes registers.
             let lists = lists.map(|list| unsafe { ValueRef::from_raw(list) });
             self.compiled[&index].call_packed(&lists)?;
-            Ok(std::mem::take(&mut scratch.values[function.arity]))
+            let result = std::mem::take(&mut scratch.values[function.arity]);
+            if self.classic_lists.is_some() { classic::from_list_item(result) } else { Ok(result) }
         })
     }
 }

@@ -125,15 +125,13 @@ fn a_classic_kernel_sees_its_own_encoding_of_bool() {
 }
 
 #[test]
-fn other_executors_are_refused_by_name() {
-    for (library, name) in
-        [("aot", "AOT executor"), ("relay_vm", "Relay VM"), ("relax_vm", "classic Relax")]
-    {
-        assert_fails(
-            try_load(fixture(&format!("classic/{library}.so"))),
-            "NotImplementedError",
-            &[library, name],
-        );
+fn every_executor_is_a_model() {
+    for library in ["aot", "relay_vm", "relax_vm"] {
+        let module = try_load(fixture(&format!("classic/{library}.so"))).unwrap();
+        let model = packrt::Model::new(&module, Device::CPU).unwrap();
+        let x = Tensor::from_slice(&[1.0_f32, 2.5], [2]).unwrap();
+        let sum: Tensor = model.call_named("main", &[("x", x)]).unwrap();
+        assert_eq!(sum.to_vec::<f32>().unwrap(), [2.0, 5.0], "{library}");
     }
 }
 

@@ -18,3 +18,7 @@ cargo build --locked --quiet -Zbuild-std --target aarch64-unknown-linux-gnu -p p
 # shellcheck disable=SC2086
 PYTHONPATH=$SCRATCH PYTHONDONTWRITEBYTECODE=1 "$prefix/bin/python" compile/tests/on_arm.py \
     $PACKRT_TEST_RUNNER "$CARGO_TARGET_DIR/aarch64-unknown-linux-gnu/debug/packrt"
+
+PACKRT_TEST_COMMAND="$PACKRT_TEST_RUNNER $CARGO_TARGET_DIR/aarch64-unknown-linux-gnu/debug/packrt" \
+    PACKRT_TEST_ARCHITECTURE=_aarch64 CC=aarch64-linux-gnu-gcc PYTHONDONTWRITEBYTECODE=1 PYTHONPATH=$(need_rpc_tools) \
+    "$(need_tvm)/bin/python" -m pytest -q -p no:cacheprovider --timeout 300 crates/rpc/tests -k any_architecture

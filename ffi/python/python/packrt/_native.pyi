@@ -163,6 +163,7 @@ class Model:
         *,
         graph_json: str | None = None,
         weights: Mapping[str, _Array] | None = None,
+        bytecode: bytes | None = None,
     ) -> Self: ...
     @property
     def device(self) -> Device: ...

@@ -54,8 +54,14 @@ def restore_module(version: int, *fields: Any) -> Module:
 
 
 def reduce_model(
-    module: Module, device: str, graph: str | None, weights: dict[str, Tensor] | None
+    module: Module,
+    device: str,
+    graph: str | None,
+    weights: dict[str, Tensor] | None,
+    bytecode: bytes | None,
 ) -> _Reduced:
+    if bytecode is not None:
+        return restore_relay_model, (_VERSION, module, device, bytecode, weights)
     return restore_model, (_VERSION, module, device, graph, weights)
 
 
@@ -63,6 +69,12 @@ def restore_model(version: int, *fields: Any) -> Model:
     _check("model", version)
     module, device, graph, weights = fields
     return Model(module, device, graph_json=graph, weights=weights)
+
+
+def restore_relay_model(version: int, *fields: Any) -> Model:
+    _check("model", version)
+    module, device, bytecode, weights = fields
+    return Model(module, device, bytecode=bytecode, weights=weights)
 
 
 def reduce_weights(

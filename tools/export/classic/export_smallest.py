@@ -1,4 +1,4 @@
-"""The smallest libraries of the executors that packrt does not run: main(x) = x + x."""
+"""The smallest libraries of the Relay VM, AOT and classic Relax: main(x) = x + x."""
 
 from __future__ import annotations
 

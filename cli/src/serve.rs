@@ -1,0 +1,33 @@
+//! `packrt serve`.
+
+use packrt::Result;
+use packrt_rpc::Server;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The address to listen on. Whoever can reach it can run any code as you
+    #[arg(long, value_name = "HOST", default_value = "127.0.0.1")]
+    host: String,
+    /// The port to listen on; with 0 the system picks one
+    #[arg(long, value_name = "PORT", default_value_t = 9090)]
+    port: u16,
+    /// The name by which clients ask for this kind of machine; it is no password
+    #[arg(long, value_name = "KEY")]
+    key: Option<String>,
+    /// TVM's tracker to register with, as HOST:PORT
+    #[arg(long, value_name = "ADDRESS", requires = "key")]
+    tracker: Option<String>,
+    /// The host to which the tracker sends clients, in place of the address that it sees
+    #[arg(long, value_name = "HOST", requires = "tracker")]
+    advertise: Option<String>,
+}
+
+pub fn run(given: Options) -> Result<()> {
+    tracing_subscriber::fmt().with_target(false).with_writer(std::io::stderr).init();
+    let mut options = packrt_rpc::Options::default();
+    (options.host, options.port, options.key) =
+        (given.host, given.port, given.key.unwrap_or_default());
+    (options.tracker, options.advertise) = (given.tracker, given.advertise);
+    // SAFETY: nothing has started a thread or opened a device, and the help says who is trusted.
+    unsafe { Server::bind(&options)?.run() }
+}

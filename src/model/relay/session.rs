@@ -1,0 +1,183 @@
+//! The stateful `VirtualMachine` module, through which classic clients run a Relay program.
+
+use std::sync::{Arc, Mutex};
+
+use super::executable::Executable;
+use super::executor::{detach, place};
+use super::format::Program;
+use crate::base::{Device, FastMap, Result, ensure, error, locked};
+use crate::function::{CallArgs, Function};
+use crate::model::{inputs, placement};
+use crate::module::{Executor, Module, ModuleKind};
+use crate::object::Value;
+use crate::tensor::{Tensor, TensorRef};
+
+type Method = fn(&Session, CallArgs<'_>) -> Result<Value>;
+
+const METHODS: [(&str, Method); 10] = [
+    ("init", Session::initialise),
+    ("set_input", Session::set_input),
+    ("set_one_input", Session::set_one_input),
+    ("set_outputs", Session::set_outputs),
+    ("invoke", |this, args| for_classic_client(this.invoke(args.get(0)?)?)),
+    ("invoke_stateful", |this, args| this.invoke(args.get(0)?).map(|_| Value::NONE)),
+    ("invoke_return_to_device", Session::invoke_to_device),
+    ("get_output", |this, args| {
+        Value::new(this.outputs()?)?.view().item(args.get(0)?).cloned().and_then(for_classic_client)
+    }),
+    ("get_num_outputs", |this, _| Value::new(this.outputs()?.len())),
+    ("get_input_index", |this, args| {
+        Value::new(this.parameter(args.get(1)?, args.get(0)?)?.map_or(-1, |at| at as i64))
+    }),
+];
+
+struct Session {
+    executable: Module,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// In the order of the program's functions.
+    functions: Vec<Function>,
+    /// By function. None stands for an input that has not been set.
+    inputs: FastMap<usize, Vec<Value>>,
+    /// Where the next call's results are also copied to.
+    targets: FastMap<usize, Vec<Tensor>>,
+    result: Value,
+}
+
+struct SessionModule(Arc<Session>);
+
+pub(super) fn create(executable: Module) -> Module {
+    Module::new(SessionModule(Arc::new(Session { executable, state: Mutex::default() })))
+}
+
+/// A result or a field as classic clients know it: a tuple is algebraic data with the tag 0.
+pub(crate) fn for_classic_client(value: Value) -> Result<Value> {
+    match value.view().items() {
+        Some(items) => Value::adt(0, items.iter().cloned().map(Ok)),
+        None => detach(value, 0),
+    }
+}
+
+/// The fields of a record, or else the value itself.
+fn parts(value: &Value) -> &[Value] {
+    value.view().record().map_or(std::slice::from_ref(value), |(_, fields)| fields)
+}
+
+impl Session {
+    fn program(&self) -> Result<&Program> {
+        Ok(&Executable::of(&self.executable)?.program)
+    }
+
+    /// A function's position and the number of its parameters.
+    fn function(&self, name: &str) -> Result<(usize, usize)> {
+        let program = self.program()?;
+        program.position(name).map(|index| (index, program.functions[index].parameters.len()))
+    }
+
+    fn parameter(&self, function: &str, name: &str) -> Result<Option<usize>> {
+        let parameters = &self.program()?.functions[self.function(function)?.0].parameters;
+        Ok(parameters.iter().position(|(known, _)| known == name))
+    }
+
+    fn initialise(&self, args: CallArgs<'_>) -> Result<Value> {
+        let model = Executable::of(&self.executable)?
+            .link(&self.executable, &placement::from_triples(args)?)?;
+        let functions = model.functions().into_iter().map(|(_, function, _)| function).collect();
+        let _previous = std::mem::replace(&mut locked(&self.state).functions, functions);
+        Ok(Value::NONE)
+    }
+
+    fn set_input(&self, args: CallArgs<'_>) -> Result<Value> {
+        let (index, arity) = self.function(args.get(0)?)?;
+        args.expect_len(1 + arity)?;
+        let values = args.rest(1)?.iter().map(inputs::keep).collect::<Result<_>>()?;
+        let _previous = locked(&self.state).inputs.insert(index, values);
+        Ok(Value::NONE)
+    }
+
+    /// Takes a function's name, a parameter's name or position, and a value.
+    fn set_one_input(&self, args: CallArgs<'_>) -> Result<Value> {
+        let (function, value) = (args.get(0)?, inputs::keep(args.at(2)?)?);
+        let (index, arity) = self.function(function)?;
+        let position = match args.get(1) {
+            Ok(name) => self.parameter(function, name)?,
+            Err(_) => Some(args.get(1)?).filter(|position| *position < arity),
+        };
+        let position = position.ok_or_else(|| {
+            error!(KEY, "set_one_input: `{function}` has no input {:?}", args.values[1])
+        })?;
+        let unset = || vec![Value::NONE; arity];
+        let _previous = std::mem::replace(
+            &mut locked(&self.state).inputs.entry(index).or_insert_with(unset)[position],
+            value,
+        );
+        Ok(Value::NONE)
+    }
+
+    fn set_outputs(&self, args: CallArgs<'_>) -> Result<Value> {
+        let (index, _) = self.function(args.get(0)?)?;
+        let targets = (1..args.len()).map(|at| args.get(at)).collect::<Result<_>>()?;
+        let _previous = locked(&self.state).targets.insert(index, targets);
+        Ok(Value::NONE)
+    }
+
+    fn invoke(&self, name: &str) -> Result<Value> {
+        let (index, arity) = self.function(name)?;
+        let (function, args, targets) = {
+            let mut state = locked(&self.state);
+            let args = state.inputs.get(&index).cloned().unwrap_or_default();
+            (state.functions.get(index).cloned(), args, state.targets.remove(&index))
+        };
+        let function = function.ok_or_else(|| error!(RUNTIME, "call init before `{name}`"))?;
+        let set = args.iter().filter(|arg| !arg.view().is_none()).count();
+        ensure!(set == arity, VALUE, "{name}: expected {arity} inputs to be set, got {set}");
+        let result = function.call_packed(Value::views(&args))?;
+        if let Some(targets) = targets {
+            let (results, given) = (parts(&result), targets.len());
+            ensure!(
+                results.len() == given,
+                VALUE,
+                "{name}: expected {} outputs to be set, got {given}",
+                results.len()
+            );
+            targets.iter().zip(results).try_for_each(|(target, result)| {
+                target.copy_from(result.get::<TensorRef<'_>>()?)
+            })?;
+        }
+        let _previous = std::mem::replace(&mut locked(&self.state).result, result.clone());
+        Ok(result)
+    }
+
+    /// Takes a function's name, the type and id of a device for the results, and then the inputs.
+    fn invoke_to_device(&self, args: CallArgs<'_>) -> Result<Value> {
+        let device = Device::from_c(args.get(1)?, args.get(2)?);
+        self.set_input(CallArgs { values: &[&args.values[..1], args.rest(3)?].concat(), ..args })?;
+        for_classic_client(place(self.invoke(args.get(0)?)?.view(), device, 0)?)
+    }
+
+    fn outputs(&self) -> Result<Vec<Value>> {
+        let result = locked(&self.state).result.clone();
+        ensure!(!result.view().is_none(), VALUE, "call invoke before asking for its outputs");
+        Ok(parts(&result).to_vec())
+    }
+}
+
+impl ModuleKind for SessionModule {
+    fn kind(&self) -> &str {
+        "VirtualMachine"
+    }
+
+    fn function(&self, _: &Module, name: &str) -> Result<Option<Function>> {
+        Ok(METHODS.into_iter().find(|(known, _)| *known == name).map(|(name, method)| {
+            let session = self.0.clone();
+            Function::packed(move |values| method(&session, CallArgs { name, values }))
+        }))
+    }
+
+    fn function_names(&self) -> Vec<String> {
+        METHODS.iter().map(|(name, _)| (*name).to_owned()).collect()
+    }
+}
