@@ -23,7 +23,9 @@ pub struct Options {
 }
 
 pub fn run(given: Options) -> Result<()> {
-    tracing_subscriber::fmt().with_target(false).with_writer(std::io::stderr).init();
+    // A log that cannot be written must not stop the server.
+    let log = tracing_subscriber::fmt().with_target(false).log_internal_errors(false);
+    log.with_writer(std::io::stderr).init();
     let mut options = packrt_rpc::Options::default();
     (options.host, options.port, options.key) =
         (given.host, given.port, given.key.unwrap_or_default());

@@ -15,6 +15,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for name in model.function_names().iter().take(4) {
         let count = model.signature(name).unwrap().inputs.len();
         let args = vec![Tensor::from_slice(&[1_i64, 2], [2]).unwrap(); count];
-        let _ = Cancellation::at(Instant::now() + Duration::from_millis(5)).run(|| model.call::<Value>(name, &args));
+        let _ = Cancellation::at(Instant::now() + Duration::from_millis(5))
+            .run(|| model.call::<Value>(name, &args));
     }
 });

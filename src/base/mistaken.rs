@@ -33,12 +33,14 @@ impl Mistaken {
             Self::GitLfsPointer => {
                 "a text file that is a Git LFS pointer; install git-lfs, and run `git lfs pull`"
             }
-            Self::Onnx => "an ONNX model; compile it with TVM first (see docs/compiling-models.md)",
+            Self::Onnx => {
+                "an ONNX model; compile it with packrt-compile first (see docs/compiling-models.md)"
+            }
             Self::PyTorch => {
-                "a PyTorch file; compile the model with TVM first (see docs/compiling-models.md)"
+                "a PyTorch file; compile the model with packrt-compile first (see docs/compiling-models.md)"
             }
             Self::Gguf => {
-                "a GGUF model; compile the model with TVM first (see docs/compiling-models.md)"
+                "a GGUF model; compile its Hugging Face original with packrt-compile (see docs/language-models.md)"
             }
         }
     }

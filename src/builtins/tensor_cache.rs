@@ -10,19 +10,18 @@ use crate::tensor::{Tensor, TensorRef};
 use crate::weights::Weights;
 
 pub(super) fn add(built_ins: &mut BuiltIns) {
-    macro_rules! add_cache {
-        ($prefix:literal) => {
-            built_ins.add(concat!($prefix, "load"), load);
-            built_ins.add(concat!($prefix, "get"), |name: &str| TENSOR_CACHE.get(name));
-            built_ins.add(concat!($prefix, "update"), update);
-            built_ins
-                .add(concat!($prefix, "remove"), |name: String| drop(TENSOR_CACHE.remove(name)));
-            built_ins.add(concat!($prefix, "clear"), || TENSOR_CACHE.clear());
-        };
-    }
-    add_cache!("vm.builtin.tensor_cache.");
-    // Its classic name.
-    add_cache!("vm.builtin.ndarray_cache.");
+    built_ins.add("vm.builtin.tensor_cache.load", load);
+    built_ins.add("vm.builtin.tensor_cache.get", |name: &str| TENSOR_CACHE.get(name));
+    built_ins.add("vm.builtin.tensor_cache.update", update);
+    built_ins.add("vm.builtin.tensor_cache.remove", |name: String| drop(TENSOR_CACHE.remove(name)));
+    built_ins.add("vm.builtin.tensor_cache.clear", || TENSOR_CACHE.clear());
+    // Their classic names.
+    built_ins.add("vm.builtin.ndarray_cache.load", load);
+    built_ins.add("vm.builtin.ndarray_cache.get", |name: &str| TENSOR_CACHE.get(name));
+    built_ins.add("vm.builtin.ndarray_cache.update", update);
+    built_ins
+        .add("vm.builtin.ndarray_cache.remove", |name: String| drop(TENSOR_CACHE.remove(name)));
+    built_ins.add("vm.builtin.ndarray_cache.clear", || TENSOR_CACHE.clear());
     built_ins.add("vm.builtin.param_array_from_cache", numbered);
     built_ins.add("vm.builtin.param_array_from_cache_by_name", named);
     built_ins.add("vm.builtin.param_array_from_cache_by_name_unpacked", |names: Rest<'_>| {

@@ -20,6 +20,12 @@ EXPORT(dict_set, [](AnyDict dict, Any key, Any value) { dict.Set(key, value); })
 EXPORT(dict_erase, [](AnyDict dict, Any key) { dict.erase(key); });
 EXPORT(dict_get, [](AnyDict dict, Any key) -> Any { return dict.at(key); });
 
+EXPORT(grow_map, [](Function make) {
+  auto map = make().cast<Map<int64_t, int64_t>>();
+  for (int64_t key = 0; key < 100; ++key) map.Set(key, key);
+  return map;
+});
+
 static List<List<int64_t>> Rows(int64_t count) {
   List<List<int64_t>> rows;
   for (int64_t row = 0; row < count; ++row) rows.push_back({row, row * row});

@@ -102,6 +102,13 @@ fn they_cross_as_rust_collections() {
 }
 
 #[test]
+fn cpp_grows_a_map_of_ours() {
+    let make = Function::new(|| (-5..0).zip(-5..0).collect::<BTreeMap<i64, i64>>());
+    let grown: BTreeMap<i64, i64> = cpp("grow_map").call((make,)).unwrap();
+    assert_eq!(grown, (-5..100).zip(-5..100).collect());
+}
+
+#[test]
 fn nothing_is_borrowed_from_them_and_ranges_are_checked() {
     let list = Value::new(vec!["borrowed text"]).unwrap().to_mutable().unwrap();
     assert_fails(list.get::<Vec<&str>>(), "TypeError", "cannot borrow from an ffi.List");

@@ -39,5 +39,6 @@ fn it_reaches_the_hosts_registry_and_survives_a_panic() {
     let callback =
         Function::new(|tensor: Tensor, text: &str| format!("{:?} {text}", tensor.shape()));
     assert_eq!(probe("call_back").call::<String>((callback,)).unwrap(), "[2] a longer string");
+    assert_eq!(probe("count").call::<usize>((vec![7, 8],)).unwrap(), 2);
     assert_fails(probe("panics").run(()), "RuntimeError", "panics: panicked: as it was asked to");
 }

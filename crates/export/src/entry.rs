@@ -8,6 +8,9 @@ use packrt::{Error, ErrorKind, Result};
 use crate::host::{self, Any, Owned};
 use crate::{Output, Parameter};
 
+/// What a call gives the host.
+pub type Outcome = Result<Owned>;
+
 /// Runs `body` for the host. It cannot keep its arguments, since it must accept any lifetime.
 ///
 /// # Safety

@@ -21,6 +21,8 @@ impl Function {
 
     /// Calls it with a tuple of [`Output`](crate::Output)s. The result may borrow nothing.
     ///
+    /// The host lent its tensors for the whole call, so the callee must not change them.
+    ///
     /// # Errors
     /// If it fails, with the error's own kind, or if its result is not an `R`.
     pub fn call<R: for<'a> Parameter<'a>>(&self, args: impl Arguments) -> Result<R> {

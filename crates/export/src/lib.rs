@@ -19,7 +19,7 @@
 //!
 //! A function cannot keep what it is only lent:
 //!
-//! ```compile_fail,E0521
+//! ```compile_fail
 //! #[packrt_export::export]
 //! fn keep(name: &'static str) {}
 //! ```

@@ -103,7 +103,15 @@ impl Tensor {
             }
         }
         // SAFETY: either call has left a reference to a new tensor.
-        Ok(Self(unsafe { Owned::object(tag::TENSOR, object) }))
+        let tensor = Self(unsafe { Owned::object(tag::TENSOR, object) });
+        if device != Device::CPU {
+            let bytes = tensor.view().sliceable_bytes();
+            if !bytes.is_empty() {
+                // SAFETY: these are the new tensor's own bytes, which a slice could otherwise read unset.
+                unsafe { tensor.view().data().cast::<u8>().write_bytes(0, bytes.len()) };
+            }
+        }
+        Ok(tensor)
     }
 
     /// A view to read, and to ask for the address on a GPU.

@@ -164,7 +164,7 @@ impl fmt::Debug for TensorRef<'_> {
     }
 }
 
-/// A tensor to write. A call in which it shares memory with another tensor argument is refused.
+/// A tensor to write. A call is refused if its slice would overlap that of another argument.
 #[derive(Debug)]
 pub struct TensorMut<'a>(TensorRef<'a>);
 

@@ -71,6 +71,9 @@ impl Caller {
             sockopt::set_tcp_keepidle(&socket, QUIET),
             sockopt::set_tcp_keepintvl(&socket, QUIET / 6),
         );
+        // Those only cover a connection on which nothing is waiting to be acknowledged.
+        #[cfg(target_os = "linux")]
+        let _ = sockopt::set_tcp_user_timeout(&socket, 75_000);
         Ok(Self { socket, peer, deadline: Instant::now() + PATIENCE, received: Vec::new() })
     }
 

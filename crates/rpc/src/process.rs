@@ -46,6 +46,8 @@ impl Process {
     ) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("packrt-session-").tempdir()?;
         let (dialect, span) = (SharedDialect::new()?, tracing::info_span!("session", %peer));
+        // The child would otherwise draw the same random numbers as the next one.
+        let seed = fastrand::u64(..);
         // SAFETY: no other thread can be holding a lock that the child needs.
         let Some(id) = Pid::from_raw(match unsafe { libc::fork() } {
             -1 => return Err(io::Error::last_os_error().into()),
@@ -53,6 +55,7 @@ impl Process {
         }) else {
             let serve = || {
                 let _entered = span.enter();
+                fastrand::seed(seed);
                 // SAFETY: this is the child, which never returns to the owners of those files.
                 unsafe { leave_the_supervisor(others) };
                 let outcome = env::set_current_dir(&folder)

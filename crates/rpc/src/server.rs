@@ -142,14 +142,26 @@ struct Signals {
     stop: Arc<AtomicBool>,
 }
 
+/// Whether the server was started so as to outlive this signal, as by `nohup`.
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: zeros are a valid action, and with no new one the call only reads the current one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 impl Signals {
     fn watch() -> io::Result<Self> {
         let ((wakes, waker), stop) = (UnixStream::pair()?, Arc::default());
         wakes.set_nonblocking(true)?;
-        for signal in STOP_SIGNALS {
-            signal_hook::flag::register(signal, Arc::clone(&stop))?;
+        let stops: Vec<_> =
+            STOP_SIGNALS.into_iter().filter(|signal| !is_ignored(*signal)).collect();
+        for signal in &stops {
+            signal_hook::flag::register(*signal, Arc::clone(&stop))?;
         }
-        for signal in STOP_SIGNALS.into_iter().chain([libc::SIGCHLD]) {
+        for signal in stops.into_iter().chain([libc::SIGCHLD]) {
             signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
         }
         Ok(Self { wakes, stop })

@@ -160,3 +160,13 @@ def test_the_manual(server, monkeypatch, capsys):
     monkeypatch.chdir(MODERN)
     exec(page.split("```python")[1].split("```")[0].replace("9090", str(server.port)), {})
     assert capsys.readouterr().out == "[2. 2. 2.]\n"
+
+
+def test_sessions_draw_their_own_random_numbers(server):
+    def draw():
+        remote = server.connect()
+        out = tvm.runtime.empty((100,), "float64", remote.cpu())
+        remote.get_function("tvm.contrib.random.uniform")(0, 1, out)
+        return set(out.numpy())
+
+    assert not draw() & draw()

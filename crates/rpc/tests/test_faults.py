@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import shlex
+import signal
 import socket
 import struct
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from tvm import rpc
 
 from conftest import load, until
 
@@ -167,3 +169,18 @@ def test_it_warns_when_others_can_connect():
         lines = server.stderr.readline() + server.stderr.readline()
         server.terminate()
     assert "can run any code as this user" in lines
+
+
+def test_it_outlives_its_terminal_under_nohup():
+    command = ["nohup", *shlex.split(os.environ["PACKRT_TEST_COMMAND"]), "serve", "--port=0"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as server:
+        try:
+            port = int(server.stderr.readline().rpartition(":")[2])
+            server.stderr.close()
+            server.send_signal(signal.SIGHUP)
+            for _ in range(2):
+                assert rpc.connect("127.0.0.1", port).get_function("vm.builtin.copy")(1) == 1
+        finally:
+            server.terminate()
+    assert server.returncode == 0

@@ -91,7 +91,7 @@ mod _native {
         language::{PyGeneration, PyLanguageModel},
         model::PyModel,
         module::load_module,
-        reflection::{_accessors, _constructor, _describe_class, _method},
+        reflection::{_constructor, _describe_class, _method, _read_field, _write_field},
         set_thread_count,
         stream::{PyStream, use_raw_stream},
         tensor::{_tensor_over_buffer, copy_array, empty},

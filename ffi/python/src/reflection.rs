@@ -1,10 +1,13 @@
 //! What `_classes.py` builds Python classes from.
 
-use packrt::{Class, Function, Instance, MemberKind, Value, ValueRef};
+use packrt::{Class, MemberKind, Value};
 use pyo3::prelude::*;
 
-use crate::classes::PyFunction;
+use crate::classes::{Opaque, PyFunction};
 use crate::error::OrRaise;
+use crate::from_python::from_python;
+use crate::lenders::Lenders;
+use crate::to_python::to_python;
 
 /// A member's name, kind and documentation.
 type Member = (String, &'static str, String);
@@ -42,12 +45,14 @@ pub fn _method(py: Python<'_>, key: &str, name: &str) -> PyResult<PyFunction> {
     Ok(PyFunction::new(function.or_raise(py)?, &format!("{key}.{name}")))
 }
 
-/// A getter and a setter, each of which takes the object first.
+// The GIL is held for these two, since C++ assigns a field with no lock.
+
 #[pyfunction]
-pub fn _accessors(name: &str) -> (PyFunction, PyFunction) {
-    let (read, written) = (name.to_owned(), name.to_owned());
-    let getter = Function::new(move |this: Instance| this.get::<Value>(&read));
-    let setter =
-        Function::new(move |this: Instance, value: ValueRef<'_>| this.set(&written, value));
-    (PyFunction::new(getter, name), PyFunction::new(setter, name))
+pub fn _read_field<'py>(py: Python<'py>, name: &str, this: &Opaque) -> PyResult<Bound<'py, PyAny>> {
+    to_python(py, this.0.get::<Value>(name).or_raise(py)?.as_ref())
+}
+
+#[pyfunction]
+pub fn _write_field(name: &str, this: &Opaque, value: &Bound<'_, PyAny>) -> PyResult<()> {
+    this.0.set(name, from_python(value, &mut Lenders::default())?).or_raise(value.py())
 }

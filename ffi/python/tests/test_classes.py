@@ -120,6 +120,8 @@ def test_containers_are_shared_with_cpp():
     assert list(named)[:3] == ["a", 0, 1] and named.get(3) is None and named != {}
     with pytest.raises(KeyError):
         del named[3]
+    with pytest.raises(TypeError, match="as a key"):
+        named[1, 2] = 3
     named.clear()
     named["itself"] = named
     assert repr(named) == "packrt.Dict({'itself': <Dict of 1>})"

@@ -212,16 +212,20 @@ impl ClassicObject {
         unsafe { (*self.as_ptr().cast::<Boxed>()).visible.function.callback }
     }
 
+    /// The value in one of our boxes, unless it is an array that a client has pointed elsewhere.
+    #[inline]
+    pub(super) fn unchanged(&self) -> Option<&Value> {
+        self.native().filter(|_| self.type_index() != ND_ARRAY || self.tensor().is_some())
+    }
+
     /// The native counterpart. Of a client's own objects, only the visible fields are read.
     pub(in crate::abi) fn to_value(&self) -> Result<Value> {
         let visible = self.as_ptr().wrapping_add(1);
         // SAFETY: the type index says which fields follow the header, and `self` keeps what they
         // point to. An array's wrapper holds a reference of its own as its keeper.
         unsafe {
-            Ok(match (self.native(), self.type_index()) {
-                (Some(value), index) if index != ND_ARRAY || self.tensor().is_some() => {
-                    value.clone()
-                }
+            Ok(match (self.unchanged(), self.type_index()) {
+                (Some(value), _) => value.clone(),
                 (_, ND_ARRAY) => {
                     let raw = visible.cast::<DLTensor>().read();
                     let raw = raw.with_dtype(raw.dtype().out_of_classic());

@@ -123,15 +123,24 @@ pub(super) unsafe fn with_native<T>(
     codes: &[i32],
     call: impl FnOnce(&[ValueRef<'_>]) -> Result<T>,
 ) -> Result<T> {
-    let mut args = SmallVec::<[ValueRef<'_>; 8]>::with_capacity(values.len());
+    let mut args = SmallVec::<[ValueRef<'_>; 16]>::new();
     let mut objects = SmallVec::<[Value; 8]>::new();
     // Never grows past its capacity, so its items stay where they are.
     let mut descriptions = Vec::<DLTensor>::new();
     for (position, coded) in values.iter().copied().zip(codes.iter().copied()).enumerate() {
+        if coded.1 == INT {
+            // SAFETY: an integer points to nothing.
+            args.push(unsafe { ValueRef::from_raw(RawValue::new(ty::INT, coded.0)) });
+            continue;
+        }
         // SAFETY: the caller keeps what each value points to valid throughout `call`. What is made
         // here stays in `objects` or `descriptions`, which outlive the call too.
         let mut convert = || unsafe {
             if let Some(object) = object_of(coded) {
+                // The caller's box keeps its value alive, so no reference need be counted.
+                if let Some(value) = object.unchanged() {
+                    return Ok(ValueRef::from_raw(value.view().raw));
+                }
                 objects.push(object.to_value()?);
                 return Ok(ValueRef::from_raw(objects[objects.len() - 1].view().raw));
             }
@@ -355,12 +364,13 @@ pub(in crate::abi) unsafe fn adopt_list_item(value: u64, code: i32) -> Result<Va
 }
 
 /// Lends what `adopt_list_item` stored.
+#[inline]
 pub(in crate::abi) fn lend_list_item(item: &Value) -> Result<Coded> {
     let view = item.view();
     let object = || view.object()?.downcast::<ClassicObject>().map(|object| encode_object(object));
     let text = || view.text_bytes().map(|text| (address(text.as_ptr()), STRING));
-    encode_plain(view.raw)
-        .or_else(object)
+    object()
+        .or_else(|| encode_plain(view.raw))
         .or_else(text)
         .ok_or_else(|| error!(TYPE, "cannot lend {} to classic code", view.type_name()))
 }

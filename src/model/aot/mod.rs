@@ -32,23 +32,29 @@ pub(crate) fn read_metadata_module(kind: &str, _: &mut Reader<'_>) -> Result<Mod
     Ok(Module::inert(kind))
 }
 
+/// A model whose memory was planned statically takes its pools last. Each call has its own workspaces.
+fn with_pools(main: Function, constants: Tensor, workspaces: Vec<TensorInfo>) -> Function {
+    Function::packed(move |args| {
+        let allocate = |pool: &TensorInfo| {
+            let bytes = layout::byte_len(&pool.shape, pool.dtype)?;
+            Tensor::allocate(&[bytes], DataType::U8, Device::CPU, Purpose::InStreamOrder)
+        };
+        let own = workspaces.iter().map(allocate).collect::<Result<SmallVec<[_; 2]>>>()?;
+        let pools = [&constants].into_iter().chain(&own).map(Into::into);
+        main.call_packed(&args.iter().copied().chain(pools).collect::<SmallVec<[_; 16]>>())
+    })
+}
+
 impl Factory {
     fn instantiate(&self, this: &Module, devices: &[Device]) -> Result<GraphModel> {
         let Metadata { name, inputs, outputs, constants, workspaces } =
             Metadata::of(this).context(|| "the AOT metadata")?;
         let main = this.function(&format!("{name}___tvm_main__"))?;
-        // A model whose memory was planned statically also takes its pools.
-        let with_pools = Function::packed(move |args| {
-            let workspace = |pool: &TensorInfo| {
-                let bytes = layout::byte_len(&pool.shape, pool.dtype)?;
-                Tensor::allocate(&[bytes], DataType::U8, Device::CPU, Purpose::InStreamOrder)
-            };
-            let pools = constants.iter().cloned().map(Ok).chain(workspaces.iter().map(workspace));
-            let pools = pools.collect::<Result<SmallVec<[_; 2]>>>()?;
-            let all = args.iter().copied().chain(pools.iter().map(Into::into));
-            main.call_packed(&all.collect::<SmallVec<[_; 16]>>())
-        });
-        let library = Module::from_functions("aot", [("main", with_pools)]);
+        let main = match constants {
+            Some(constants) => with_pools(main, constants, workspaces),
+            None => main,
+        };
+        let library = Module::from_functions("aot", [("main", main)]);
         // The graph asks its library whether it may copy arguments.
         library.import(this)?;
         let graph = Graph::of_one_call("main", [&inputs, &outputs])?;

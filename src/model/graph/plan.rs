@@ -112,6 +112,7 @@ impl Plan {
                 let root = entries[*entry].root;
                 // An output that is also an input, or an earlier output, has its bytes elsewhere.
                 match slots[root].view().is_none() {
+                    true if root == *entry => slots[root] = tensor.clone().into(),
                     true => slots[root] = view(tensor, root)?.into(),
                     false => copies.push((*entry, tensor)),
                 }

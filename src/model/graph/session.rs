@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
+use smallvec::SmallVec;
+
 use super::GraphModel;
 use super::plan::Plan;
 use crate::base::warn_user;
@@ -230,7 +232,7 @@ impl Session {
 
     fn run(&self) -> Result<()> {
         let active = |slots: &Mutex<Vec<Slot>>| {
-            locked(slots).iter().map(Slot::active).cloned().collect::<Vec<_>>()
+            locked(slots).iter().map(Slot::active).cloned().collect::<SmallVec<[_; 8]>>()
         };
         self.plan.run(active(&self.inputs).iter(), &active(&self.outputs))
     }

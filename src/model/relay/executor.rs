@@ -95,6 +95,17 @@ impl RelayModel {
         Ok(Self { machine: Arc::new(machine), bound, unused, ..self.clone() })
     }
 
+    /// An input, on the device of the parameter that it is for.
+    pub(super) fn input(
+        &self,
+        function: usize,
+        position: usize,
+        value: &ValueRef<'_>,
+    ) -> Result<Value> {
+        let (_, device_index) = self.machine.program.functions[function].parameters[position];
+        place(inputs::keep(value)?.view(), self.machine.devices[device_index], 0)
+    }
+
     /// Why no function can run yet, if that is so.
     fn lacking(&self) -> Option<String> {
         let all = self.machine.program.constants.iter().zip(&self.machine.constants);
@@ -137,11 +148,25 @@ impl RelayModel {
     }
 }
 
+fn is_all_on(values: &[Value], device: Device) -> bool {
+    let (mut pending, mut seen) = (Vec::from_iter(values), FastSet::default());
+    while let Some(value) = pending.pop() {
+        match value.view().record() {
+            Some((_, fields)) if seen.insert(fields.as_ptr()) => pending.extend(fields),
+            None if value.get().is_ok_and(|tensor: TensorRef<'_>| tensor.device() != device) => {
+                return false;
+            }
+            _ => {}
+        }
+    }
+    true
+}
+
 /// The value with its tensors on `device`.
 pub(super) fn place(value: &ValueRef<'_>, device: Device, depth: usize) -> Result<Value> {
     if let Some((tag, fields)) = value.record() {
         // A list may be longer than the limit, and is usually where it belongs already.
-        if tag != 0 && device.is_host() {
+        if tag != 0 && is_all_on(fields, device) {
             return value.keep();
         }
         let limit = limits::NESTING;

@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex};
 
 use super::executable::Executable;
-use super::executor::{detach, place};
+use super::executor::{RelayModel, detach, place};
 use super::format::Program;
 use crate::base::{Device, FastMap, Result, ensure, error, locked};
 use crate::function::{CallArgs, Function};
-use crate::model::{inputs, placement};
+use crate::model::placement;
 use crate::module::{Executor, Module, ModuleKind};
 use crate::object::Value;
 use crate::tensor::{Tensor, TensorRef};
@@ -38,6 +38,7 @@ struct Session {
 
 #[derive(Default)]
 struct State {
+    model: Option<RelayModel>,
     /// In the order of the program's functions.
     functions: Vec<Function>,
     /// By function. None stands for an input that has not been set.
@@ -86,21 +87,31 @@ impl Session {
         let model = Executable::of(&self.executable)?
             .link(&self.executable, &placement::from_triples(args)?)?;
         let functions = model.functions().into_iter().map(|(_, function, _)| function).collect();
-        let _previous = std::mem::replace(&mut locked(&self.state).functions, functions);
+        let ready = State { model: Some(model), functions, ..State::default() };
+        let _previous = std::mem::replace(&mut *locked(&self.state), ready);
         Ok(Value::NONE)
+    }
+
+    fn model(&self) -> Result<RelayModel> {
+        locked(&self.state)
+            .model
+            .clone()
+            .ok_or_else(|| error!(RUNTIME, "call init before setting an input"))
     }
 
     fn set_input(&self, args: CallArgs<'_>) -> Result<Value> {
         let (index, arity) = self.function(args.get(0)?)?;
         args.expect_len(1 + arity)?;
-        let values = args.rest(1)?.iter().map(inputs::keep).collect::<Result<_>>()?;
+        let model = self.model()?;
+        let values =
+            (0..arity).map(|at| model.input(index, at, args.at(1 + at)?)).collect::<Result<_>>()?;
         let _previous = locked(&self.state).inputs.insert(index, values);
         Ok(Value::NONE)
     }
 
     /// Takes a function's name, a parameter's name or position, and a value.
     fn set_one_input(&self, args: CallArgs<'_>) -> Result<Value> {
-        let (function, value) = (args.get(0)?, inputs::keep(args.at(2)?)?);
+        let function = args.get(0)?;
         let (index, arity) = self.function(function)?;
         let position = match args.get(1) {
             Ok(name) => self.parameter(function, name)?,
@@ -109,6 +120,7 @@ impl Session {
         let position = position.ok_or_else(|| {
             error!(KEY, "set_one_input: `{function}` has no input {:?}", args.values[1])
         })?;
+        let value = self.model()?.input(index, position, args.at(2)?)?;
         let unset = || vec![Value::NONE; arity];
         let _previous = std::mem::replace(
             &mut locked(&self.state).inputs.entry(index).or_insert_with(unset)[position],

@@ -88,6 +88,9 @@ impl Drop for Map {
     }
 }
 
+/// C++ code that outgrows a hashed map insists on a function that frees its blocks.
+extern "C" fn leave_to_its_vector(_blocks: *mut c_void) {}
+
 /// What decides whether two keys are the same: a string's or a big integer's content, or else the value's bits.
 #[derive(PartialEq, Eq, Hash)]
 enum Key<'a> {
@@ -138,7 +141,7 @@ impl Value {
                     data: blocks.as_mut_ptr().cast(),
                     len,
                     slots,
-                    data_deleter: None,
+                    data_deleter: Some(leave_to_its_vector),
                     shift: 64 - slots.ilog2(),
                     first,
                     last,

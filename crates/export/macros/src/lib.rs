@@ -37,9 +37,15 @@ fn expand(name: TokenStream, function: TokenStream) -> syn::Result<TokenStream> 
         quote!(#private::check_apart((&#written, #written_label), (&#other, #other_label))?;)
     });
     let (count, text) = (args.len(), documentation(&function));
-    let entry_point = |symbol: &str, body| {
+    // The author's function is called outside any `unsafe` block, and no name here can hide it.
+    let entry_point = |symbol: &str, count: usize, body| {
         quote! {
             const _: () = {
+                #[inline(always)]
+                fn __body(__args: &[#private::Any; #count]) -> #private::Outcome {
+                    #body
+                }
+
                 #[unsafe(export_name = #symbol)]
                 unsafe extern "C" fn __entry(
                     _: *mut ::core::ffi::c_void,
@@ -48,28 +54,32 @@ fn expand(name: TokenStream, function: TokenStream) -> syn::Result<TokenStream> 
                     result: *mut #private::Any,
                 ) -> i32 {
                     // SAFETY: only a host calls this symbol, in tvm-ffi's convention.
-                    unsafe { #private::enter(#name, args, count, result, #body) }
+                    unsafe { #private::enter(#name, args, count, result, __body) }
                 }
             };
         }
     };
     let call = entry_point(
         &entry,
-        quote!(|[#(#args),*]: &[#private::Any; #count]| {
-            #(let #args = #private::read(#args, #labels)?;)*
+        count,
+        quote! {
+            let [#(#args),*] = __args;
+            // SAFETY: none is used before the checks that follow.
+            #(let #args = unsafe { #private::read(#args, #labels) }?;)*
             #(#overlap_checks)*
             #private::finish(#callee(#(#args),*))
-        }),
+        },
     );
     let metadata = entry_point(
         &metadata,
-        quote!(|[]: &[#private::Any; 0]| {
+        0,
+        quote! {
             #(let #args = ::core::marker::PhantomData;)*
-            let result = #private::result_of(|| #callee(#(#private::never(#args)),*));
-            #private::metadata(result, &[#(#private::schema_of(#args)),*])
-        }),
+            let __result = #private::result_of(|| #callee(#(#private::never(#args)),*));
+            #private::metadata(__result, &[#(#private::schema_of(#args)),*])
+        },
     );
-    let doc = entry_point(&doc, quote!(|[]: &[#private::Any; 0]| #private::finish(#text)));
+    let doc = entry_point(&doc, 0, quote!(#private::finish(#text)));
     Ok(quote!(#function #call #metadata #doc).into())
 }
 

@@ -62,6 +62,11 @@ fn read_file(path: &str) -> std::io::Result<String> {
 }
 
 #[export]
+fn count(args: Vec<i64>) -> usize {
+    args.len()
+}
+
+#[export]
 fn panics() {
     panic!("as it was asked to");
 }

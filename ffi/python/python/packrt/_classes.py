@@ -1,5 +1,6 @@
 """Python classes for the classes that libraries register."""
 
+from functools import partial
 from typing import Any
 
 from . import _native
@@ -30,7 +31,7 @@ def _build(key: str) -> type[Any]:
         if kind == "constructor":
             doc = f"{doc}\n\n{member_doc}".strip()
         elif kind == "field":
-            getter, setter = _native._accessors(name)
+            getter, setter = partial(_native._read_field, name), partial(_native._write_field, name)
             body[name] = property(getter, setter, doc=member_doc)
         elif name not in ("__init__", "__new__"):
             method = _method(key, name, member_doc)

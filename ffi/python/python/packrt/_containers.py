@@ -50,11 +50,17 @@ class List(Object, MutableSequence[Any]):
             raise ValueError(f"expected {len(span)} items for the slice, got {len(values)}")
 
     def __delitem__(self, index: Any) -> None:
-        if isinstance(index, slice):
-            gone = range(len(self))[index]
-            self[:] = [item for at, item in enumerate(self) if at not in gone]
-        else:
+        if not isinstance(index, slice):
             _ffi("ListErase")(self, self._position(index))
+        elif index.step in (None, 1):
+            self[index] = []
+        else:
+            for at in sorted(range(len(self))[index], reverse=True):
+                _ffi("ListErase")(self, at)
+
+    def reverse(self) -> None:
+        """Reverse the items in place."""
+        _ffi("ListReverse")(self)
 
     def insert(self, index: int, value: Any) -> None:
         """Insert `value` before `index`."""
@@ -83,7 +89,7 @@ class Dict(Object, MutableMapping[Any, Any]):
         cls: type[_Dict], items: Mapping[Any, Any] | Iterable[tuple[Any, Any]] = (), /
     ) -> _Dict:
         pairs = items.items() if isinstance(items, Mapping) else items
-        flat = (part for key, value in pairs for part in (key, value))
+        flat = (part for key, value in pairs for part in (_lasting(key), value))
         return Object.__new__(cls, _ffi("Dict")(*flat))
 
     def __len__(self) -> int:
@@ -104,7 +110,7 @@ class Dict(Object, MutableMapping[Any, Any]):
         return _ffi("DictGetItem")(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        _ffi("DictSetItem")(self, key, value)
+        _ffi("DictSetItem")(self, _lasting(key), value)
 
     def __delitem__(self, key: Any) -> None:
         if key not in self:
@@ -127,6 +133,13 @@ class Dict(Object, MutableMapping[Any, Any]):
 
     def __repr__(self) -> str:
         return _describe(self)
+
+
+def _lasting(key: Any) -> Any:
+    """A container becomes a new object in each call, and objects are keys by identity."""
+    if isinstance(key, tuple | list | dict):
+        raise TypeError(f"expected a number, a string or an object as a key, got {key!r}")
+    return key
 
 
 def _describe(container: List | Dict) -> str:

@@ -29,12 +29,13 @@ __all__ = [
     "Stream",
     "Tensor",
     "__version__",
-    "_accessors",
     "_constructor",
     "_describe_class",
     "_method",
+    "_read_field",
     "_register",
     "_tensor_over_buffer",
+    "_write_field",
     "device",
     "devices",
     "empty",
@@ -243,4 +244,5 @@ def _tensor_over_buffer(buffer: Buffer, shape: Sequence[int], dtype: str) -> Ten
 def _describe_class(key: str) -> tuple[str, str | None, list[tuple[str, str, str]]]: ...
 def _constructor(key: str, named: Sequence[str]) -> Function: ...
 def _method(key: str, name: str) -> Function: ...
-def _accessors(name: str) -> tuple[Function, Function]: ...
+def _read_field(name: str, this: Object) -> Any: ...
+def _write_field(name: str, this: Object, value: Any) -> None: ...
