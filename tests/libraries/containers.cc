@@ -1,6 +1,7 @@
 // Reads and changes lists and dictionaries with tvm-ffi's own inline code.
 #include <tvm/ffi/container/dict.h>
 #include <tvm/ffi/container/list.h>
+#include <tvm/ffi/container/map.h>
 #include <tvm/ffi/function.h>
 
 using namespace tvm::ffi;

@@ -37,7 +37,7 @@ def prepare(folder: Path, case: Case) -> Callable[..., Any]:
     """The case's function, through the Python classes of classic TVM. It takes its NDArrays."""
     library = tvm.runtime.load_module(str(folder / case["library"]))
     if case["executor"] == "relax":
-        return relax_vm.VirtualMachine(library, tvm.cpu())["main"]  # type: ignore[no-any-return]
+        return relax_vm.VirtualMachine(library, tvm.cpu())["main"]
     if case["executor"] == "aot":
         module = AotModule(library["default"](tvm.cpu()))
 
@@ -54,4 +54,4 @@ def prepare(folder: Path, case: Case) -> Callable[..., Any]:
         executable = Executable(library)
     if "weights" in case:
         executable.load_late_bound_consts(str(folder / case["weights"]))
-    return VirtualMachine(executable, tvm.cpu()).run  # type: ignore[no-any-return]
+    return VirtualMachine(executable, tvm.cpu()).run

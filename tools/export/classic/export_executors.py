@@ -113,9 +113,8 @@ def export_aot(recorder: Recorder) -> None:
     recorder.aot("aot_pools", module, calls, params=params, pools=True)
     left, right = relay.var("in:0", shape=(3,)), relay.var("b.x", shape=(3,), dtype="int8")
     parts = [left > relay.const(0.0), left, right + right]
-    recorder.aot(
-        "aot_names", to_module(relay.Tuple(parts)), [[uniform(RNG, 3), np.int8([1, 2, 3])]]
-    )
+    calls = [[uniform(RNG, 3), np.array([1, 2, 3], "int8")]]
+    recorder.aot("aot_names", to_module(relay.Tuple(parts)), calls)
 
 
 def relax_mlp() -> tvm.IRModule:
