@@ -10,7 +10,7 @@
 //! | [`Once`], `once_cell::race` | The value if it was finished; otherwise the child makes its own. |
 //! | atomics | The same value, unless a comment says otherwise. |
 //!
-//! Each module here belongs to the layer of its name, and `tests/layers` lets no other use it. The
+//! Each module here belongs to the layer of its name, and `tools/layers` lets no other use it. The
 //! four constants are the only ways in which a layer reaches code above itself: it defines their
 //! type, and this file fills them in.
 //!

@@ -1,7 +1,7 @@
 //! The `packrt` command, run as a user runs it.
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
-#[path = "../../tests/support/mod.rs"]
+#[path = "../../tests/rust/support/mod.rs"]
 mod support;
 
 use std::collections::BTreeMap;

@@ -1,5 +1,5 @@
 # The CUDA back end, on doubles of the driver and against NVIDIA's headers, stub and NVRTC.
-. tests/doubles/lib.sh
+. tests/crates/doubles/lib.sh
 cargo fmt --check --manifest-path "$doubles/Cargo.toml"
 doubles_cargo clippy --quiet --all-targets -- -D warnings
 

@@ -1,7 +1,7 @@
 # tvm-ffi's ecosystem from Rust: its test library, xgrammar, kernels in Rust, and its own crate as a client.
 need_apt g++ >/dev/null
 tvm=$(need_tvm)
-. tests/libraries/provide.sh
+. tests/rust/libraries/provide.sh
 
 cargo test -q --locked --test libraries
 cargo test -q --locked -p packrt-export --doc

@@ -1,5 +1,5 @@
 # What a newcomer does, outside the checkout: the packaged crate, a git dependency, `cargo install`.
-rustfmt --check --edition 2024 tests/outside/{build.rs,src/lib.rs,src/bin/*.rs}
+rustfmt --check --edition 2024 tests/crates/outside/{build.rs,src/lib.rs,src/bin/*.rs}
 export FIXTURES=$ROOT/tests/fixtures
 
 cargo package -q --locked --allow-dirty --no-verify -p packrt
@@ -15,10 +15,10 @@ run_outside() {
     local dependency=$1 program
     shift
     rm -rf "$SCRATCH/outside"
-    cp -R tests/outside "$SCRATCH/outside"
+    cp -R tests/crates/outside "$SCRATCH/outside"
     # The same versions as the checkout's, so that they are compiled already.
     cp Cargo.lock "$SCRATCH/outside"
-    sed -i "s|path = \"../..\"|$dependency|" "$SCRATCH/outside/Cargo.toml"
+    sed -i "s|path = \"../../..\"|$dependency|" "$SCRATCH/outside/Cargo.toml"
     for program; do
         (cd "$SCRATCH/outside" && cargo build -q --bin "$program")
         (cd "$FIXTURES" && env -i "$CARGO_TARGET_DIR/debug/$program")

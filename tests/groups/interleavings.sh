@@ -1,3 +1,3 @@
 # Model checking of the launch protocol, the storage state and the workspace stack.
-rustfmt --check --edition 2024 tests/interleavings/src/lib.rs
-cargo test --locked --manifest-path tests/interleavings/Cargo.toml
+rustfmt --check --edition 2024 tests/crates/interleavings/src/lib.rs
+cargo test --locked --manifest-path tests/crates/interleavings/Cargo.toml

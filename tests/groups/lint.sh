@@ -6,18 +6,18 @@ rustfmt --check --edition 2024 benches/*.rs benches/src/*.rs benches/src/bin/*.r
 cargo clippy --manifest-path benches/Cargo.toml --all-targets -- -D warnings
 RUSTDOCFLAGS='-D warnings' cargo doc --locked --no-deps --all-features -p packrt -p packrt-llm -p packrt-export -p packrt-rpc
 cargo clippy --locked -p packrt-llm --no-default-features -- -D warnings
-tests/layers
+tools/layers
 
 # These pages show code that other groups run.
 same_code() {
     diff <(sed -n '/^```rust$/,/^```$/{/^```/!p}' "$1") <(tail -n +3 "$2")
 }
 same_code docs/devices.md examples/gpu_model.rs
-same_code docs/gpu-back-ends.md tests/doubles/tests/driver/manual.rs
+same_code docs/gpu-back-ends.md tests/crates/doubles/tests/driver/manual.rs
 
 lint=$(need_lint)
-"$lint/bin/ruff" check . tests/layers
-"$lint/bin/ruff" format --check . tests/layers
+"$lint/bin/ruff" check . tools/layers
+"$lint/bin/ruff" format --check . tools/layers
 
 # The folders have modules of the same names, so each is checked by itself.
 for folder in tools/export/*/ benches compile/packrt_compile; do

@@ -25,9 +25,9 @@ MYPYPATH=ffi/python/python "$python" -m mypy --cache-dir target/mypy-python \
 nvidia=$(need_venv nvrtc "$PACKRT_SETUP/requirements/nvrtc.txt")
 export PACKRT_CUDA_DOUBLE=$SCRATCH/libcuda.so.1 PACKRT_CACHE_DIR=$SCRATCH/cache
 gcc -shared -fPIC -Wl,-Bsymbolic -isystem "$nvidia"/lib/python3*/site-packages/nvidia/cu13/include \
-    tests/doubles/driver/{core,memory,streams,modules,cuda}.c -o "$PACKRT_CUDA_DOUBLE"
+    tests/crates/doubles/driver/{core,memory,streams,modules,cuda}.c -o "$PACKRT_CUDA_DOUBLE"
 
-. tests/libraries/provide.sh
+. tests/rust/libraries/provide.sh
 
 export PYTHONPATH=$SCRATCH/site:$SCRATCH/compiler PATH=$SCRATCH/compiler/bin:$PATH
 export PACKRT_MODELS=$PACKRT_TOOLS/models

@@ -1,5 +1,5 @@
 # The ROCm back end, on doubles of HIP 5 and 7 and against AMD's headers, libraries and hiprtc.
-. tests/doubles/lib.sh
+. tests/crates/doubles/lib.sh
 
 # Triton's wheel is the only package within reach that carries the headers of a recent HIP.
 unpack_hip_headers() {

@@ -3,20 +3,20 @@ compare() {
     cat >"$SCRATCH/$1"
     [[ -s $SCRATCH/$1 ]]
     if [[ ${UPDATE_SNAPSHOTS-} ]]; then
-        if [[ $UPDATE_SNAPSHOTS != rewording ]] && grep -vxFf "$SCRATCH/$1" "tests/surface/$1"; then
+        if [[ $UPDATE_SNAPSHOTS != rewording ]] && grep -vxFf "$SCRATCH/$1" "tests/snapshots/$1"; then
             echo "those lines of $1 are promised, and cannot be removed" >&2
             return 1
         fi
-        cp "$SCRATCH/$1" "tests/surface/$1"
+        cp "$SCRATCH/$1" "tests/snapshots/$1"
     fi
-    diff -u "tests/surface/$1" "$SCRATCH/$1"
+    diff -u "tests/snapshots/$1" "$SCRATCH/$1"
 }
 
 RUSTDOCFLAGS='-D warnings' cargo doc -q --locked --no-deps --all-features -p packrt -p packrt-llm -p packrt-export -p packrt-rpc
-python3 tests/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt" | compare rust.txt
-python3 tests/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_llm" | compare llm.txt
-python3 tests/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_export" | compare export.txt
-python3 tests/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_rpc" | compare rpc.txt
+python3 tools/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt" | compare rust.txt
+python3 tools/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_llm" | compare llm.txt
+python3 tools/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_export" | compare export.txt
+python3 tools/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_rpc" | compare rpc.txt
 
 # The `c` group checks these declarations against the library's exports.
 {
@@ -25,7 +25,7 @@ python3 tests/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_rpc" | compare
 } | LC_ALL=C sort | compare c.txt
 
 # The `python` group checks the stubs against the module.
-python3 tests/surface/python_items.py ffi/python/python/packrt | compare python.txt
+python3 tools/surface/python_items.py ffi/python/python/packrt | compare python.txt
 
 grep -ohE '"--[a-z-]+"' compile/packrt_compile/__main__.py | tr -d '"' | compare compile.txt
 
@@ -41,7 +41,7 @@ usage() {
 usage | compare command.txt
 
 "$CARGO_TARGET_DIR/debug/packrt" bench --json --profile --runs 1 examples/assets/digits.so out:float32:1x64 |
-    python3 tests/surface/names.py | compare names.txt
+    python3 tools/surface/names.py | compare names.txt
 
 # check_on_minimum MANIFEST CARGO_OPTION...
 check_on_minimum() {

@@ -29,7 +29,7 @@ for staging in 0 1; do
     validated --test vulkan -- --skip control
 done
 # The layer then holds every call to the rules of Vulkan 1.1.
-cc -shared -fPIC -Wl,-Bsymbolic tests/devices/drivers/vulkan_1_1.c -o "$SCRATCH/old.so"
+cc -shared -fPIC -Wl,-Bsymbolic tests/rust/devices/drivers/vulkan_1_1.c -o "$SCRATCH/old.so"
 PACKRT_VULKAN_LIBRARY=$SCRATCH/old.so validated --test devices -- conformance exported
 if validated --test vulkan control >/dev/null; then
     echo "the layer missed an absent barrier, so its silence proves nothing" >&2

@@ -183,7 +183,7 @@ def test_calls_follow_a_lenders_cuda_stream(monkeypatch, tmp_path):
     start = library.index(b'extern "C" __global__')
     (tmp_path / "vadd").write_bytes(library[start : library.index(b"\n}\n", start) + 3])
     monkeypatch.setenv("PACKRT_CUDA_LIBRARY", os.environ["PACKRT_CUDA_DOUBLE"])
-    monkeypatch.setenv("DOUBLE_BUILD_KERNEL", str(ROOT / "tests/doubles/kernel/build"))
+    monkeypatch.setenv("DOUBLE_BUILD_KERNEL", str(ROOT / "tests/crates/doubles/kernel/build"))
     for folder in ("FIXTURES", "COMPILED", "KERNELS"):
         monkeypatch.setenv(f"DOUBLE_{folder}", str(tmp_path))
     assert run_python((TESTS / "cuda_lenders.py").read_text()) == "followed\n"

@@ -1,6 +1,6 @@
 //! Entry points whose parameters are the same in `cuda.h` and `hip_runtime_api.h`.
 //!
-//! Handles and device addresses are all pointer-sized. `tests/doubles` checks every declaration in
+//! Handles and device addresses are all pointer-sized. `tests/crates/doubles` checks every declaration in
 //! the three `sys.rs` files against the vendors' headers.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};

@@ -1,7 +1,7 @@
 //! A few host blocks that one thread lends to its kernels again and again.
 //!
 //! Only the outermost request takes a locked instruction. Any thread can recall the blocks while none
-//! is lent; otherwise the owner is told to do so afterwards. `tests/interleavings` checks this.
+//! is lent; otherwise the owner is told to do so afterwards. `tests/crates/interleavings` checks this.
 
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};

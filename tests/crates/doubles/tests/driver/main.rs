@@ -2,7 +2,7 @@
 //!
 //! Each test has a process of its own, since faults are sticky and the counters are global.
 
-#[path = "../../../support/mod.rs"]
+#[path = "../../../../rust/support/mod.rs"]
 mod support;
 
 mod common;

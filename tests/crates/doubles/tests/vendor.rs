@@ -2,7 +2,7 @@
 //!
 //! `VENDOR_FLAGS` finds the headers, and `VENDOR_LIBRARIES` lists the driver and then the compiler.
 
-#[path = "../../support/mod.rs"]
+#[path = "../../../rust/support/mod.rs"]
 mod support;
 
 use std::mem::offset_of;
@@ -45,18 +45,18 @@ macro_rules! list_functions {
 use list_functions as functions;
 
 #[allow(dead_code, reason = "constants are read from the text")]
-#[path = "../../../src/backend/cuda/sys.rs"]
+#[path = "../../../../src/backend/cuda/sys.rs"]
 mod cuda;
 #[allow(dead_code, reason = "constants are read from the text")]
-#[path = "../../../src/backend/cuda_family/sys.rs"]
+#[path = "../../../../src/backend/cuda_family/sys.rs"]
 mod family;
 #[allow(dead_code, reason = "constants are read from the text")]
-#[path = "../../../src/backend/rocm/sys.rs"]
+#[path = "../../../../src/backend/rocm/sys.rs"]
 mod rocm;
 
-const CUDA_SOURCE: &str = include_str!("../../../src/backend/cuda/sys.rs");
-const FAMILY_SOURCE: &str = include_str!("../../../src/backend/cuda_family/sys.rs");
-const ROCM_SOURCE: &str = include_str!("../../../src/backend/rocm/sys.rs");
+const CUDA_SOURCE: &str = include_str!("../../../../src/backend/cuda/sys.rs");
+const FAMILY_SOURCE: &str = include_str!("../../../../src/backend/cuda_family/sys.rs");
+const ROCM_SOURCE: &str = include_str!("../../../../src/backend/rocm/sys.rs");
 
 const PRELUDE: &str = "
 #include <stddef.h>

@@ -7,7 +7,7 @@
 mod support;
 
 #[allow(dead_code, reason = "its `main` is for running it as an example")]
-#[path = "../../examples/custom_device.rs"]
+#[path = "../../../examples/custom_device.rs"]
 mod custom_device;
 
 #[cfg(target_os = "linux")]

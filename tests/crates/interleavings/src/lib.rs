@@ -9,7 +9,7 @@ mod tensor;
 
 use base::{Error, ErrorKind};
 
-#[path = "../../../src/base"]
+#[path = "../../../../src/base"]
 mod base {
     mod error;
     pub(crate) use error::{Error, ErrorKind, Result, catch_panic, ensure, error, fail};

@@ -1,4 +1,4 @@
-//! Streams on the CPU. `tests/devices` has the rest.
+//! Streams on the CPU. `tests/rust/devices` has the rest.
 
 use std::thread;
 

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # What the cuda and rocm groups share. It is sourced by them, under tests/run.
 
-doubles=$ROOT/tests/doubles
+doubles=$ROOT/tests/crates/doubles
 export DOUBLE_BUILD_KERNEL=$doubles/kernel/build DOUBLE_KERNELS=$CARGO_TARGET_DIR/host-kernels
 export DOUBLE_FIXTURES=$SCRATCH/fixtures DOUBLE_COMPILED=$SCRATCH/compiled
 export PACKRT_CACHE_DIR=$SCRATCH/cache

@@ -1,6 +1,6 @@
 //! The workspace stack: its owner lends and takes back while other threads recall its blocks.
 
-#[path = "../../../src/device/pool/stack.rs"]
+#[path = "../../../../src/device/pool/stack.rs"]
 mod stack;
 
 use std::ptr::NonNull;

@@ -1,6 +1,6 @@
 //! Programs that capture their own CUDA graphs.
 
-#[path = "../../../support/graph_model.rs"]
+#[path = "../../../../rust/support/graph_model.rs"]
 mod graph_model;
 
 use graph_model::{check, input, weight};

@@ -1,14 +1,14 @@
 //! The launch protocol. Shuttle reports any schedule in which a thread waits for ever.
 
-#[path = "../../../src/parallel/barrier.rs"]
+#[path = "../../../../src/parallel/barrier.rs"]
 mod barrier;
-#[path = "../../../src/parallel/float_mode.rs"]
+#[path = "../../../../src/parallel/float_mode.rs"]
 mod float_mode;
-#[path = "../../../src/parallel/job.rs"]
+#[path = "../../../../src/parallel/job.rs"]
 mod job;
-#[path = "../../../src/parallel/signal.rs"]
+#[path = "../../../../src/parallel/signal.rs"]
 mod signal;
-#[path = "../../../src/parallel/team.rs"]
+#[path = "../../../../src/parallel/team.rs"]
 mod team;
 
 mod sync {

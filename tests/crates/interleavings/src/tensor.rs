@@ -1,6 +1,6 @@
 //! The storage state, in every schedule of two threads with any two uses.
 
-#[path = "../../../src/tensor/access.rs"]
+#[path = "../../../../src/tensor/access.rs"]
 mod access;
 
 use std::sync::Arc;
