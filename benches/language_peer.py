@@ -64,9 +64,7 @@ def start_up(*command: str | Path) -> Figures:
     """The time to the first output, and the peak memory."""
     start, pipe = time.perf_counter_ns(), subprocess.PIPE
     # A process that this one forked would start with its peak.
-    with subprocess.Popen(
-        ["/usr/bin/time", "-f", "%M", *command], stdout=pipe, stderr=pipe
-    ) as child:
+    with subprocess.Popen(["time", "-f", "%M", *command], stdout=pipe, stderr=pipe) as child:
         assert child.stdout
         assert child.stdout.read(1)
         first = time.perf_counter_ns() - start

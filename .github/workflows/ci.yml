@@ -12,18 +12,16 @@ jobs:
   linux:
     runs-on: ubuntu-latest
     timeout-minutes: 90
-    # The checks install Debian 12's packages, and one of them makes a network namespace.
+    # A few tools come from Debian 12, and one check makes a network namespace.
     container:
       image: rust:1.95-bookworm
       options: --cap-add SYS_ADMIN --cap-add NET_ADMIN --security-opt apparmor=unconfined
     steps:
       - uses: actions/checkout@v4
-      - uses: mamba-org/setup-micromamba@v2
         with:
-          micromamba-binary-path: /usr/local/bin/micromamba
-          init-shell: none
+          fetch-depth: 0 # the `releases` group reads the released commits
       - run: |
-          apt-get update && apt-get install -y python3-venv python3-dev
+          apt-get update && apt-get install -y python3-pip
           rustup component add clippy rustfmt
           git config --global --add safe.directory "$PWD"
       - run: tests/run

@@ -1,5 +1,6 @@
 # The installed C library: headers, exports, the example, and tests under Address and LeakSanitizer.
-need_apt g++ cmake pkg-config binutils >/dev/null
+use_program cmake cmake=4.3
+use_program pkg-config pkg-config=0.29
 ffi_package=$(echo "$(need_tvm)"/lib/python3*/site-packages/tvm_ffi)
 prefix=$SCRATCH/prefix tests=$ROOT/ffi/c/tests
 ffi/c/install "$prefix"

@@ -1,14 +1,12 @@
 # The program cache on a Redis server, which listens on loopback for the length of this group.
-# The server's own package would start a system service; this one holds the same program.
-need_apt redis-tools ocl-icd-libopencl1 pocl-opencl-icd python3 >/dev/null
-ln -s /usr/bin/redis-check-rdb "$SCRATCH/redis-server"
+use_program redis-server redis-server=7.4
+use_opencl
 
 cargo build --locked -p packrt-cli --features redis
-export PACKRT_TEST_COMMAND=$CARGO_TARGET_DIR/debug/packrt POCL_CACHE_DIR=$PACKRT_TOOLS/pocl-kernels
-export OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd
+export PACKRT_TEST_COMMAND=$CARGO_TARGET_DIR/debug/packrt
 
 port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
-"$SCRATCH/redis-server" --bind 127.0.0.1 --port "$port" --requirepass 'p@ss' --save '' \
+redis-server --bind 127.0.0.1 --port "$port" --requirepass 'p@ss' --save '' \
     --user reader on '>reads' '~*' +@read +@connection \
     --dir "$SCRATCH" >"$SCRATCH/server.log" &
 server=$!

@@ -1,6 +1,6 @@
 # Clients that this project did not write, on the installed library: TVM's classic Python, and JNA.
-need_apt libjna-java >/dev/null
-command -v javac >/dev/null || need_apt default-jdk-headless >/dev/null
+jna=$(need_debs jna libjna-java libjna-jni)/usr
+jdk=$(need_conda jdk --no-deps openjdk=17)/lib/jvm/bin
 classic=$(need_classic_tvm)
 prefix=$SCRATCH/prefix tests=$ROOT/ffi/c/tests
 ffi/c/install "$prefix"
@@ -9,8 +9,9 @@ tools/export/real-models "$PACKRT_TOOLS/models" classic-resnet18
 cp -R "$PACKRT_TOOLS"/models/classic/. "$SCRATCH/classic"
 cd "$SCRATCH"
 
-javac -cp /usr/share/java/jna.jar -d . "$tests/JnaClient.java"
-java -cp /usr/share/java/jna.jar:. -Djna.library.path="$prefix/lib" JnaClient
+"$jdk/javac" -cp "$jna/share/java/jna.jar" -d . "$tests/JnaClient.java"
+"$jdk/java" -cp "$jna/share/java/jna.jar:." -Djna.boot.library.path="$jna/lib/x86_64-linux-gnu/jni" \
+    -Djna.library.path="$prefix/lib" JnaClient
 
 cc -shared -fPIC -O2 -I"$prefix/include" classic/kernels_c.c -o classic/kernels_c.so
 . "$classic/env.sh"

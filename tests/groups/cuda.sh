@@ -1,7 +1,5 @@
 # The CUDA back end, on doubles of the driver and against NVIDIA's headers, stub and NVRTC.
 . tests/crates/doubles/lib.sh
-cargo fmt --check --manifest-path "$doubles/Cargo.toml"
-doubles_cargo clippy --quiet --all-targets -- -D warnings
 
 wheels=$(need_venv nvrtc "$PACKRT_SETUP/requirements/nvrtc.txt")
 nvidia=$(echo "$wheels"/lib/python3*/site-packages/nvidia)

@@ -1,5 +1,4 @@
 # tvm-ffi's ecosystem from Rust: its test library, xgrammar, kernels in Rust, and its own crate as a client.
-need_apt g++ >/dev/null
 tvm=$(need_tvm)
 . tests/rust/libraries/provide.sh
 

@@ -1,8 +1,7 @@
 # The Relay VM, AOT and classic Relax: from Rust, from the command, and under classic TVM's own classes.
-need_apt ocl-icd-libopencl1 pocl-opencl-icd >/dev/null
+use_opencl
 tools/export/real-models "$PACKRT_TOOLS/models" classic-executors
 export PACKRT_TEST_EXECUTORS=$PACKRT_TOOLS/models/classic/executors
-export OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd POCL_CACHE_DIR=$PACKRT_TOOLS/pocl-kernels
 cargo test -q --locked --features cblas --test executors
 
 cargo build -q --locked -p packrt-cli

@@ -2,8 +2,7 @@
 cargo fmt --all --check
 cargo clippy --locked --workspace --all-targets --all-features \
     --test opencl --test vulkan --test redis --test libraries --test executors --test real_models --test onnx_nodes -- -D warnings
-rustfmt --check --edition 2024 benches/*.rs benches/src/*.rs benches/src/bin/*.rs fuzz/targets/*.rs
-cargo clippy --manifest-path benches/Cargo.toml --all-targets -- -D warnings
+rustfmt --check --edition 2024 fuzz/targets/*.rs
 RUSTDOCFLAGS='-D warnings' cargo doc --locked --no-deps --all-features -p packrt -p packrt-llm -p packrt-export -p packrt-rpc
 cargo clippy --locked -p packrt-llm --no-default-features -- -D warnings
 tools/layers
@@ -20,6 +19,6 @@ lint=$(need_lint)
 "$lint/bin/ruff" format --check . tools/layers
 
 # The folders have modules of the same names, so each is checked by itself.
-for folder in tools/export/*/ benches compile/packrt_compile; do
+for folder in tools/export/*/ tools/{setup,surface} benches compile/packrt_compile; do
     "$lint/bin/mypy" "$folder"
 done

@@ -1,13 +1,11 @@
 # The OpenCL back end: on PoCL, and under Oclgrind, any message from which is a failure.
-need_apt ocl-icd-libopencl1 pocl-opencl-icd oclgrind >/dev/null
-# Debian's PoCL has no unified shared memory.
+use_opencl
+oclgrind=$(need_debs oclgrind oclgrind liboclgrind-21.10)/usr/lib
 newer_pocl=$(need_newer_pocl)
 tools/export/real-models "$PACKRT_TOOLS/models" minilm minilm-opencl
 
 cargo test --locked --no-run --quiet
 export PACKRT_TEST_COMMAND=$CARGO_TARGET_DIR/debug/packrt PACKRT_TEST_MODELS=$PACKRT_TOOLS/models
-export PACKRT_CACHE_DIR='' PACKRT_CACHE_REDIS='' POCL_CACHE_DIR=$PACKRT_TOOLS/pocl-kernels
-export OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd
 
 PACKRT_TEST_DEVICES=opencl:0,cpu cargo test --locked --test devices -- conformance exported c_api
 cargo test --locked --test opencl -- --skip usm --skip control
@@ -16,7 +14,8 @@ cargo run --locked --example opencl_kernel
 [[ $(cargo run -q --locked --example gpu_model | tr -cd , | wc -c) == 39 ]]
 
 # Oclgrind exits with 0 whatever it finds, has no SVM, and is not thread-safe.
-export OCL_ICD_VENDORS=/usr/lib/oclgrind/liboclgrind-rt-icd.so RUST_TEST_THREADS=1
+export OCL_ICD_VENDORS=$oclgrind/oclgrind/liboclgrind-rt-icd.so RUST_TEST_THREADS=1
+LD_LIBRARY_PATH+=:$oclgrind/oclgrind:$oclgrind:$oclgrind/x86_64-linux-gnu
 export OCLGRIND_CHECK_API=1 OCLGRIND_DATA_RACES=1 OCLGRIND_LOG=$SCRATCH/oclgrind.log
 under_oclgrind() {
     rm -f "$OCLGRIND_LOG"

@@ -1,6 +1,8 @@
 # Both Python packages: lints, types, and the installed wheels against NumPy, PyTorch, JAX, TVM and Ray.
-need_apt gcc g++ iproute2 util-linux ocl-icd-libopencl1 pocl-opencl-icd \
-    libvulkan1 mesa-vulkan-drivers qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross >/dev/null
+use_opencl
+use_vulkan
+use_aarch64
+use_qemu
 tools/export/real-models "$PACKRT_TOOLS/models" minilm
 
 prefix=$(need_pytorch)
@@ -35,7 +37,6 @@ export PACKRT_TUTORIAL=$CARGO_TARGET_DIR/debug/examples/tutorial PACKRT_TEST_COM
 cd "$SCRATCH"
 "$python" -m mypy.stubtest packrt
 "$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests"
-export POCL_CACHE_DIR=$PACKRT_TOOLS/pocl-kernels
 "$python" -m pytest -q --basetemp "$SCRATCH/compiled" "$ROOT/compile/tests" -m 'not newer_pocl'
 newer_pocl=$(need_newer_pocl)
 OCL_ICD_VENDORS=$newer_pocl/etc/OpenCL/vendors/pocl.icd \

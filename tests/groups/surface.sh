@@ -1,4 +1,6 @@
 # The public surface against its snapshots, and the minimum Rust version.
+python=$(need_python)/bin/python
+
 compare() {
     cat >"$SCRATCH/$1"
     [[ -s $SCRATCH/$1 ]]
@@ -13,10 +15,10 @@ compare() {
 }
 
 RUSTDOCFLAGS='-D warnings' cargo doc -q --locked --no-deps --all-features -p packrt -p packrt-llm -p packrt-export -p packrt-rpc
-python3 tools/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt" | compare rust.txt
-python3 tools/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_llm" | compare llm.txt
-python3 tools/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_export" | compare export.txt
-python3 tools/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_rpc" | compare rpc.txt
+"$python" tools/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt" | compare rust.txt
+"$python" tools/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_llm" | compare llm.txt
+"$python" tools/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_export" | compare export.txt
+"$python" tools/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_rpc" | compare rpc.txt
 
 # The `c` group checks these declarations against the library's exports.
 {
@@ -25,7 +27,7 @@ python3 tools/surface/rust_items.py "$CARGO_TARGET_DIR/doc/packrt_rpc" | compare
 } | LC_ALL=C sort | compare c.txt
 
 # The `python` group checks the stubs against the module.
-python3 tools/surface/python_items.py ffi/python/python/packrt | compare python.txt
+"$python" tools/surface/python_items.py ffi/python/python/packrt | compare python.txt
 
 grep -ohE '"--[a-z-]+"' compile/packrt_compile/__main__.py | tr -d '"' | compare compile.txt
 
@@ -41,7 +43,7 @@ usage() {
 usage | compare command.txt
 
 "$CARGO_TARGET_DIR/debug/packrt" bench --json --profile --runs 1 examples/assets/digits.so out:float32:1x64 |
-    python3 tools/surface/names.py | compare names.txt
+    "$python" tools/surface/names.py | compare names.txt
 
 # check_on_minimum MANIFEST CARGO_OPTION...
 check_on_minimum() {

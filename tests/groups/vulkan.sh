@@ -1,12 +1,11 @@
 # The Vulkan back end on lavapipe. Any message from the validation layer is a failure.
-need_apt glslang-tools >/dev/null
-# Debian 12's layer misses hazards between a dispatch and a copy.
-vulkan=$(need_conda vulkan mesa-lavapipe vulkan-validation-layers libvulkan-loader)
+use_program glslangValidator glslang=16
+use_vulkan
+vulkan=$(need_vulkan)
 
 cargo test --locked --no-run --quiet
 export PACKRT_TEST_COMMAND=$CARGO_TARGET_DIR/debug/packrt PACKRT_TEST_DEVICES=vulkan:0,cpu
-export PACKRT_CACHE_DIR='' PACKRT_CACHE_REDIS='' MESA_SHADER_CACHE_DIR=$SCRATCH
-export VK_ICD_FILENAMES=$vulkan/share/vulkan/icd.d/lvp_icd.x86_64.json
+export MESA_SHADER_CACHE_DIR=$SCRATCH
 export VK_LAYER_PATH=$vulkan/share/vulkan/explicit_layer.d
 export VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation
 export VK_LAYER_VALIDATE_SYNC=1 VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC=1

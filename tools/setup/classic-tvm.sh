@@ -12,12 +12,12 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 mkdir -p "$prefix/stubs"
-"$python" -m venv "$prefix/venv"
+"$python" -m venv --clear "$prefix/venv"
 pip=("$prefix/venv/bin/pip" --quiet --disable-pip-version-check)
 "${pip[@]}" install -r "$(dirname "$0")/requirements/classic-tvm.txt"
 "${pip[@]}" download --no-deps --only-binary :all: -d "$scratch" bitblas==0.1.0.post1
 echo "$sha256  $scratch/$wheel" | sha256sum --check --quiet
-unzip -q "$scratch/$wheel" 'bitblas/3rdparty/tvm/*' -d "$scratch"
+"$python" -m zipfile -e "$scratch/$wheel" "$scratch"
 rm -rf "$prefix/tvm"
 mv "$scratch/bitblas/3rdparty/tvm" "$prefix/tvm"
 
@@ -45,7 +45,7 @@ make_stub libnvrtc.so.12 '^nvrtc'
 cat >"$prefix/env.sh" <<ENV
 export PATH="$prefix/venv/bin:\$PATH"
 export PYTHONPATH="$prefix/tvm/python"
-export LD_LIBRARY_PATH="$prefix/stubs"
+export LD_LIBRARY_PATH="$prefix/stubs\${LD_LIBRARY_PATH:+:\$LD_LIBRARY_PATH}"
 export TVM_FFI=ctypes
 export TOPHUB_LOCATION=NONE  # or Relay tries to download tuning logs
 ENV

@@ -1,82 +1,20 @@
 # shellcheck shell=bash
-# Installs development tools on demand. Source this file from bash, then:
+# Installs development tools on demand, and without root. Source this file from bash, then:
 #
 #     tvm=$(need_tvm)
 #     "$tvm/bin/python" script.py
 #
 # Each need_* function prints the tool's prefix on stdout, sends everything else to stderr and
 # returns non-zero on failure. It does nothing if its inputs are the same as last time.
+# Each use_* function also sets the variables through which programs find the tool.
 #
 # Errors are passed on by hand, because bash ignores `set -e` inside $(...).
 
 PACKRT_TOOLS=${PACKRT_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/packrt-dev}
 PACKRT_SETUP=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 
-# _cached NAME INPUTS INSTALLER [ARG...]
-# Runs `INSTALLER PREFIX ARG...` unless the prefix's stamp says that it already ran with INPUTS.
-_cached() {
-    local name=$1 prefix=$PACKRT_TOOLS/$1 digest
-    digest=$(sha256sum <<<"$2")
-    mkdir -p "$PACKRT_TOOLS" || return
-    (
-        flock 9 || exit
-        [[ -f $prefix/.stamp && $(<"$prefix/.stamp") == "$digest" ]] && exit
-        echo "Installing $name in $PACKRT_TOOLS"
-        rm -f "$prefix/.stamp"
-        "$3" "$prefix" "${@:4}" && echo "$digest" >"$prefix/.stamp"
-    ) >&2 9>"$PACKRT_TOOLS/.$name.lock" || return
-    echo "$prefix"
-}
-
-# need_apt PACKAGE...
-need_apt() {
-    local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
-    for package; do
-        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
-            missing+=("$package")
-    done
-    if ((${#missing[@]})); then
-        ((EUID == 0)) || apt=(sudo "${apt[@]}")
-        echo "Installing ${missing[*]}" >&2
-        mkdir -p "$PACKRT_TOOLS" || return
-        apt=(flock "$PACKRT_TOOLS/.apt.lock" "${apt[@]}")
-        "${apt[@]}" update >&2 || return
-        "${apt[@]}" -o DPkg::Lock::Timeout=600 install -y --no-install-recommends \
-            "${missing[@]}" >&2 || return
-    fi
-    echo /usr
-}
-
-# need_conda NAME SPEC...   A SPEC may also be a micromamba option, such as --no-deps.
-need_conda() {
-    _cached "$1" "${*:2}" _install_conda "${@:2}"
-}
-
-_install_conda() {
-    if ! command -v micromamba >/dev/null; then
-        echo "micromamba is not on PATH; install it and run this again"
-        return 1
-    fi
-    rm -rf "$1"
-    flock "$PACKRT_TOOLS/.conda.lock" \
-        micromamba create --quiet --yes --prefix "$1" --override-channels -c conda-forge "${@:2}"
-}
-
-# need_venv NAME REQUIREMENTS_FILE [PYTHON]
-need_venv() {
-    local requirements
-    requirements=$(cat "$2") || return
-    _cached "$1" "$requirements ${3-}" _install_venv "$2" "${3:-python3}"
-}
-
-_install_venv() {
-    if [[ ! -x $1/bin/python || ! -x $1/bin/pip ]]; then
-        # Debian packages the venv module separately.
-        "$3" -c 'import ensurepip' 2>/dev/null || need_apt python3-venv >/dev/null || return
-        "$3" -m venv "$1" || return
-    fi
-    "$1/bin/pip" install --quiet --disable-pip-version-check -r "$2"
-}
+# shellcheck source=tools/setup/sources.sh
+. "$PACKRT_SETUP/sources.sh"
 
 # need_xgrammar   Only its native library is used, so it gets none of its dependencies.
 need_xgrammar() {
@@ -92,16 +30,7 @@ need_rpc_tools() {
 _install_beside_tvm() {
     local tvm
     tvm=$(need_tvm) || return
-    "$tvm/bin/pip" install --quiet --disable-pip-version-check --upgrade --target "$1" "${@:2}"
-}
-
-# need_crate NAME VERSION   Builds a program from crates.io.
-need_crate() {
-    _cached "$1" "$2" _install_crate "$@"
-}
-
-_install_crate() {
-    nice -n 19 cargo install --quiet --locked --debug --jobs 1 --root "$1" --version "$3" "$2"
+    _install_with_pip "$1" "$tvm/bin/python" "${@:2}"
 }
 
 # need_tvm [VERSION]   Apache TVM's compiler: 0.27 (the default), 0.26 or 0.25.
@@ -123,14 +52,54 @@ need_pytorch() {
     echo "$prefix"
 }
 
-# need_newer_pocl   An OpenCL driver for the CPU that is newer than Debian's.
+# use_opencl   PoCL 3.1, an OpenCL driver for the CPU, as the only platform.
+use_opencl() {
+    local prefix
+    prefix=$(need_conda pocl-3 pocl=3.1 ocl-icd) && _use_library "$prefix" libOpenCL.so.1 || return
+    export OCL_ICD_VENDORS=$prefix/etc/OpenCL/vendors/pocl.icd POCL_CACHE_DIR=$PACKRT_TOOLS/pocl-kernels
+}
+
+# need_newer_pocl   PoCL 7.1, which has unified shared memory.
 need_newer_pocl() {
     need_conda pocl pocl-cpu=7.1 ocl-icd
 }
 
+# use_vulkan   Lavapipe, a Vulkan driver for the CPU, as the only device.
+use_vulkan() {
+    local prefix
+    prefix=$(need_vulkan) && _use_library "$prefix" libvulkan.so.1 || return
+    export VK_ICD_FILENAMES=$prefix/share/vulkan/icd.d/lvp_icd.x86_64.json
+}
+
+need_vulkan() {
+    need_conda vulkan mesa-lavapipe=26.2 vulkan-validation-layers=1.4.341 libvulkan-loader=1.4
+}
+
+# use_aarch64   The cross compiler under its usual name. AARCH64_ROOT holds its C library.
+use_aarch64() {
+    local prefix
+    prefix=$(_cached aarch64 14.3 _install_aarch64) || return
+    export PATH=$prefix/offered:$PATH AARCH64_ROOT=$prefix/aarch64-conda-linux-gnu/sysroot
+}
+
+_install_aarch64() {
+    local tool
+    _install_conda "$1" gcc_impl_linux-aarch64=14.3 sysroot_linux-aarch64=2.28 && mkdir "$1/offered" || return
+    for tool in gcc objdump strip; do
+        ln -s "../bin/aarch64-conda-linux-gnu-$tool" "$1/offered/aarch64-linux-gnu-$tool" || return
+    done
+}
+
+# use_qemu   Emulators of single programs, for x86-64 and aarch64.
+use_qemu() {
+    local prefix
+    prefix=$(need_debs qemu qemu-user) || return
+    PATH=$prefix/usr/bin:$PATH
+    export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$prefix/usr/lib/x86_64-linux-gnu
+}
+
 # need_llama_cpp   llama.cpp, built for this machine, and the writer of its files.
 need_llama_cpp() {
-    need_apt g++ >/dev/null || return
     CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' \
         need_venv llama-cpp "$PACKRT_SETUP/requirements/llama-cpp.txt"
 }
@@ -149,17 +118,8 @@ need_classic_tvm() {
 
 _install_classic_tvm() {
     local python
-    python=$(_python310) && need_apt gcc g++ binutils unzip >/dev/null || return
-    bash "$PACKRT_SETUP/classic-tvm.sh" "$1" "$python"
-}
-
-# A pyenv shim can be on PATH and still refuse to run, so each candidate is tried.
-_python310() {
-    local python prefix
-    for python in python3.10 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.10.*/bin/python; do
-        "$python" -c 'import ensurepip, sys; print(sys.executable)' 2>/dev/null && return
-    done
-    prefix=$(need_conda python-3.10 python=3.10) && echo "$prefix/bin/python"
+    python=$(need_python 3.10) || return
+    bash "$PACKRT_SETUP/classic-tvm.sh" "$1" "$python/bin/python"
 }
 
 # use_rocm_target   Lets TVM compile for AMD's GPUs. That needs a recent ld.lld, and Rust ships one.

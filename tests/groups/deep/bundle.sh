@@ -1,5 +1,5 @@
 # The bundle for real GPUs builds, and passes on PoCL. Its abi3 wheel passes the binding's tests.
-need_apt ocl-icd-libopencl1 pocl-opencl-icd >/dev/null
+use_opencl
 tests/gpu --pack "$SCRATCH/bundle"
 python=$(need_pytorch)/bin/python
 newer_pocl=$(need_newer_pocl)

@@ -1,8 +1,7 @@
 # ONNX's node tests, for every operator that TVM imports, give the results of TVM's runtime.
 export_nodes() {
     rm -rf "$1"
-    need_apt gcc g++ binutils >/dev/null &&
-        EXPORT_DIR=$1 PYTHONDONTWRITEBYTECODE=1 "$(need_tvm)/bin/python" tools/export/modern/onnx_nodes.py
+    EXPORT_DIR=$1 PYTHONDONTWRITEBYTECODE=1 "$(need_tvm)/bin/python" tools/export/modern/onnx_nodes.py
 }
 recipe=$(cat tools/export/modern/{common,onnx_nodes}.py "$PACKRT_SETUP/requirements/tvm-0.27.txt")
 nodes=$(_cached onnx-nodes "$recipe" export_nodes)

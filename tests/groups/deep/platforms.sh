@@ -3,11 +3,13 @@ prefix=$(need_pytorch)
 PATH=$prefix/bin:$PATH PYO3_PYTHON=$prefix/bin/python "$prefix/bin/python" -m pip --quiet install \
     --no-build-isolation --no-deps --target "$SCRATCH" ./ffi/python ./compile
 use_std_source
-cargo clippy --locked -Zbuild-std --workspace --lib --bins --test api --test devices \
+cargo clippy --locked -Zbuild-std --workspace --exclude={packrt-benches,packrt-doubles,interleavings} \
+    --lib --bins --test api --test devices \
     --target aarch64-apple-darwin --target x86_64-pc-windows-msvc -- -D warnings
 
-need_apt qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross >/dev/null
-export PACKRT_TEST_RUNNER='qemu-aarch64 -L /usr/aarch64-linux-gnu'
+use_aarch64
+use_qemu
+export PACKRT_TEST_RUNNER="qemu-aarch64 -L $AARCH64_ROOT"
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=$PACKRT_TEST_RUNNER
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 CC=aarch64-linux-gnu-gcc HOST_CC=cc \
