@@ -85,6 +85,16 @@ impl fmt::Debug for DeviceKind {
 /// Names one device. Making the name never fails; using an absent device is an error.
 ///
 /// It parses from and prints as `cpu`, `vulkan:0`, `cuda:1` and so on.
+///
+/// ```
+/// # use packrt::{Device, DeviceKind};
+/// let device: Device = "cuda:1".parse()?;
+/// assert_eq!(device, Device::cuda(1));
+/// assert_eq!((device.kind(), device.index()), (DeviceKind::CUDA, 1));
+/// // `info` fails if the device is absent.
+/// assert!(Device::CPU.info().is_ok());
+/// # Ok::<(), packrt::Error>(())
+/// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[repr(C)]
 pub struct Device {

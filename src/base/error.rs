@@ -77,6 +77,19 @@ impl fmt::Debug for ErrorKind {
 /// A failure: its kind, a message, and possibly the error that caused it.
 ///
 /// All three survive a trip through native frames, as when a kernel calls a closure that fails.
+///
+/// ```
+/// # use packrt::{Error, ErrorKind, Function};
+/// let half = Function::new(|x: i64| match x % 2 {
+///     0 => Ok(x / 2),
+///     _ => Err(Error::new(ErrorKind::VALUE, format!("expected an even number, got {x}"))),
+/// });
+/// assert_eq!(half.call::<i64>((4,))?, 2);
+/// let error = half.call::<i64>((3,)).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::VALUE);
+/// assert!(error.message().contains("got 3"));
+/// # Ok::<(), packrt::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 

@@ -30,6 +30,14 @@ pub struct Class(i32);
 impl Class {
     /// The class with this key.
     ///
+    /// ```
+    /// # use packrt::Class;
+    /// let array = Class::get("ffi.Array")?;
+    /// assert!(array.is_subclass_of(Class::get("ffi.Object")?));
+    /// assert!(Class::get("docs.Unknown").is_err());
+    /// # Ok::<(), packrt::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// If no library that has been loaded has registered it.
     pub fn get(key: &str) -> Result<Self> {

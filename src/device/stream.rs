@@ -21,6 +21,20 @@ thread_local! {
 /// Kernels, models and copies use the calling thread's [current](Self::current) stream. Work on
 /// the CPU is done before its call returns, so there streams only keep time. Dropping the last
 /// clone may block; to know that the work has ended, call [`synchronize`](Self::synchronize).
+///
+/// ```
+/// # use packrt::{Device, Stream};
+/// let stream = Stream::new(Device::CPU)?;
+/// let previous = stream.make_current()?;
+/// assert_eq!(Stream::current(Device::CPU)?, stream);
+///
+/// // The calls that this thread makes here are queued on `stream`.
+/// let done = stream.record()?;
+/// stream.synchronize()?;
+/// assert!(done.is_complete()?);
+/// previous.make_current()?;
+/// # Ok::<(), packrt::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Stream(Arc<Owner>);
 

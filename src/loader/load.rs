@@ -38,6 +38,16 @@ impl Module {
     /// A `.ptx`, `.cubin`, `.fatbin` or `.hsaco` file gives a module of its kernels. Their signatures
     /// come from the `.tvm_meta.json` beside it.
     ///
+    /// ```
+    /// # use packrt::Module;
+    /// # if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+    /// // SAFETY: a compiled library is native code, and we trust this one.
+    /// let module = unsafe { Module::load("tests/fixtures/modern/kernels.so")? };
+    /// assert!(module.function_names().contains(&"add_f32".to_owned()));
+    /// # }
+    /// # Ok::<(), packrt::Error>(())
+    /// ```
+    ///
     /// # Safety
     /// A library is native code. The caller vouches for its constructors and for every later call
     /// into it: kernels check shapes and types, but only those from `packrt-compile` check indices.

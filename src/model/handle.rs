@@ -22,6 +22,22 @@ use crate::weights::Weights;
 ///
 /// A graph or an AOT model has one function, `main`. It returns a tensor, or a tuple if it has several outputs.
 /// Pass a tensor for each output after the inputs to have the results written there instead.
+///
+/// ```
+/// # use packrt::{Device, Model, Module, Tensor};
+/// # if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+/// // SAFETY: a compiled library is native code, and we trust this one.
+/// let module = unsafe { Module::load("examples/assets/digits.so")? };
+/// let model = Model::new(&module, Device::CPU)?;
+///
+/// // Three images of 8 by 8 pixels give ten probabilities and one answer each.
+/// let images = Tensor::zeros::<f32>([3, 64], Device::CPU)?;
+/// let (probabilities, answers): (Tensor, Tensor) = model.call("main", (&images,))?;
+/// assert_eq!(probabilities.shape(), [3, 10]);
+/// assert_eq!(answers.to_vec::<i64>()?.len(), 3);
+/// # }
+/// # Ok::<(), packrt::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Model(Arc<Inner>);
 
@@ -93,6 +109,25 @@ impl Model {
     ///
     /// Tensors are shared or copied as by [`Weights::to_device`].
     ///
+    /// ```
+    /// # use packrt::{Device, Model, Module, Tensor, Weights};
+    /// # if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+    /// # let module = unsafe { Module::load("tests/fixtures/modern/weights_by_name.so")? };
+    /// # let pair = |value: f32| Tensor::from_slice(&[value; 2], [2]);
+    /// // This model computes (x * fc1.weight + fc1.bias) * fc2.weight + fc2.bias.
+    /// let weights = Weights::from_iter([
+    ///     ("fc1.weight", pair(2.0)?),
+    ///     ("fc1.bias", pair(3.0)?),
+    ///     ("fc2.weight", pair(5.0)?),
+    ///     ("fc2.bias", pair(7.0)?),
+    /// ]);
+    /// let model = Model::new(&module, Device::CPU)?.with_weights(&weights)?;
+    /// let y: Tensor = model.call("main", (pair(1.0)?,))?;
+    /// assert_eq!(y.to_vec::<f32>()?, [32.0, 32.0]);
+    /// # }
+    /// # Ok::<(), packrt::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// If a graph's weight has the wrong shape or type, a tuple's weights are incomplete, or a Relax
     /// program has no parameter for any of them.
@@ -132,6 +167,18 @@ impl Model {
 
     /// Like [`call`](Self::call), with each input given by name, in any order.
     ///
+    /// ```
+    /// # use packrt::{Device, Model, Module, Tensor};
+    /// # if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+    /// # let module = unsafe { Module::load("examples/assets/digits.so")? };
+    /// # let model = Model::new(&module, Device::CPU)?;
+    /// let images = Tensor::zeros::<f32>([1, 64], Device::CPU)?;
+    /// let (probabilities, _): (Tensor, Tensor) = model.call_named("main", &[("x", &images)])?;
+    /// assert_eq!(probabilities.shape(), [1, 10]);
+    /// # }
+    /// # Ok::<(), packrt::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// As for [`call`](Self::call), and if a name is unknown, repeated or left out.
     pub fn call_named<R: for<'a> FromValue<'a>>(
@@ -161,6 +208,19 @@ impl Model {
     /// Calls `main` with its inputs by name, and gives its outputs by name.
     ///
     /// Outputs whose names the library does not record are called `0`, `1` and so on.
+    ///
+    /// ```
+    /// # use packrt::{Device, Model, Module, Tensor};
+    /// # if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+    /// # let module = unsafe { Module::load("tests/fixtures/modern/described.so")? };
+    /// # let model = Model::new(&module, Device::CPU)?;
+    /// let ids = Tensor::from_slice(&[4i64, 1], [1, 2])?;
+    /// let weights = Tensor::from_slice(&[2.0f32], [1])?;
+    /// let outputs = model.run(&[("input.1", &ids), ("weights", &weights)])?;
+    /// assert_eq!(outputs["total"].to_vec::<f32>()?, [110.0]);
+    /// # }
+    /// # Ok::<(), packrt::Error>(())
+    /// ```
     ///
     /// # Errors
     /// As for [`call_named`](Self::call_named), and if a result is not a tensor.
@@ -210,6 +270,20 @@ impl Model {
     }
 
     /// The inputs and outputs of one of the model's functions.
+    ///
+    /// ```
+    /// # use packrt::{DataType, Device, Model, Module};
+    /// # if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+    /// # let module = unsafe { Module::load("tests/fixtures/modern/described.so")? };
+    /// # let model = Model::new(&module, Device::CPU)?;
+    /// let signature = model.signature("main")?;
+    /// let ids = &signature.inputs[0];
+    /// assert_eq!((ids.name.as_str(), ids.dtype), ("input.1", Some(DataType::I64)));
+    /// assert_eq!(ids.type_name().as_deref(), Some("int64[batch, length=1:8]"));
+    /// assert_eq!(signature.outputs[1].name, "total");
+    /// # }
+    /// # Ok::<(), packrt::Error>(())
+    /// ```
     ///
     /// # Errors
     /// If there is none of that name.

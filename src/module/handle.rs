@@ -39,6 +39,20 @@ unsafe impl Body for ModuleBody {
 /// Named functions, and the modules that they depend on: a compiled library, a model, device code.
 ///
 /// Clones share the module, and its functions keep it alive.
+///
+/// ```
+/// # use packrt::{Device, Module, Tensor};
+/// # if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+/// // SAFETY: a compiled library is native code, and we trust this one.
+/// let module = unsafe { Module::load("tests/fixtures/modern/kernels.so")? };
+/// let x = Tensor::from_slice(&[1.0f32, 2.0, 3.0], [3])?;
+/// let sum = Tensor::zeros::<f32>([3], Device::CPU)?;
+/// // A kernel writes its result into an argument.
+/// module.function("add_f32")?.run((&x, &x, &sum))?;
+/// assert_eq!(sum.to_vec::<f32>()?, [2.0, 4.0, 6.0]);
+/// # }
+/// # Ok::<(), packrt::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Module(Ref<ModuleBody>);
 
@@ -58,6 +72,17 @@ impl Module {
     }
 
     /// The function called `name`, in this module or else in its imports.
+    ///
+    /// ```
+    /// # use packrt::{ErrorKind, Module};
+    /// # if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+    /// # let module = unsafe { Module::load("tests/fixtures/modern/cpp_objects.so")? };
+    /// let greet = module.function("greet")?;
+    /// assert_eq!(greet.call::<String>(("world",))?, "hello, world");
+    /// assert_eq!(module.function("gret").unwrap_err().kind(), ErrorKind::KEY);
+    /// # }
+    /// # Ok::<(), packrt::Error>(())
+    /// ```
     ///
     /// # Errors
     /// If there is none. The message lists some that exist.

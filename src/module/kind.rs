@@ -8,6 +8,28 @@ use crate::function::Function;
 ///
 /// [`Module::new`] wraps an implementation, and [`Module::register_loader`] has libraries that embed
 /// the kind use it. `examples/extension.rs` is a complete one.
+///
+/// ```
+/// # use packrt::{Function, Module, ModuleKind, Result};
+/// struct Doubler;
+///
+/// impl ModuleKind for Doubler {
+///     fn kind(&self) -> &str {
+///         "doubler"
+///     }
+///
+///     fn function(&self, _: &Module, name: &str) -> Result<Option<Function>> {
+///         Ok((name == "double").then(|| Function::new(|x: i64| 2 * x)))
+///     }
+///
+///     fn function_names(&self) -> Vec<String> {
+///         vec!["double".into()]
+///     }
+/// }
+///
+/// assert_eq!(Module::new(Doubler).function("double")?.call::<i64>((21,))?, 42);
+/// # Ok::<(), packrt::Error>(())
+/// ```
 pub trait ModuleKind: Any + Send + Sync {
     /// The kind's name.
     fn kind(&self) -> &str;

@@ -1,4 +1,15 @@
 //! NumPy's `.npy` files. [`Weights::load`](crate::Weights::load) reads `.npz` archives of them.
+//!
+//! ```
+//! use packrt::{Tensor, npy};
+//!
+//! let mut file = Vec::new();
+//! npy::write(&Tensor::from_slice(&[1i32, 2, 3, 4], [2, 2])?, &mut file)?;
+//! let matrix = npy::read(&mut file.as_slice(), None)?;
+//! assert_eq!(matrix.shape(), [2, 2]);
+//! assert_eq!(matrix.to_vec::<i32>()?, [1, 2, 3, 4]);
+//! # Ok::<(), packrt::Error>(())
+//! ```
 
 use std::io::{Read, Write};
 

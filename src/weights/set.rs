@@ -52,6 +52,17 @@ impl Weights {
     /// An existing file is only replaced once the new one is complete. Only safetensors holds the
     /// [`metadata`](Self::metadata).
     ///
+    /// ```
+    /// # use packrt::{Tensor, Weights};
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("model.safetensors");
+    /// let bias = Tensor::from_slice(&[0.5f32, 1.5], [2])?;
+    /// Weights::from_iter([("bias", bias)]).save(&path)?;
+    /// let loaded = Weights::load(&path)?;
+    /// assert_eq!(loaded.get("bias").unwrap().to_vec::<f32>()?, [0.5, 1.5]);
+    /// # Ok::<(), packrt::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// If the file cannot be written, has another ending, or its format has no such data type.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {

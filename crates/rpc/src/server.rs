@@ -65,6 +65,15 @@ pub struct Server {
 impl Server {
     /// Starts to listen.
     ///
+    /// ```
+    /// # use packrt_rpc::{Options, Server};
+    /// let mut options = Options::default();
+    /// options.port = 0; // the system picks one
+    /// let address = Server::bind(&options)?.address();
+    /// assert!(address.ip().is_loopback() && address.port() != 0);
+    /// # Ok::<(), packrt::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// If the address cannot be used, the key has a space in it, or a tracker is given without a key
     /// or a port.

@@ -12,6 +12,13 @@ use packrt::{Function, IntoFunction, Result, Value, ValueRef, registry};
 ///
 /// Call it before [`packrt::Model::new`] if you drive such a model yourself. A function that the
 /// program registers under one of these names takes precedence.
+///
+/// ```
+/// let name = "vm.builtin.paged_attention_kv_cache_create";
+/// packrt_llm::register();
+/// assert!(packrt::registry::get(name).is_ok());
+/// # Ok::<(), packrt::Error>(())
+/// ```
 pub fn register() {
     legacy::add_all();
     paged::add_all();

@@ -91,6 +91,26 @@ impl LanguageModel {
 
     /// Prepares a reply. The model runs as the iterator is advanced.
     ///
+    /// ```
+    /// # use packrt::{Device, Module, Result};
+    /// # use packrt_llm::{Finish, LanguageModel, Message, Prompt, Sampling, library_in};
+    /// # if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+    /// # let folder = "../../tests/fixtures/llm/chat";
+    /// # let module = unsafe { Module::load(library_in(folder)?)? };
+    /// # let model = LanguageModel::new(&module, folder, Device::CPU)?;
+    /// let mut sampling = Sampling::default();
+    /// sampling.temperature = Some(0.0);
+    /// sampling.max_tokens = Some(3);
+    ///
+    /// let chat = [Message::new("user", "What is the capital of France?")];
+    /// let mut generation = model.generate(Prompt::Chat(&chat), &sampling)?;
+    /// let reply = generation.by_ref().collect::<Result<String>>()?;
+    /// assert_eq!(generation.finish(), Some(Finish::Length));
+    /// assert_eq!(reply, model.decode(generation.tokens())?);
+    /// # }
+    /// # Ok::<(), packrt::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// [`INPUT`](packrt::ErrorKind::INPUT), for a prompt that is longer than the context or a setting
     /// that is out of range.
