@@ -2,12 +2,11 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,9 +21,10 @@ TARGET = Path(os.environ["CARGO_TARGET_DIR"])
 PACKAGES = next(TVM.glob("lib/python3*/site-packages"))
 FIXTURES = ROOT / "tests/fixtures/modern"
 OURS = WORK / "lib/libpackrt_c.so"
-ROUNDS = 5
+ROUNDS = 7
 
-Figures = dict[str, float]
+Figures = dict[str, list[float]]  # each case's figure from each round
+Pairs = dict[str, tuple[list[float], list[float]]]
 Command = list[str | Path]
 
 
@@ -35,20 +35,16 @@ def output(command: Command, threads: str = "2", **variables: str) -> str:
     return subprocess.check_output(command, env=environment, text=True, cwd=ROOT)
 
 
-def parse(text: str) -> Figures:
+def parse(text: str) -> dict[str, float]:
     lines = (line.split() for line in text.splitlines())
     return {name: float.fromhex(text) if "x" in text else float(text) for name, text in lines}
 
 
-def in_turn(
-    ours: Callable[[], str],
-    theirs: Callable[[], str],
-    pick: Callable[[Iterable[float]], float] = statistics.median,
-) -> tuple[Figures, Figures]:
-    """One figure for each side, from several rounds in each of which both run."""
+def in_turn(ours: Callable[[], str], theirs: Callable[[], str]) -> tuple[Figures, Figures]:
+    """The figures of each side, from several rounds in each of which both run."""
     rounds = [(parse(ours()), parse(theirs())) for _ in range(ROUNDS)]
     first, second = (
-        {name: pick(run[name] for run in runs) for name in runs[0]}
+        {name: [run[name] for run in runs] for name in runs[0]}
         for runs in zip(*rounds, strict=True)
     )
     if first.get("checksum") != second.get("checksum"):
@@ -70,13 +66,12 @@ def row(label: str, both: tuple[Figures, Figures], name: str, target: float | No
 
 
 def calls() -> Iterator[Row]:
-    """The C-level cases. A busy neighbour can double the shortest, so the best round counts."""
+    """The C-level cases."""
     yardstick = WORK / "yardstick"
     libraries = [PACKAGES / "tvm_ffi/lib/libtvm_ffi.so", PACKAGES / "tvm/lib/libtvm_runtime.so"]
     ffi = in_turn(
         lambda: output([yardstick, "ffi", OURS]),
         lambda: output([yardstick, "ffi", *libraries]),
-        min,
     )
     classic = in_turn(
         lambda: output([yardstick, "classic", OURS]),
@@ -84,7 +79,6 @@ def calls() -> Iterator[Row]:
             [yardstick, "classic", CLASSIC / "tvm/build/libtvm_runtime.so"],
             LD_LIBRARY_PATH=str(CLASSIC / "stubs"),
         ),
-        min,
     )
     yield row("call, tvm-ffi", ffi, "call", 1.0)
     yield row("call, classic", classic, "call", 1.0)
@@ -143,7 +137,7 @@ def front_ends() -> Iterator[Row]:
     )
     yield Row("MiniLM through `packrt bench`", ours["time"], theirs["time"], 1.0)
 
-    criterion: Command = ["cargo", "bench", "-q", "--manifest-path", "benches/Cargo.toml"]
+    criterion: Command = ["cargo", "bench", "-q", "-p", "packrt-benches"]
     criterion += ["--bench", "rust_api", "--", "--warm-up-time", "0.3", "--measurement-time", "0.5"]
 
     def typed_call() -> str:
@@ -151,7 +145,7 @@ def front_ends() -> Iterator[Row]:
         estimates = json.loads((TARGET / "criterion/typed_call/new/estimates.json").read_text())
         return f"call {estimates['median']['point_estimate']}"
 
-    both = in_turn(typed_call, lambda: output([WORK / "yardstick", "ffi", OURS]), min)
+    both = in_turn(typed_call, lambda: output([WORK / "yardstick", "ffi", OURS]))
     yield row("typed Rust call, against our C call", both, "call", 1.0)
 
     output(
@@ -171,13 +165,17 @@ def throughput() -> Iterator[Row]:
     yield row("MiniLM, default settings", model("minilm", minilm, threads=""), "time", None)
 
 
-def paired(text: str) -> dict[str, tuple[float, float]]:
-    lines = (line.split() for line in text.splitlines())
-    return {name: (float(ours), float(theirs)) for name, ours, theirs in lines}
+def paired(text: str) -> Pairs:
+    """Reads a line of `case ours theirs` for each round."""
+    pairs: Pairs = {}
+    for name, *figures in map(str.split, text.splitlines()):
+        for side, figure in zip(pairs.setdefault(name, ([], [])), figures, strict=True):
+            side.append(float(figure))
+    return pairs
 
 
-def program(name: str, *args: Path) -> dict[str, tuple[float, float]]:
-    run: Command = ["cargo", "run", "-q", "--release", "--manifest-path", "benches/Cargo.toml"]
+def program(name: str, *args: Path) -> Pairs:
+    run: Command = ["cargo", "run", "-q", "--release", "-p", "packrt-benches"]
     return paired(output([*run, "--bin", name, *args]))
 
 
@@ -242,16 +240,7 @@ def exports() -> Iterator[Row]:
     """A kernel from packrt-export, against the same one in C++."""
     output(["cargo", "build", "-q", "--release", "-p", "example-kernels"])
     libraries = [TARGET / "release/libexample_kernels.so", WORK / "scale.so"]
-    build = [
-        "c++",
-        "-std=c++17",
-        "-O3",
-        "-funroll-loops",
-        "-DNDEBUG",
-        "-shared",
-        "-fPIC",
-        "benches/scale.cc",
-    ]
+    build = "c++ -std=c++17 -O3 -funroll-loops -DNDEBUG -shared -fPIC benches/scale.cc".split()
     output([*build, f"-I{PACKAGES}/tvm_ffi/include", "-o", libraries[1]])
     for length, times in program("exports", *libraries).items():
         yield Row(f"`scale` of {length} floats", *times, 1.2)
@@ -285,18 +274,7 @@ def onnx() -> Iterator[Row]:
 
 def language() -> Iterator[Row]:
     """SmolLM2 from packrt-compile, against llama.cpp and TVM's runtime."""
-    output(
-        [
-            "cargo",
-            "build",
-            "-q",
-            "--release",
-            "--manifest-path",
-            "benches/Cargo.toml",
-            "--bin",
-            "generate",
-        ]
-    )
+    output(["cargo", "build", "-q", "--release", "-p", "packrt-benches", "--bin", "generate"])
     with_compiler("language_peer.py", WORK / "language", os.environ["BENCH_LLAMA_CPP"])
     yield from (Row(*fields) for fields in stored("language")["rows"])
 
@@ -338,17 +316,14 @@ def main() -> None:
             growth,
         )
     }
-    results = {}
+    page, results = ROOT / "docs/performance.md", {}
     for name in sys.argv[1:] or sections:
         results[name] = list(sections[name]())
         print(table(results[name]), flush=True)
-    texts = {"footprint": footprint()} if not sys.argv[1:] else {}
-    if "onnx" in results:
-        texts["kernels"] = stored("onnx")["kernels"]
-    if "language" in results:
-        texts["language_details"] = stored("language")["details"]
-    if not sys.argv[1:] or os.environ.get("BENCH_PUBLISH"):
-        publish(ROOT / "docs/performance.md", results, texts)
+        if not sys.argv[1:] or os.environ.get("BENCH_PUBLISH"):
+            publish(page, results, stored(name)["texts"] if name in ("onnx", "language") else {})
+    if not sys.argv[1:]:
+        publish(page, {}, {"footprint": footprint()})
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ WORK, PREFIX, PACKRT = map(Path, sys.argv[1:])
 LLAMA, GENERATE = WORK / "llama_cpp", PACKRT.with_name("generate")
 
 Figures = dict[str, float]
+Rounds = dict[str, list[float]]
 
 
 def prepare(model: Any, tokenizer: Any) -> None:
@@ -71,15 +72,15 @@ def start_up(*command: str | Path) -> Figures:
         return {"first": first, "peak": int(child.communicate()[1].split()[-1]) << 10}
 
 
-def in_turn(**sides: Callable[[], Figures]) -> dict[str, Figures]:
+def in_turn(**sides: Callable[[], Figures]) -> dict[str, Rounds]:
     rounds = [{name: measure() for name, measure in sides.items()} for _ in range(ROUNDS)]
     return {
-        name: {key: statistics.median(one[name][key] for one in rounds) for key in rounds[0][name]}
+        name: {key: [one[name][key] for one in rounds] for key in rounds[0][name]}
         for name in sides
     }
 
 
-def speeds(kind: str, prompt: str) -> dict[str, Figures]:
+def speeds(kind: str, prompt: str) -> dict[str, Rounds]:
     folder, file = WORK / kind, WORK / f"{kind}.gguf"
     once = ["generate", str(folder), QUESTION, "--max-tokens=1", "--temperature=0"]
 
@@ -94,7 +95,10 @@ def speeds(kind: str, prompt: str) -> dict[str, Figures]:
     if kind == "f32":
         return in_turn(**sides, eight=lambda: figures(GENERATE, folder, "8"))
     found = in_turn(**sides, flash=lambda: llama("1"), plain=lambda: llama("0"))
-    found["llama"] = {key: min(found["flash"][key], found["plain"][key]) for key in found["flash"]}
+    found["llama"] = {
+        key: min(found["flash"][key], found["plain"][key], key=statistics.median)
+        for key in found["flash"]
+    }
     return found
 
 
@@ -148,7 +152,7 @@ def main() -> None:
     )
     for kind in ("f32", *KINDS):
         found = speeds(kind, prompt)
-        ours, bandwidth = found["ours"], found["memory"]["bandwidth"]
+        ours, bandwidth = found["ours"], statistics.median(found["memory"]["bandwidth"])
         rows.append(
             [f"{kind}: each token, over TVM's runtime", ours["token"], found["tvm"]["token"], 0.95]
         )
@@ -171,11 +175,13 @@ def main() -> None:
                 unit = "bytes" if key == "peak" else "ns"
                 rows.append([f"{kind}: {label}", ours[key], found["llama"][key], target, unit])
         size = sum(shard.stat().st_size for shard in (WORK / kind).glob("*.bin"))
-        used = f"{size / ours['token'] * 1e9 / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
+        read = size / statistics.median(ours["token"]) * 1e9
+        used = f"{read / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
         cells = [kind, f"{size / 2**20:.0f} MiB", *divergences(kind, tokens, want), used]
         details.append(f"| {' | '.join(cells)} |")
     print("\n".join(details), file=sys.stderr)
-    (WORK / "results.json").write_text(json.dumps({"rows": rows, "details": "\n".join(details)}))
+    texts = {"language_details": "\n".join(details)}
+    (WORK / "results.json").write_text(json.dumps({"rows": rows, "texts": texts}))
 
 
 if __name__ == "__main__":

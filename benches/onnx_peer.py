@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -25,11 +25,11 @@ from packrt_compile.importer import import_model
 import onnx_models
 
 WORK, COMMAND = Path(sys.argv[1]), sys.argv[2]
-ROUNDS = 5
+ROUNDS = 7
 TURN_SECONDS = 0.12
 SPIN_SECONDS = 0.06  # ONNX Runtime's workers spin on after a call, and would slow our turn
 MINILM_SHAPES = ((1, 9), (3, 11), (1, 128), (16, 64))
-Row = tuple[str, float, float, float | None, str]
+Row = tuple[str, Sequence[float], Sequence[float], float | None, str]
 
 
 def turn(call: Callable[[], object]) -> float:
@@ -78,7 +78,7 @@ class Pair:
         inputs = self.inputs(shape)
         calls = [partial(self.ours, **inputs), partial(self.theirs.run, None, inputs)]
         rounds = [[turn(call) for call in calls] for _ in range(ROUNDS + 1)][1:]
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        ours, theirs = zip(*rounds, strict=True)
         return label, ours, theirs, target, "ns"
 
     def bench(self, shape: tuple[int, ...], *options: str) -> dict:
@@ -99,7 +99,7 @@ class Pair:
             rounds.append(
                 (elapsed, self.bench(shape, "--runs=1")["peak_memory_bytes"], *map(int, theirs))
             )
-        elapsed, peak, their_time, their_peak = map(statistics.median, zip(*rounds, strict=True))
+        elapsed, peak, their_time, their_peak = zip(*rounds, strict=True)
         yield f"{label}: first result", elapsed, their_time, 0.5, "ns"
         yield f"{label}: peak memory", peak, their_peak, 0.7, "bytes"
 
@@ -164,7 +164,10 @@ def main() -> None:
         if label.endswith("dynamo"):
             starts += pair.first_result(label.split(",")[0], (1, *shape))
             kernels.append(pair.kernels(label.split(",")[0], (1, *shape)))
-    ours, theirs = (statistics.geometric_mean(row[side] for row in others) for side in (1, 2))  # type: ignore[misc]
+    ours, theirs = (
+        [statistics.geometric_mean(one_round) for one_round in zip(*side, strict=True)]
+        for side in ([row[1] for row in others], [row[2] for row in others])
+    )
     rows += [*others, ("geometric mean of those after MiniLM", ours, theirs, 1.0, "ns"), *starts]
     heading = [
         "| Model | Products and convolutions | Attention | The rest | Peak, 10⁹/s |",
@@ -178,7 +181,7 @@ def main() -> None:
             f"Compiling MiniLM and checking the result takes {compile_time / 1e9:.0f} s.",
         ]
     )
-    (WORK / "results.json").write_text(json.dumps({"rows": rows, "kernels": text}))
+    (WORK / "results.json").write_text(json.dumps({"rows": rows, "texts": {"kernels": text}}))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Time a four-element kernel's call from Python, through packrt and through tvm_ffi.
 
-Prints `case packrt_ns tvm_ns`. It needs a release build of the package, apache-tvm and NumPy.
+Prints `case packrt_ns tvm_ns` for each round. It needs the package, apache-tvm and NumPy.
 """
 
 import timeit
@@ -43,9 +43,8 @@ def main(rounds: int = 50) -> None:
     }
     for case, (ours, theirs) in cases.items():
         timers = timer(packrt, ours), timer(tvm_ffi, theirs)
-        # Taking turns exposes both to the same noise, and the best round has the least of it.
-        seconds = np.min([[each.timeit(CALLS) for each in timers] for _ in range(rounds)], axis=0)
-        print(case, *(round(best / CALLS * 1e9) for best in seconds))
+        for _ in range(rounds):
+            print(case, *(round(each.timeit(CALLS) / CALLS * 1e9) for each in timers))
 
 
 if __name__ == "__main__":

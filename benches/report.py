@@ -2,6 +2,8 @@
 
 import os
 import re
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,15 +13,24 @@ from matplotlib.figure import Figure
 
 @dataclass(frozen=True)
 class Row:
+    """One case, with each side's figure from each round."""
+
     label: str
-    ours: float
-    baseline: float
+    ours: Sequence[float]
+    baseline: Sequence[float]
     target: float | None
     unit: str = "ns"
 
     @property
     def ratio(self) -> float:
-        return self.ours / self.baseline
+        return statistics.median(self.ours) / statistics.median(self.baseline)
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        """The first and third quartiles of the rounds' own ratios."""
+        ratios = [ours / theirs for ours, theirs in zip(self.ours, self.baseline, strict=True)]
+        low, _, high = statistics.quantiles(ratios, method="inclusive")
+        return low, high
 
     @property
     def missed(self) -> bool:
@@ -34,15 +45,20 @@ def quantity(value: float, unit: str) -> str:
     return f"{scaled:.0f} {name}" if scaled >= 100 else f"{scaled:.3g} {name}"
 
 
+def rounded(ratio: float) -> str:
+    return f"{ratio:.3f}" if ratio < 0.1 else f"{ratio:.2f}"
+
+
 def table(rows: list[Row]) -> str:
-    lines = ["| Case | packrt | Baseline | Ratio | Target |", "|---|--:|--:|--:|--:|"]
+    lines = ["| Case | packrt | Baseline | Ratio | Spread | Target |", "|---|--:|--:|--:|--:|--:|"]
     for row in rows:
         target = "" if row.target is None else f"{row.target:g}"
         cells = [
             row.label,
-            quantity(row.ours, row.unit),
-            quantity(row.baseline, row.unit),
-            f"{row.ratio:.3f}" if row.ratio < 0.1 else f"{row.ratio:.2f}",
+            quantity(statistics.median(row.ours), row.unit),
+            quantity(statistics.median(row.baseline), row.unit),
+            rounded(row.ratio),
+            " to ".join(map(rounded, row.spread)),
             f"**missed** {target}" if row.missed else target,
         ]
         lines.append(f"| {' | '.join(cells)} |")
@@ -67,11 +83,7 @@ def publish(page: Path, results: dict[str, list[Row]], texts: dict[str, str]) ->
     """Replaces what stands between each `<!-- name -->` and the next `<!-- end -->`."""
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     parts = {name: table(rows) for name, rows in results.items()}
-    machine = f"Measured on {len(os.sched_getaffinity(0))} cores of an {processor}."
-    if "calls" in results:
-        parts["machine"] = machine
-    if "language" in results:
-        parts["language_machine"] = machine
+    parts["machine"] = f"Measured on {len(os.sched_getaffinity(0))} cores of an {processor}."
     parts.update(texts)
     page.write_text(
         re.sub(

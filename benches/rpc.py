@@ -1,6 +1,6 @@
 """Times TVM 0.27's client against `packrt serve` and against TVM's own server, in turn.
 
-Usage: rpc.py PACKRT_COMMAND   It prints each case's name, and the nanoseconds of both sides.
+Usage: rpc.py PACKRT_COMMAND   It prints each case's name and both sides' nanoseconds, each round.
 """
 
 import re
@@ -62,8 +62,9 @@ def main() -> None:
     finally:
         ours.terminate()
         theirs.terminate()
-    for name in rounds[0][0]:
-        print(name, *(statistics.median(pair[side][name] for pair in rounds) for side in (0, 1)))
+    for first, second in rounds:
+        for name in first:
+            print(name, first[name], second[name])
 
 
 if __name__ == "__main__":

@@ -82,29 +82,29 @@ fn time_one_load(path: &Path) -> u128 {
 }
 
 /// Each load has a new process. In an old one, only the smaller load would fit in freed memory.
-fn median_nanoseconds(path: &Path) -> u128 {
-    let mut times = [(); 15].map(|()| {
-        let child = Command::new(env::current_exe().unwrap()).arg(path).output().unwrap();
-        String::from_utf8(child.stdout).unwrap().parse().unwrap()
-    });
-    times.sort_unstable();
-    times[7]
+fn nanoseconds(path: &Path) -> u128 {
+    let child = Command::new(env::current_exe().unwrap()).arg(path).output().unwrap();
+    String::from_utf8(child.stdout).unwrap().parse().unwrap()
 }
+
+/// Writes a file of some scale into a folder.
+type Make = fn(&Path, usize) -> PathBuf;
 
 fn main() {
     if let Some(path) = env::args_os().nth(1) {
         return print!("{}", time_one_load(path.as_ref()));
     }
-    let temporary = tempfile::tempdir().unwrap();
-    let folder = temporary.path();
-    let cases: [(&str, &dyn Fn(usize) -> PathBuf); 4] = [
-        ("functions", &|scale| program(folder, 5000 * scale, 1)),
-        ("instructions", &|scale| program(folder, 1, 50_000 * scale)),
-        ("tensors", &|scale| weights(folder, 500 * scale, 1024)),
-        ("weight_bytes", &|scale| weights(folder, 10, scale << 20)),
+    let cases: [(&str, Make); 4] = [
+        ("functions", |folder, scale| program(folder, 5000 * scale, 1)),
+        ("instructions", |folder, scale| program(folder, 1, 50_000 * scale)),
+        ("tensors", |folder, scale| weights(folder, 500 * scale, 1024)),
+        ("weight_bytes", |folder, scale| weights(folder, 10, scale << 20)),
     ];
     for (name, make) in cases {
-        let [larger, base] = [10, 1].map(|scale| median_nanoseconds(&make(scale)));
-        println!("{name} {larger} {base}");
+        let folders = [10, 1].map(|scale| (tempfile::tempdir().unwrap(), scale));
+        let [larger, base] = folders.each_ref().map(|(folder, scale)| make(folder.path(), *scale));
+        for _ in 0..15 {
+            println!("{name} {} {}", nanoseconds(&larger), nanoseconds(&base));
+        }
     }
 }
