@@ -30,8 +30,9 @@
 //! that and from taking raw handles, the API is safe, and reports bad input as an [`Error`].
 //!
 //! The element types [`f16`](struct@f16), [`bf16`] and [`Complex`] are those of `half` 2 and
-//! `num-complex` 0.4, and the DLPack structures those of [`dlpack_rs`] 0.3.
-//! The private supertraits of sealed traits are not part of the API.
+//! `num-complex` 0.4, and the DLPack structures those of [`dlpack_rs`] 0.3. The feature `ndarray`
+//! uses `ndarray` 0.17. Hidden items, and the private supertraits of sealed traits, are not part of
+//! the API.
 
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("packrt needs a 64-bit little-endian target");
@@ -103,10 +104,11 @@ const _: () = {
     shareable::<(Error, Value, Tensor, Function, Module, Model, Weights, Stream, Event)>();
 };
 
-// The README's programs load fixtures that were compiled for this platform.
+// These pages' programs load fixtures that were compiled for this platform.
 #[cfg(all(doctest, target_os = "linux", target_arch = "x86_64"))]
 #[doc = include_str!("../README.md")]
-struct Readme;
+#[doc = include_str!("../docs/compiling-models.md")]
+struct Manual;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/libraries.md")]

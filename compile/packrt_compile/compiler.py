@@ -18,7 +18,7 @@ from .llm.families import FAMILIES
 from .shapes import Shapes, constrain
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """What `compile` made."""
 
@@ -102,7 +102,8 @@ def compile(
             (Path(folder) / "weights").chmod(staged.stat().st_mode & 0o666)
             (Path(folder) / "weights").replace(weights)
         staged.replace(library)
-    return Report(library, weights if planned.weights else None, difference)
+    written = weights if planned.weights else None
+    return Report(library=library, weights=written, largest_difference=difference)
 
 
 def _compile_language_model(
@@ -125,7 +126,8 @@ def _compile_language_model(
     difference = writer.write(
         source, folder, machine, linker, quantize and quantize.lower(), check, say
     )
-    return Report(folder / writer.LIBRARY, folder / "tensor-cache.json", difference)
+    index = folder / "tensor-cache.json"
+    return Report(library=folder / writer.LIBRARY, weights=index, largest_difference=difference)
 
 
 _MARK = {"format": "packrt-compile", "version": str(description.VERSION)}

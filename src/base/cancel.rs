@@ -69,6 +69,7 @@ impl Cancellation {
     /// # Errors
     /// That error, or those of `calls`.
     #[inline]
+    #[doc(hidden)]
     pub fn polling<T>(
         check: &dyn Fn() -> Result<()>,
         calls: impl FnOnce() -> Result<T>,

@@ -169,6 +169,7 @@ impl Tensor {
     /// # Safety
     /// Whatever the owner does with the memory next is ordered after all the work that uses it, as
     /// when that work is on the stream of the owner's own allocator.
+    #[doc(hidden)]
     pub unsafe fn drop_in_stream_order(self) {
         if self.is_unshared() {
             self.storage().release_at_once();

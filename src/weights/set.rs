@@ -161,6 +161,7 @@ impl Weights {
     }
 
     /// Why the order of the names may not be a model's, unless they are numbered.
+    #[doc(hidden)]
     pub fn order_warning(&self) -> Option<String> {
         (self.len() > 1 && !self.is_numbered()).then(|| {
             let first: Vec<_> = self.iter().take(3).map(|(name, _)| name).collect();

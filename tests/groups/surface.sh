@@ -29,7 +29,10 @@ RUSTDOCFLAGS='-D warnings' cargo doc -q --locked --no-deps --all-features -p pac
 # The `python` group checks the stubs against the module.
 "$python" tools/surface/python_items.py ffi/python/python/packrt | compare python.txt
 
-grep -ohE '"--[a-z-]+"' compile/packrt_compile/__main__.py | tr -d '"' | compare compile.txt
+{
+    grep -ohE '"--[a-z-]+"' compile/packrt_compile/__main__.py | tr -d '"'
+    "$python" tools/surface/python_items.py compile/packrt_compile
+} | compare compile.txt
 
 cargo test -q --locked --no-run
 usage() {

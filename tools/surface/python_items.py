@@ -23,11 +23,14 @@ def items(owner: str, body: list[ast.stmt]) -> Iterator[str]:
 
 def is_public(item: str) -> bool:
     parts = item.partition("(")[0].split(".")
+    # The package calls this constructor itself, to give an object its class.
+    if parts[1:] == ["Object", "__new__"]:
+        return False
     return parts[1] in exported and all(p.endswith("__") or not p.startswith("_") for p in parts)
 
 
 package = Path(sys.argv[1])
 exported = ast.literal_eval((package / "__init__.py").read_text().partition("__all__ =")[2].strip())
 trees = (ast.parse(path.read_text()) for path in package.glob("*.py*"))
-found = {item for tree in trees for item in items("packrt", tree.body)}
+found = {item for tree in trees for item in items(package.name, tree.body)}
 print(*sorted(filter(is_public, found)), sep="\n")

@@ -48,7 +48,7 @@ pub use packrt::{
 };
 pub use packrt_export_macros::export;
 pub use parameter::Parameter;
-pub use tensor::{TensorMut, TensorRef};
+pub use tensor::{Number, TensorMut, TensorRef};
 
 /// What the expansion of [`export`] names.
 #[doc(hidden)]

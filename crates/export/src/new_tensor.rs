@@ -3,16 +3,15 @@
 use std::alloc::{self, Layout};
 use std::ptr::{self, NonNull};
 
-use bytemuck::Pod;
 use packrt::dlpack_rs::ffi::{
     DLDataType, DLDevice, DLManagedTensorVersioned, DLPackVersion, DLTensor,
 };
-use packrt::{DataType, Device, Element, Error, ErrorKind, Result};
+use packrt::{DataType, Device, Error, ErrorKind, Result};
 
 use crate::host::{self, Owned, tag};
 use crate::output::sealed::Output;
 use crate::parameter::schemas;
-use crate::tensor::{TensorMut, TensorRef};
+use crate::tensor::{Number, TensorMut, TensorRef};
 
 /// What TVM's generated kernels assume of their arguments.
 const ALIGNMENT: usize = 64;
@@ -124,7 +123,7 @@ impl Tensor {
     ///
     /// # Errors
     /// If they are not `T`s, or not in the CPU's own memory.
-    pub fn as_mut_slice<T: Element + Pod>(&mut self) -> Result<&mut [T]> {
+    pub fn as_mut_slice<T: Number>(&mut self) -> Result<&mut [T]> {
         // SAFETY: nothing else has seen the tensor, and `self` is borrowed mutably.
         unsafe { TensorMut::new(self.view()) }.into_slice()
     }

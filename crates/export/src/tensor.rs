@@ -8,6 +8,11 @@ use bytemuck::Pod;
 use packrt::dlpack_rs::ffi::DLTensor;
 use packrt::{DataType, Device, DeviceKind, Element, Error, ErrorKind, Result};
 
+/// The element types that a slice can have: all but `bool`, of which not every byte is a value.
+pub trait Number: Element + Pod {}
+
+impl<T: Element + Pod> Number for T {}
+
 /// A tensor to read, on any device. It is the caller's own memory.
 #[derive(Clone, Copy)]
 pub struct TensorRef<'a> {
@@ -57,7 +62,7 @@ impl<'a> TensorRef<'a> {
 
     /// The step along each axis, in elements. `None` means that the tensor is contiguous.
     #[inline]
-    pub fn strides(&self) -> Option<&'a [i64]> {
+    pub fn strides(&self) -> Option<&'a [isize]> {
         // SAFETY: the strides are only read if the host gave some.
         (!self.raw.strides.is_null()).then(|| unsafe { self.per_axis(self.raw.strides) })
     }
@@ -105,7 +110,7 @@ impl<'a> TensorRef<'a> {
     /// # Errors
     /// A `TypeError` if they are not `T`s. A `ValueError` unless they are on the CPU, contiguous and aligned.
     #[inline]
-    pub fn as_slice<T: Element + Pod>(&self) -> Result<&'a [T]> {
+    pub fn as_slice<T: Number>(&self) -> Result<&'a [T]> {
         // SAFETY: `elements` has checked them, any bits make a `T`, and by `new` nothing writes them.
         self.elements().map(|elements| unsafe { &*elements })
     }
@@ -202,7 +207,7 @@ impl<'a> TensorMut<'a> {
     /// # Errors
     /// As for [`TensorRef::as_slice`].
     #[inline]
-    pub fn as_mut_slice<T: Element + Pod>(&mut self) -> Result<&mut [T]> {
+    pub fn as_mut_slice<T: Number>(&mut self) -> Result<&mut [T]> {
         self.reborrow().into_slice()
     }
 
@@ -212,7 +217,7 @@ impl<'a> TensorMut<'a> {
     }
 
     #[inline]
-    pub(crate) fn into_slice<T: Element + Pod>(self) -> Result<&'a mut [T]> {
+    pub(crate) fn into_slice<T: Number>(self) -> Result<&'a mut [T]> {
         // SAFETY: `elements` has checked them, any bits make a `T`, and by `new` they are ours alone.
         self.0.elements().map(|elements| unsafe { &mut *elements })
     }

@@ -42,7 +42,7 @@ pub fn load_weights(
 ) -> PyResult<Bound<'_, PyAny>> {
     let weights = warnings::detached(py, || Weights::load(path)?.to_device(device.0))?;
     let parts = (to_python(py, &weights)?, weights.metadata(), weights.order_warning());
-    class!(py, "packrt._values", "Weights")?.call1(parts)
+    class!(py, "packrt._values", "Weights")?.call_method1("_of", parts)
 }
 
 /// Write named arrays in the format that `path` ends in: `.params` or `.safetensors`.

@@ -23,7 +23,7 @@ def test_the_tutorial(tmp_path: Path) -> None:
     without_compiler = "import sys; sys.modules.update(tvm=None, tvm_ffi=None, torch=None)\n"
     assert run_python(without_compiler + run_it, cwd=tmp_path) == expected
 
-    [program] = blocks(page, "rust")
+    [program] = blocks(page, "rust,no_run")
     assert (ROOT / "examples/tutorial.rs").read_text().endswith(program)
     built = os.environ["PACKRT_TUTORIAL"]
     assert subprocess.check_output([built], cwd=tmp_path, text=True) == expected

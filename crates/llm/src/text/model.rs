@@ -70,6 +70,7 @@ impl LanguageModel {
     }
 
     /// Its pages and its work so far.
+    #[doc(hidden)]
     pub fn usage(&self) -> Usage {
         self.0.scheduler.usage()
     }

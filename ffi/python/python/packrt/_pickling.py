@@ -85,4 +85,4 @@ def reduce_weights(
 
 def restore_weights(version: int, *fields: Any) -> Weights:
     _check("set of weights", version)
-    return Weights(*fields)
+    return Weights._of(*fields)

@@ -38,16 +38,17 @@ class Weights(dict[str, "Tensor"]):
     """Tensors by name, as `load_weights` returns them, and their file's `metadata`."""
 
     __module__ = "packrt"
+    _order_warning: str | None = None
 
-    def __init__(
-        self,
-        tensors: Any = (),
-        metadata: Mapping[str, str] | None = None,
-        _order_warning: str | None = None,
-    ) -> None:
+    def __init__(self, tensors: Any = (), metadata: Mapping[str, str] | None = None) -> None:
         super().__init__(tensors)
         self.metadata: dict[str, str] = dict(metadata or {})
-        self._order_warning = _order_warning
+
+    @classmethod
+    def _of(cls, tensors: Any, metadata: Mapping[str, str], order_warning: str | None) -> "Weights":
+        weights = cls(tensors, metadata)
+        weights._order_warning = order_warning
+        return weights
 
     def values(self) -> Any:
         """The tensors in the order of their names, with a warning unless those are numbered."""
@@ -57,7 +58,7 @@ class Weights(dict[str, "Tensor"]):
 
     def copy(self) -> "Weights":
         """The same tensors and metadata, in a new dictionary."""
-        return Weights(self, self.metadata, self._order_warning)
+        return Weights._of(self, self.metadata, self._order_warning)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from ._pickling import reduce_weights
