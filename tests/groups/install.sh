@@ -5,11 +5,7 @@ export FIXTURES=$ROOT/tests/fixtures
 cargo package -q --locked --allow-dirty --no-verify -p packrt
 tar -xzf "$CARGO_TARGET_DIR"/package/packrt-*.crate -C "$SCRATCH"
 mv "$SCRATCH"/packrt-* "$SCRATCH/packaged"
-mkdir "$SCRATCH/repository"
-git ls-files -co --exclude-standard | tar -c --ignore-failed-read -T - | tar -x -C "$SCRATCH/repository"
-git -C "$SCRATCH/repository" init -q
-git -C "$SCRATCH/repository" add -A
-git -C "$SCRATCH/repository" -c user.name=packrt -c user.email=packrt@example.com commit -qm snapshot
+. tests/crates/outside/snapshot.sh
 
 run_outside() {
     local dependency=$1 program

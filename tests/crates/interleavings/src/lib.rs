@@ -4,8 +4,8 @@
 #![allow(dead_code, unused_imports, reason = "the borrowed files have more than is checked")]
 
 mod parallel;
-mod stack;
 mod tensor;
+mod workspace;
 
 use base::{Error, ErrorKind};
 

@@ -37,7 +37,7 @@ fn a_thousand_swaps_keep_nothing() {
         let (before, mapped, resident) = (snapshot(), mappings(), status_bytes("VmRSS"));
         (0..1000).for_each(|_| swap());
         assert_eq!(snapshot(), before);
-        let per_load = (status_bytes("VmRSS") - resident) / 1000;
+        let per_load = status_bytes("VmRSS").saturating_sub(resident) / 1000;
         assert!(cfg!(sanitized) || per_load < 1024, "{per_load} bytes for each load");
         assert!(cfg!(sanitized) || mappings() <= mapped + 4, "{mapped} became {}", mappings());
     });
