@@ -11,7 +11,7 @@ cd "$SCRATCH"
 
 "$jdk/javac" -cp "$jna/share/java/jna.jar" -d . "$tests/JnaClient.java"
 "$jdk/java" -cp "$jna/share/java/jna.jar:." -Djna.boot.library.path="$jna/lib/x86_64-linux-gnu/jni" \
-    -Djna.library.path="$prefix/lib" JnaClient
+    -Djna.boot.library.name=jnidispatch.system -Djna.library.path="$prefix/lib" JnaClient
 
 cc -shared -fPIC -O2 -I"$prefix/include" classic/kernels_c.c -o classic/kernels_c.so
 . "$classic/env.sh"

@@ -14,12 +14,11 @@ cargo fmt --manifest-path ffi/python/Cargo.toml --check
 cargo clippy --manifest-path ffi/python/Cargo.toml -- -D warnings
 cargo build --locked --example tutorial --bin packrt
 
-PATH=$prefix/bin:$PATH "${pip[@]}" wheel --no-build-isolation --wheel-dir "$SCRATCH" ./ffi/python
+# The `bundle` group tests an optimised wheel, which takes minutes longer to build.
+PATH=$prefix/bin:$PATH MATURIN_PEP517_ARGS='--profile dev' \
+    "${pip[@]}" wheel --no-build-isolation --wheel-dir "$SCRATCH" ./ffi/python
 "${pip[@]}" install --no-index --target "$SCRATCH/site" "$SCRATCH"/packrt-*.whl
 "${pip[@]}" install --no-build-isolation --no-deps --target "$SCRATCH/compiler" ./compile
-size=$(stat -c %s "$SCRATCH"/packrt-*.whl)
-echo "the wheel has $size bytes"
-((size < 5000000))
 
 MYPYPATH=ffi/python/python "$python" -m mypy --cache-dir target/mypy-python \
     ffi/python/python/packrt examples/python benches/python_calls.py

@@ -16,7 +16,7 @@ hip5=$LD_LIBRARY_PATH/libamdhip64.so.5
 hip6=$(need_conda hip-6 --no-deps hip-runtime-amd=6.3.3)/lib
 hip7=$(_cached hip-7 triton==3.9.0 unpack_hip_headers triton==3.9.0)
 headers5=(-D__HIP_PLATFORM_AMD__ -isystem "$debian/include")
-headers7=(-D__HIP_PLATFORM_AMD__ -isystem "$hip7")
+headers7=(-D__HIP_PLATFORM_AMD__ -isystem "$hip7" -idirafter "$debian/include")
 
 VENDOR_FLAGS=${headers5[*]} VENDOR_LIBRARIES=$hip5 doubles_cargo test --quiet --test vendor -- hip_5
 VENDOR_FLAGS=${headers7[*]} VENDOR_LIBRARIES="$hip6/libamdhip64.so.6 $hip6/libhiprtc.so.6" \

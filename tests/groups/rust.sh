@@ -1,3 +1,2 @@
 # What plain `cargo test` runs: it needs only Rust and a C compiler.
 cargo test --locked
-cargo test --locked --features ndarray --test api ndarray

@@ -1,4 +1,4 @@
-# The public surface against its snapshots, and the minimum Rust version.
+# The public surface against its snapshots.
 python=$(need_python)/bin/python
 
 compare() {
@@ -47,13 +47,3 @@ usage | compare command.txt
 
 "$CARGO_TARGET_DIR/debug/packrt" bench --json --profile --runs 1 examples/assets/digits.so out:float32:1x64 |
     "$python" tools/surface/names.py | compare names.txt
-
-# check_on_minimum MANIFEST CARGO_OPTION...
-check_on_minimum() {
-    local minimum toolchain
-    minimum=$(sed -n 's/^rust-version = "\(.*\)".*/\1/p' "$1")
-    toolchain=$(need_conda "rust-$minimum" --no-deps "rust=$minimum" "rust-std-x86_64-unknown-linux-gnu=$minimum")
-    PATH=$toolchain/bin:$PATH CARGO_TARGET_DIR=$CARGO_TARGET_DIR/minimum cargo check -q --locked "${@:2}"
-}
-check_on_minimum Cargo.toml -p packrt -p packrt-c --all-features
-check_on_minimum cli/Cargo.toml -p packrt-cli

@@ -1,8 +1,11 @@
-# The program cache on a Redis server, which listens on loopback for the length of this group.
+# The features that are off by default: ndarray, and the program cache on a Redis server, which
+# listens on loopback for the length of this group.
 use_program redis-server redis-server=7.4
 use_opencl
 
-cargo build --locked -p packrt-cli --features redis
+features=(--locked --features "packrt-cli/redis packrt/ndarray")
+cargo build "${features[@]}" --bin packrt --test api --test redis
+cargo test "${features[@]}" --test api ndarray
 export PACKRT_TEST_COMMAND=$CARGO_TARGET_DIR/debug/packrt
 
 port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
@@ -17,4 +20,4 @@ until grep -q 'Ready to accept' "$SCRATCH/server.log"; do
 done
 
 PACKRT_TEST_REDIS=redis://:p%40ss@127.0.0.1:$port \
-    cargo test --locked -p packrt --features redis --test redis
+    cargo test "${features[@]}" --test redis
