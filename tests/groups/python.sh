@@ -1,6 +1,5 @@
 # Both Python packages: lints, types, and the installed wheels against NumPy, PyTorch, JAX, TVM and Ray.
 use_opencl
-use_vulkan
 use_aarch64
 use_qemu
 tools/export/real-models "$PACKRT_TOOLS/models" minilm
@@ -35,8 +34,13 @@ export PACKRT_MODELS=$PACKRT_TOOLS/models
 export PACKRT_TUTORIAL=$CARGO_TARGET_DIR/debug/examples/tutorial PACKRT_TEST_COMMAND=$CARGO_TARGET_DIR/debug/packrt
 cd "$SCRATCH"
 "$python" -m mypy.stubtest packrt
-"$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests"
-"$python" -m pytest -q --basetemp "$SCRATCH/compiled" "$ROOT/compile/tests" -m 'not newer_pocl'
 newer_pocl=$(need_newer_pocl)
+(
+    # A process crashes if it runs kernels on both lavapipe and the older PoCL, each with its own LLVM.
+    use_vulkan
+    OCL_ICD_VENDORS=$newer_pocl/etc/OpenCL/vendors/pocl.icd \
+        "$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests"
+)
+"$python" -m pytest -q --basetemp "$SCRATCH/compiled" "$ROOT/compile/tests" -m 'not newer_pocl'
 OCL_ICD_VENDORS=$newer_pocl/etc/OpenCL/vendors/pocl.icd \
     "$python" -m pytest -q --basetemp "$SCRATCH/compiled" "$ROOT"/compile/tests/test_kv_*.py -m newer_pocl
