@@ -75,8 +75,7 @@ def start_up(*command: str | Path) -> Figures:
 def in_turn(**sides: Callable[[], Figures]) -> dict[str, Rounds]:
     rounds = [{name: measure() for name, measure in sides.items()} for _ in range(ROUNDS)]
     return {
-        name: {key: [one[name][key] for one in rounds] for key in rounds[0][name]}
-        for name in sides
+        name: {key: [one[name][key] for one in rounds] for key in rounds[0][name]} for name in sides
     }
 
 

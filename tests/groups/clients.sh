@@ -10,8 +10,9 @@ cp -R "$PACKRT_TOOLS"/models/classic/. "$SCRATCH/classic"
 cd "$SCRATCH"
 
 "$jdk/javac" -cp "$jna/share/java/jna.jar" -d . "$tests/JnaClient.java"
-"$jdk/java" -cp "$jna/share/java/jna.jar:." -Djna.boot.library.path="$jna/lib/x86_64-linux-gnu/jni" \
-    -Djna.boot.library.name=jnidispatch.system -Djna.library.path="$prefix/lib" JnaClient
+# Debian's JNA looks for its native half in /usr, and then on the class path.
+install -D "$jna"/lib/*/jni/libjnidispatch.system.so com/sun/jna/linux-x86-64/libjnidispatch.so
+"$jdk/java" -cp "$jna/share/java/jna.jar:." -Djna.library.path="$prefix/lib" JnaClient
 
 cc -shared -fPIC -O2 -I"$prefix/include" classic/kernels_c.c -o classic/kernels_c.so
 . "$classic/env.sh"

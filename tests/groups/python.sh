@@ -36,6 +36,8 @@ cd "$SCRATCH"
 "$python" -m mypy.stubtest packrt
 newer_pocl=$(need_newer_pocl)
 (
+    # Unoptimised frames are too large for Python's thousand levels of recursion.
+    ulimit -s 65536
     # A process crashes if it runs kernels on both lavapipe and the older PoCL, each with its own LLVM.
     use_vulkan
     OCL_ICD_VENDORS=$newer_pocl/etc/OpenCL/vendors/pocl.icd \
