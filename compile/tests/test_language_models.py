@@ -186,7 +186,7 @@ def test_threads_get_the_replies_that_they_would_get_alone(chat):
 
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(reply, range(12))) == list(map(reply, range(12)))
-    assert chat.usage()["pages"] == 0
+    assert chat._usage()["pages"] == 0
 
 
 def test_logits_can_be_replaced_and_errors_come_through(chat):
@@ -203,9 +203,9 @@ def test_logits_can_be_replaced_and_errors_come_through(chat):
         list(chat.generate("Hi", adjust_logits=only_x))
     generation = chat.generate("Hi", adjust_logits=only_x)
     assert (next(generation), generation.finish) == ("x", None)
-    assert chat.usage()["pages"] > 0
+    assert chat._usage()["pages"] > 0
     generation.close()
-    assert (list(generation), generation.tokens, chat.usage()["pages"]) == ([], [letter], 0)
+    assert (list(generation), generation.tokens, chat._usage()["pages"]) == ([], [letter], 0)
 
 
 def test_a_generation_in_a_cycle_is_collected(chat):
@@ -217,4 +217,4 @@ def test_a_generation_in_a_cycle_is_collected(chat):
 
     start()
     gc.collect()
-    assert chat.usage()["pages"] == 0
+    assert chat._usage()["pages"] == 0

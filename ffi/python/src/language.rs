@@ -1,5 +1,6 @@
 //! Language models and their generations.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -166,6 +167,18 @@ impl PyLanguageModel {
     /// The text of some token ids, without the special ones.
     fn decode(&self, py: Python<'_>, tokens: Vec<u32>) -> PyResult<String> {
         self.0.decode(&tokens).or_raise(py)
+    }
+
+    /// For the project's tests: the cache's pages in use, and the work done so far.
+    #[pyo3(name = "_usage")]
+    fn usage(&self, py: Python<'_>) -> BTreeMap<&'static str, u64> {
+        let usage = py.detach(|| self.0.usage());
+        BTreeMap::from([
+            ("pages", usage.pages as u64),
+            ("steps", usage.steps),
+            ("computed_tokens", usage.computed_tokens),
+            ("reused_tokens", usage.reused_tokens),
+        ])
     }
 }
 
