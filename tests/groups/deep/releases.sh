@@ -5,8 +5,8 @@ pytorch=$(need_pytorch)
 tools/export/real-models "$PACKRT_TOOLS/models" minilm
 ffi/c/install "$SCRATCH/prefix"
 cargo build -q --locked -p packrt-cli
-PATH=$pytorch/bin:$PATH PYO3_PYTHON=$pytorch/bin/python "$pytorch/bin/python" -m pip --quiet install \
-    --no-build-isolation --no-deps --target "$SCRATCH/site" ./ffi/python
+PATH=$pytorch/bin:$PATH PYO3_PYTHON=$pytorch/bin/python MATURIN_PEP517_ARGS='--profile dev' \
+    "$pytorch/bin/python" -m pip --quiet install --no-build-isolation --no-deps --target "$SCRATCH/site" ./ffi/python
 reads_the_digits() { [[ $("$@" | grep -cE 'shows a ([0-9]); the model says \1') == 10 ]]; }
 
 for release in "${releases[@]}"; do
@@ -23,6 +23,7 @@ package = { name = "released", edition = "2024", autotests = false, autobenches 
 test = [{ name = "command", path = "cli/tests/command.rs" }]
 workspace = {}
 [dependencies]
+npyz = "0.9"
 packrt.path = "$ROOT"
 serde_json = "1"
 tempfile = "3"

@@ -6,7 +6,7 @@ use packrt::{Complex, DataType, Device, Tensor, bf16, f16};
 use proptest::prelude::*;
 
 use crate::seeded;
-use crate::support::{assert_fails, floats};
+use crate::support::{assert_fails, floats, positions};
 
 fn counting(shape: &[usize]) -> Tensor {
     Tensor::from_slice(&(0..shape.iter().product::<usize>() as i32).collect::<Vec<_>>(), shape)
@@ -118,6 +118,19 @@ fn conflicting_borrows_are_errors() {
 }
 
 #[test]
+fn memory_that_is_given_to_native_code_stays_so() {
+    let tensor = counting(&[4]);
+    let reader = tensor.read::<i32>().unwrap();
+    assert_fails(tensor.give_up_slices(), "BufferError", &["a slice of it exists"]);
+    drop(reader);
+    for _ in 0..2 {
+        tensor.give_up_slices().unwrap();
+        assert_fails(tensor.read::<i32>(), "BufferError", &["for good"]);
+    }
+    assert_eq!(tensor.to_vec::<i32>().unwrap(), [0, 1, 2, 3]);
+}
+
+#[test]
 fn invalid_bits_never_become_references() {
     let flags = Tensor::from_bytes(&[0, 2, 1], [3], DataType::BOOL).unwrap();
     assert_fails(flags.read::<bool>(), "ValueError", &["0 or 1"]);
@@ -155,16 +168,6 @@ fn debug_shows_the_elements_within_reason() {
     assert_eq!(format!("{:?}", counting(&[2, 2])), "Tensor(int32[2, 2] on cpu: [[0, 1], [2, 3]])");
     assert_eq!(counting(&[100]).to_string(), "[0, 1, 2, ..., 97, 98, 99]");
     assert!(floats(&[1.0]).as_strided([4; 20], [0; 20], 0).unwrap().to_string().len() < 4000);
-}
-
-/// A layout's element positions, computed the slow way.
-fn positions(shape: &[usize], strides: &[isize], first: isize) -> Vec<isize> {
-    shape.iter().zip(strides).fold(vec![first], |starts, (&extent, &stride)| {
-        starts
-            .into_iter()
-            .flat_map(|start| (0..extent as isize).map(move |index| start + index * stride))
-            .collect()
-    })
 }
 
 proptest! {

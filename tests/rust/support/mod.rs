@@ -248,3 +248,13 @@ pub fn status_bytes(field: &str) -> u64 {
     let line = status.lines().find(|line| line.starts_with(field)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
 }
+
+/// A layout's element positions, computed the slow way.
+pub fn positions(shape: &[usize], strides: &[isize], first: isize) -> Vec<isize> {
+    shape.iter().zip(strides).fold(vec![first], |starts, (&extent, &stride)| {
+        starts
+            .into_iter()
+            .flat_map(|start| (0..extent as isize).map(move |index| start + index * stride))
+            .collect()
+    })
+}

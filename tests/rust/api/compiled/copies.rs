@@ -1,9 +1,13 @@
 //! A copy that is made for a call never changes what the program observes.
 
 use packrt::{Device, Function, Model, Module, Tensor, Value, registry};
+use proptest::prelude::*;
 
 use super::blobs::program_calling;
-use crate::support::{assert_fails, compile_c, floats, isolated, load, try_load, unaligned};
+use crate::seeded;
+use crate::support::{
+    assert_fails, compile_c, floats, isolated, load, positions, try_load, unaligned,
+};
 
 fn in_place() -> Model {
     Model::new(&load("modern/in_place.so"), Device::CPU).unwrap()
@@ -79,6 +83,41 @@ fn writing_to_memory_that_two_copies_share_is_an_error() {
     add.run((part(7), part(7), part(7))).unwrap();
     assert_eq!(part(7).to_vec::<f32>().unwrap(), [4.0; 4]);
     assert_fails(add.run((part(1), part(1), part(2))), "ValueError", &["shares", "copy_to"]);
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    /// Each view is misaligned, so each is copied. The callee changes one element of the first.
+    #[test]
+    fn a_write_is_refused_exactly_when_its_element_is_shared(
+        layouts in prop::collection::vec(prop::collection::vec((1usize..4, -4isize..5), 1..3), 1..4),
+        firsts in Just((17..32).collect::<Vec<isize>>()).prop_shuffle(),
+        changed: prop::sample::Index,
+    ) {
+        let all = floats(&[0.0; 48]);
+        let (mut views, mut reached) = (Vec::new(), Vec::new());
+        for (axes, first) in layouts.into_iter().zip(firsts) {
+            let (shape, strides): (Vec<_>, Vec<_>) = axes.into_iter().unzip();
+            views.push(all.as_strided(&shape, &strides, 4 * first as usize).unwrap());
+            reached.extend(positions(&shape, &strides, first));
+        }
+        let changed = changed.index(views[0].len());
+        let model = model_calling(Function::new(move |views: Vec<Tensor>| {
+            let mut elements = vec![0f32; views[0].len()];
+            elements[changed] = 1.1;
+            views[0].copy_from_slice(&elements)
+        }));
+        let outcome = model.call::<()>("main", (views,));
+        if reached.iter().filter(|at| **at == reached[changed]).count() > 1 {
+            assert_fails(outcome, "ValueError", &["shares"]);
+        } else {
+            outcome.unwrap();
+            let mut expected = [0f32; 48];
+            expected[reached[changed] as usize] = 1.1;
+            prop_assert_eq!(all.to_vec::<f32>().unwrap(), expected);
+        }
+    }
 }
 
 #[test]
