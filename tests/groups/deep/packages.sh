@@ -6,7 +6,8 @@ url=file://$SCRATCH/repository built=$SCRATCH/built
 block() { sed -n "/^## A real model/,/^## /p" "$ROOT/README.md" | awk -v want="$1" '/^```/ { fences++; next } fences == 2 * want - 1'; }
 mkdir "$built"
 
-cargo package -q --locked --allow-dirty --no-verify -p packrt -p packrt-{cli,llm,rpc,export,export-macros} --target-dir "$built"
+cargo package -q --locked --allow-dirty --no-verify --package=packrt{,-cli,-llm,-rpc,-export,-export-macros} \
+    --target-dir "$built"
 "$(need_pytorch)/bin/maturin" sdist --manifest-path ffi/python/Cargo.toml --out "$built"
 cd "$SCRATCH"
 
