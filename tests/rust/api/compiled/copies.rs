@@ -1,5 +1,7 @@
 //! A copy that is made for a call never changes what the program observes.
 
+use std::sync::LazyLock;
+
 use packrt::{Device, Function, Model, Module, Tensor, Value, registry};
 use proptest::prelude::*;
 
@@ -85,10 +87,19 @@ fn writing_to_memory_that_two_copies_share_is_an_error() {
     assert_fails(add.run((part(1), part(1), part(2))), "ValueError", &["shares", "copy_to"]);
 }
 
+/// Changes one element of the first of some tensors.
+static CHANGER: LazyLock<Model> = LazyLock::new(|| {
+    model_calling(Function::new(|(changed, views): (usize, Vec<Tensor>)| {
+        let mut elements = vec![0f32; views[0].len()];
+        elements[changed] = 1.1;
+        views[0].copy_from_slice(&elements)
+    }))
+});
+
 proptest! {
     #![proptest_config(seeded())]
 
-    /// Each view is misaligned, so each is copied. The callee changes one element of the first.
+    /// Each view is misaligned, so each is copied.
     #[test]
     fn a_write_is_refused_exactly_when_its_element_is_shared(
         layouts in prop::collection::vec(prop::collection::vec((1usize..4, -4isize..5), 1..3), 1..4),
@@ -103,12 +114,7 @@ proptest! {
             reached.extend(positions(&shape, &strides, first));
         }
         let changed = changed.index(views[0].len());
-        let model = model_calling(Function::new(move |views: Vec<Tensor>| {
-            let mut elements = vec![0f32; views[0].len()];
-            elements[changed] = 1.1;
-            views[0].copy_from_slice(&elements)
-        }));
-        let outcome = model.call::<()>("main", (views,));
+        let outcome = CHANGER.call::<()>("main", ((changed, views),));
         if reached.iter().filter(|at| **at == reached[changed]).count() > 1 {
             assert_fails(outcome, "ValueError", &["shares"]);
         } else {
