@@ -78,13 +78,14 @@ need_vulkan() {
 # use_aarch64   The cross compiler under its usual name. AARCH64_ROOT holds its C library.
 use_aarch64() {
     local prefix
-    prefix=$(_cached aarch64 14.3 _install_aarch64) || return
+    prefix=$(_cached aarch64 "$(declare -f _install_aarch64)" _install_aarch64) || return
     export PATH=$prefix/offered:$PATH AARCH64_ROOT=$prefix/aarch64-conda-linux-gnu/sysroot
 }
 
 _install_aarch64() {
     local tool
     _install_conda "$1" gcc_impl_linux-aarch64=14.3 sysroot_linux-aarch64=2.28 && mkdir "$1/offered" || return
+    cp "$1"/lib/gcc/*/*/libgcc_s.so.1 "$1/aarch64-conda-linux-gnu/sysroot/lib64" || return
     for tool in gcc objdump strip; do
         ln -s "../bin/aarch64-conda-linux-gnu-$tool" "$1/offered/aarch64-linux-gnu-$tool" || return
     done
