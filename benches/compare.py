@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from report import Row, publish, table
+from report import Row, machine, publish, table
 
 ROOT = Path(__file__).resolve().parent.parent
 WORK, MODELS, TVM, CLASSIC = (
@@ -323,7 +323,7 @@ def main() -> None:
         if not sys.argv[1:] or os.environ.get("BENCH_PUBLISH"):
             publish(page, results, stored(name)["texts"] if name in ("onnx", "language") else {})
     if not sys.argv[1:]:
-        publish(page, {}, {"footprint": footprint()})
+        publish(page, {}, {"footprint": footprint(), "machine": machine()})
 
 
 if __name__ == "__main__":

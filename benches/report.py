@@ -79,12 +79,14 @@ def chart(rows: list[Row], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
+def machine() -> str:
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    return f"Measured on {len(os.sched_getaffinity(0))} cores of an {processor}."
+
+
 def publish(page: Path, results: dict[str, list[Row]], texts: dict[str, str]) -> None:
     """Replaces what stands between each `<!-- name -->` and the next `<!-- end -->`."""
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    parts = {name: table(rows) for name, rows in results.items()}
-    parts["machine"] = f"Measured on {len(os.sched_getaffinity(0))} cores of an {processor}."
-    parts.update(texts)
+    parts = {name: table(rows) for name, rows in results.items()} | texts
     page.write_text(
         re.sub(
             r"(<!-- (\w+) -->\n).*?(<!-- end -->)",

@@ -15,7 +15,9 @@ use std::ffi::{c_int, c_void};
 
 pub(super) use compiler::{Compilation, options_for};
 pub(super) use device::{Attributes, Gpu, identify};
-pub(super) use error::{Failure, log_failed_release, text_at, text_in};
+#[cfg(feature = "cuda")]
+pub(super) use error::log_failed_release;
+pub(super) use error::{Failure, text_at, text_in};
 pub(super) use library::{Interface, Library, functions};
 pub(super) use program::{Handle, with_addresses};
 
