@@ -44,7 +44,7 @@ done
 cargo new -q --vcs none readme
 block 2 >readme/src/main.rs
 printf 'packrt = "0.1"\npackrt-export = "0.1"\n' >>readme/Cargo.toml
-cargo run -q --manifest-path readme/Cargo.toml | grep -F 'float32[1, 4, 384]'
+cargo run -q --manifest-path readme/Cargo.toml | grep -E '^\[{3}-?0\.[0-9]+, '
 cargo install -q --debug --path packrt-cli-*/ --root from-packages
 rm -r .cargo
 cargo install -q --debug --locked --git "$url" packrt-cli --root from-git
