@@ -34,15 +34,11 @@ export PACKRT_MODELS=$PACKRT_TOOLS/models
 export PACKRT_TUTORIAL=$CARGO_TARGET_DIR/debug/examples/tutorial PACKRT_TEST_COMMAND=$CARGO_TARGET_DIR/debug/packrt
 cd "$SCRATCH"
 "$python" -m mypy.stubtest packrt
-newer_pocl=$(need_newer_pocl)
-(
-    # Unoptimised frames are too large for Python's thousand levels of recursion.
-    ulimit -s 65536
-    # A process crashes if it runs kernels on both lavapipe and the older PoCL, each with its own LLVM.
-    use_vulkan
-    OCL_ICD_VENDORS=$newer_pocl/etc/OpenCL/vendors/pocl.icd \
-        "$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests"
-)
+# Unoptimised frames are too large for Python's thousand levels of recursion.
+(ulimit -s 65536 && "$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests" -k 'not vulkan')
+# PoCL and lavapipe each bring their own LLVM, and a process in which both compile kernels crashes.
+(use_vulkan && "$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests/test_devices.py" -k vulkan)
 "$python" -m pytest -q --basetemp "$SCRATCH/compiled" "$ROOT/compile/tests" -m 'not newer_pocl'
+newer_pocl=$(need_newer_pocl)
 OCL_ICD_VENDORS=$newer_pocl/etc/OpenCL/vendors/pocl.icd \
     "$python" -m pytest -q --basetemp "$SCRATCH/compiled" "$ROOT"/compile/tests/test_kv_*.py -m newer_pocl
