@@ -4,7 +4,6 @@ cargo clippy --locked --workspace --all-targets --all-features \
     --test opencl --test vulkan --test redis --test libraries --test executors --test real_models --test onnx_nodes -- -D warnings
 rustfmt --check --edition 2024 fuzz/targets/*.rs
 RUSTDOCFLAGS='-D warnings' cargo doc --locked --no-deps --all-features -p packrt -p packrt-llm -p packrt-export -p packrt-rpc
-cargo clippy --locked -p packrt-llm --no-default-features -- -D warnings
 tools/layers
 
 # These pages show code that other groups run.

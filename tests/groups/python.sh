@@ -38,7 +38,7 @@ cd "$SCRATCH"
 (ulimit -s 65536 && "$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests" -k 'not vulkan')
 # PoCL and lavapipe each bring their own LLVM, and a process in which both compile kernels crashes.
 (use_vulkan && "$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests/test_devices.py" -k vulkan)
-"$python" -m pytest -q --basetemp "$SCRATCH/compiled" "$ROOT/compile/tests" -m 'not newer_pocl'
-newer_pocl=$(need_newer_pocl)
-OCL_ICD_VENDORS=$newer_pocl/etc/OpenCL/vendors/pocl.icd \
-    "$python" -m pytest -q --basetemp "$SCRATCH/compiled" "$ROOT"/compile/tests/test_kv_*.py -m newer_pocl
+compiler_tests() { "$python" -m pytest -q --basetemp "$SCRATCH/compiled" "$ROOT/compile/tests" "$@"; }
+# PoCL takes minutes to build the other OpenCL kernels, so the group `python-opencl` has those.
+quick='not opencl or text_encoder or random_operations'
+compiler_tests -m 'not newer_pocl' -k "$quick"

@@ -2,4 +2,5 @@
 for feature in '' aot cblas classic-relax cuda metal npz opencl redis relay-vm rocm vulkan; do
     cargo check --locked -p packrt --no-default-features --features "$feature"
 done
+cargo clippy --locked -p packrt-llm --no-default-features -- -D warnings
 RUSTFLAGS='--cfg fuzzing' CARGO_TARGET_DIR=$CARGO_TARGET_DIR/fuzzing cargo check -q --manifest-path fuzz/Cargo.toml
