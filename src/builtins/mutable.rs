@@ -59,8 +59,10 @@ pub(super) fn add(built_ins: &mut BuiltIns, missing: Value) {
         let dict = dict(&this)?;
         dict.to_vec().iter().try_for_each(|(key, _)| dict.remove(key.view()).map(drop))
     });
-    built_ins.add("ffi.DictForwardIterFunctor", |this: Any<'_>| {
-        dict(&this).map(Dict::to_vec).map(cursor)
+    // The cursor copies the entries, so Python's `popitem` limits it with a count, which is our own.
+    built_ins.add("ffi.DictForwardIterFunctor", |this: Any<'_>, rest: Rest<'_>| {
+        let most = if rest.is_empty() { usize::MAX } else { rest.at(0)? };
+        Ok(cursor(dict(&this)?.first(most)))
     });
 }
 

@@ -11,7 +11,9 @@ use crate::process::object::TYPES;
 
 /// The attribute in which a C++ enum keeps its entries.
 pub(crate) const ENUM_STATE: &[u8] = b"__ffi_enum__";
-const OWN_HASH: &[u8] = b"__any_hash__";
+/// The attributes with which a class replaces identity, for its objects as keys.
+pub(crate) const OWN_HASH: &[u8] = b"__any_hash__";
+pub(crate) const OWN_EQUALITY: &[u8] = b"__any_equal__";
 
 /// `TVMFFITypeInfo`.
 #[derive(Debug)]
@@ -76,7 +78,7 @@ impl Locked {
                 table.insert(index, key, (index > ty::OBJECT).then_some(ty::OBJECT), 0);
             }
             // C++ code looks for these once, and expects them to exist.
-            for name in [ENUM_STATE, OWN_HASH, b"__any_equal__"] {
+            for name in [ENUM_STATE, OWN_HASH, OWN_EQUALITY] {
                 table.column(name);
             }
             table

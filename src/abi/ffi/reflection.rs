@@ -1,11 +1,11 @@
 //! Registration of C++ classes.
 
 use crate::abi::pointers::{Bytes, Out, entry, need, produce};
-use crate::base::error;
-use crate::function::raised;
-use crate::object::ValueRef;
+use crate::base::{Result, error};
+use crate::function::{Function, raised};
 use crate::object::reflection::{self, FieldInfo, MethodInfo, TypeMetadata};
 use crate::object::types::{self, Column, TypeInfo};
+use crate::object::{Value, ValueRef, type_index::BIG_INTEGER};
 
 /// In place of a parent: only look the key up, and return this if it is unknown.
 const QUERY_ONLY: i32 = -2;
@@ -75,5 +75,17 @@ pub extern "C" fn TVMFFITypeRegisterAttr(
 }
 
 pub extern "C" fn TVMFFIGetTypeAttrColumn(name: Bytes) -> *const Column {
-    name.need("a name").ok().and_then(types::column).unwrap_or_default()
+    let name = name.need("a name").and_then(|name| offer_for_big_integers(name).map(|()| name));
+    name.ok().and_then(types::column).unwrap_or_default()
+}
+
+/// Without these two attributes, C++ code would take equal big integers for different keys.
+fn offer_for_big_integers(name: &[u8]) -> Result<()> {
+    let function = match name {
+        _ if types::attribute(BIG_INTEGER, name).is_some() => return Ok(()),
+        types::OWN_HASH => Function::new(|key: ValueRef<'_>| key.key_hash() as i64),
+        types::OWN_EQUALITY => Function::new(|a: ValueRef<'_>, b: ValueRef<'_>| a.is_same_as(&b)),
+        _ => return Ok(()),
+    };
+    types::set_attribute(BIG_INTEGER, name, reflection::keep_value(Value::new(function)?.as_ref())?)
 }

@@ -6,9 +6,9 @@
 use std::cell::UnsafeCell;
 use std::{mem, ptr};
 
-use super::hashed::{Block, Editor, Plan};
-use super::{Cell, Key, LARGEST_LINEAR, LINEAR, Pair, find, has_known_hash, places};
-use crate::base::{Result, ensure, error, limits};
+use super::hashed::{Block, Editor};
+use super::{Cell, Key, LARGEST_LINEAR, LINEAR, Pair, check_key, find, first_places, places, plan};
+use crate::base::{Result, ensure, limits};
 use crate::object::mutable::{allocate, exclusively, free};
 use crate::object::{Body, Object, Ref, Value, ValueRef, release_flat, type_index as ty};
 
@@ -66,17 +66,6 @@ impl ValueRef<'_> {
     }
 }
 
-fn check_key(key: &ValueRef<'_>) -> Result<()> {
-    let name = || key.type_name();
-    ensure!(
-        has_known_hash(key),
-        UNSUPPORTED,
-        "expected a key that is compared by identity or as text, got {}",
-        name()
-    );
-    Ok(())
-}
-
 impl Dict<'_> {
     fn cell(self) -> *mut Cell {
         self.0.cell()
@@ -89,9 +78,18 @@ impl Dict<'_> {
     }
 
     pub(crate) fn to_vec(self) -> Vec<(Value, Value)> {
+        self.first(usize::MAX)
+    }
+
+    pub(crate) fn first(self, most: usize) -> Vec<(Value, Value)> {
         let _alone = exclusively();
-        // SAFETY: the lock keeps the entries where `places` finds them.
-        unsafe { places(self.cell()).into_iter().map(|entry| (*entry).clone().into()).collect() }
+        // SAFETY: the lock keeps the entries where `first_places` finds them.
+        unsafe {
+            first_places(self.cell(), most)
+                .into_iter()
+                .map(|entry| (*entry).clone().into())
+                .collect()
+        }
     }
 
     pub(crate) fn get(self, key: &ValueRef<'_>) -> Result<Option<Value>> {
@@ -163,10 +161,7 @@ unsafe fn grow(cell: *mut Cell, new: Pair) -> Result<()> {
     // before the function that the cell names frees their memory.
     unsafe {
         let old = places(cell);
-        let keys = || old.iter().map(|entry| &**entry).chain([&new]).map(|[key, _]| key.view());
-        keys().try_for_each(check_key)?;
-        let plan = Plan::new(keys().map(Key::of))
-            .ok_or_else(|| error!(VALUE, "too many of the dictionary's keys have one hash"))?;
+        let plan = plan(old.iter().map(|entry| &**entry).chain([&new]).map(|[key, _]| key.view()))?;
         let (slots, data) = (plan.slot_count() as u64, allocate::<Block>(plan.block_count())?);
         let (blocks, [first, last]) =
             plan.fill(old.iter().map(|entry| entry.read()).chain([new]).collect());

@@ -9,7 +9,7 @@ use std::mem::ManuallyDrop;
 pub(crate) use self::dict::Dict;
 use super::array::release_flat;
 use super::{Body, Ref, Value, ValueRef, type_index as ty, types};
-use crate::base::{FastMap, Result};
+use crate::base::{FastMap, Result, ensure, error};
 
 /// Set in `slots` when the entries are a plain array, searched in order.
 const LINEAR: u64 = 1 << 63;
@@ -35,9 +35,16 @@ struct Cell {
 /// # Safety
 /// `cell` belongs to a live map.
 unsafe fn places(cell: *const Cell) -> Vec<*mut Pair> {
+    // SAFETY: it has this function's contract.
+    unsafe { first_places(cell, usize::MAX) }
+}
+
+/// # Safety
+/// `cell` belongs to a live map.
+unsafe fn first_places(cell: *const Cell, most: usize) -> Vec<*mut Pair> {
     // SAFETY: a linear map holds `len` entries in a row, and any other is hashed.
     unsafe {
-        let (data, len) = ((*cell).data, (*cell).len as usize);
+        let (data, len) = ((*cell).data, most.min((*cell).len as usize));
         match (*cell).slots & LINEAR {
             0 => hashed::places(data.cast(), (*cell).first, len),
             _ => (0..len).map(|index| data.cast::<Pair>().add(index)).collect(),
@@ -109,9 +116,26 @@ impl<'a> Key<'a> {
 }
 
 /// A C++ class may have a hash function of its own, which only a linear search can do without.
+/// We cannot call it, as its signature differs between versions of tvm-ffi.
 fn has_known_hash(key: &ValueRef<'_>) -> bool {
     let index = key.raw.type_index;
-    index != ty::BIG_INTEGER && (index < ty::FIRST_REGISTERED || !types::has_own_hash(index))
+    index < ty::FIRST_REGISTERED || !types::has_own_hash(index)
+}
+
+fn check_key(key: &ValueRef<'_>) -> Result<()> {
+    ensure!(
+        has_known_hash(key),
+        UNSUPPORTED,
+        "expected a key whose class has no hash function of its own, got {}",
+        key.type_name()
+    );
+    Ok(())
+}
+
+fn plan<'a>(keys: impl Iterator<Item = &'a ValueRef<'a>> + Clone) -> Result<hashed::Plan> {
+    keys.clone().try_for_each(check_key)?;
+    hashed::Plan::new(keys.map(Key::of))
+        .ok_or_else(|| error!(VALUE, "too many of the keys have one hash"))
 }
 
 impl Value {
@@ -128,12 +152,8 @@ impl Value {
         }
         let len = entries.len() as u64;
 
-        let hashable = entries.len() > LARGEST_LINEAR
-            && entries.iter().all(|[key, _]| has_known_hash(key.view()));
-        let map = match hashable
-            .then(|| hashed::Plan::new(entries.iter().map(|[key, _]| Key::of(key.view()))))
-            .flatten()
-        {
+        let keys = entries.iter().map(|[key, _]| key.view());
+        let map = match (entries.len() > LARGEST_LINEAR).then(|| plan(keys)).transpose()? {
             Some(plan) => {
                 let (mut blocks, [first, last]) = plan.fill(entries);
                 let slots = plan.slot_count() as u64;
@@ -191,6 +211,11 @@ impl ValueRef<'_> {
     pub(crate) fn lookup(&self, key: &ValueRef<'_>) -> Result<Option<&Value>> {
         // SAFETY: the object is a map, which does not change while this borrow shares it.
         Ok(unsafe { find(self.map_cell()?, key) }.map(|[_, value]| value))
+    }
+
+    /// What C++ code mixes with the type's index to place this key.
+    pub(crate) fn key_hash(&self) -> u64 {
+        hashed::digest(&Key::of(self))
     }
 
     /// Whether the two would be one key of a map.

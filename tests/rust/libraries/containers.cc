@@ -1,8 +1,10 @@
 // Reads and changes lists and dictionaries with tvm-ffi's own inline code.
+#include <tvm/ffi/big_int.h>
 #include <tvm/ffi/container/dict.h>
 #include <tvm/ffi/container/list.h>
 #include <tvm/ffi/container/map.h>
 #include <tvm/ffi/function.h>
+#include <tvm/ffi/reflection/registry.h>
 
 using namespace tvm::ffi;
 using AnyDict = Dict<Any, Any>;
@@ -26,6 +28,19 @@ EXPORT(grow_map, [](Function make) {
   for (int64_t key = 0; key < 100; ++key) map.Set(key, key);
   return map;
 });
+
+EXPORT(big, [](int64_t number) { return BigInt(number) * BigInt(1e30); });
+EXPORT(map_set, [](Map<Any, Any> map, Any key, Any value) { return map.Set(key, value), map; });
+EXPORT(map_get, [](Map<Any, Any> map, Any key) -> Any { return map.at(key); });
+
+class HashedObj : public Object {
+ public:
+  TVM_FFI_DECLARE_OBJECT_INFO_FINAL("containers.Hashed", HashedObj, Object);
+};
+TVM_FFI_STATIC_INIT_BLOCK() {
+  reflection::TypeAttrDef<HashedObj>().def("__any_hash__", [](Any) { return 7; });
+}
+EXPORT(hashed, [] { return ObjectRef(make_object<HashedObj>()); });
 
 static List<List<int64_t>> Rows(int64_t count) {
   List<List<int64_t>> rows;

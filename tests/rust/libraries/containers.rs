@@ -108,6 +108,37 @@ fn cpp_grows_a_map_of_ours() {
     assert_eq!(grown, (-5..100).zip(-5..100).collect());
 }
 
+fn map_of(keys: impl Iterator<Item = Value>) -> packrt::Result<Value> {
+    let flat: Vec<_> = keys.zip(0..).flat_map(|(key, at)| [key, Value::new(at).unwrap()]).collect();
+    registry::get("ffi.Map")?.call_packed(&flat.iter().map(Value::as_ref).collect::<Vec<_>>())
+}
+
+#[test]
+fn equal_big_integers_are_one_key_on_both_sides() {
+    let big = |number: i64| cpp("big").call::<Value>((number,)).unwrap();
+    let get = either("ffi.MapGetItem", "map_get");
+    for len in [3, 40] {
+        let map = map_of((1..=len).map(big)).unwrap();
+        let map: Value = cpp("map_set").call((map, big(len + 1), len)).unwrap();
+        let dict = map.to_mutable().unwrap();
+        for at in 0..=len {
+            for by_cpp in [false, true] {
+                assert_eq!(get(by_cpp).call::<i64>((&map, big(at + 1))).unwrap(), at);
+            }
+            assert_eq!(cpp("dict_get").call::<i64>((&dict, big(at + 1))).unwrap(), at);
+        }
+    }
+}
+
+#[test]
+fn a_map_that_cpp_could_not_add_to_is_refused() {
+    let keys = |count| (0..count).map(|_| cpp("hashed").call::<Value>(()).unwrap());
+    assert_fails(map_of(keys(5)), "NotImplementedError", "got containers.Hashed");
+    let (small, key) = (map_of(keys(4)).unwrap(), keys(1).next().unwrap());
+    let grown: Value = cpp("map_set").call((small, &key, 4)).unwrap();
+    assert_eq!(registry::get("ffi.MapGetItem").unwrap().call::<i64>((grown, key)).unwrap(), 4);
+}
+
 #[test]
 fn nothing_is_borrowed_from_them_and_ranges_are_checked() {
     let list = Value::new(vec!["borrowed text"]).unwrap().to_mutable().unwrap();

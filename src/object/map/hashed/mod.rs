@@ -130,17 +130,22 @@ fn home(hash: u64, slots: usize) -> usize {
     (hash >> (64 - slots.ilog2())) as usize
 }
 
-/// The number that C++ code derives a key's home slot from: the top bits are used.
-fn spread(key: &Key<'_>) -> u64 {
+pub(super) fn digest(key: &Key<'_>) -> u64 {
     let absorb = |state: u64, chunk: &[u8]| {
         let word = chunk.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
         state.wrapping_mul(1_099_511_628_211).wrapping_add(word) % 2_147_483_647
     };
-    let (type_index, bits) = match *key {
-        Key::Content(type_index, bytes) => (type_index as u64, bytes.chunks(8).fold(0, absorb)),
-        Key::Bits(type_index, bits) => (type_index as u64, bits),
-    };
-    (type_index ^ bits.wrapping_add(0x9e37_79b9 + (type_index << 6) + (type_index >> 2)))
+    match *key {
+        Key::Content(_, bytes) => bytes.chunks(8).fold(0, absorb),
+        Key::Bits(_, bits) => bits,
+    }
+}
+
+/// The number that C++ code derives a key's home slot from: the top bits are used.
+fn spread(key: &Key<'_>) -> u64 {
+    let (Key::Content(type_index, _) | Key::Bits(type_index, _)) = *key;
+    let type_index = type_index as u64;
+    (type_index ^ digest(key).wrapping_add(0x9e37_79b9 + (type_index << 6) + (type_index >> 2)))
         .wrapping_mul(11_400_714_819_323_198_485)
 }
 
