@@ -37,7 +37,7 @@ done
 
 # The manual's own commands.
 manual=$(sed -n '/^## Running a model/,/^## /p' "$ROOT/docs/c.md" | sed -n '/^```sh$/,/^```$/{/^```/!p}')
-[[ $(cd "$ROOT" && eval "$manual" | grep -cE 'shows a ([0-9]); the model says \1') == 10 ]]
+(cd "$ROOT" && reads_the_digits eval "$manual")
 
 checked=(-g -fsanitize=address -pthread)
 linked=(-L"$prefix/lib" -ltvm_runtime -lm "-Wl,-rpath,$prefix/lib")

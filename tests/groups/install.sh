@@ -26,7 +26,7 @@ run_outside "git = \"file://$SCRATCH/repository\"" loaded
 cargo install -q --locked --debug --path cli --root "$SCRATCH/installed"
 (cd "$SCRATCH" && installed/bin/packrt run packaged/examples/assets/digits.so out:float32:2x64 | grep 'float32\[2, 10\]')
 
-[[ $(cargo run -q --locked --example quickstart | grep -cE 'shows a ([0-9]); the model says \1') == 10 ]]
+reads_the_digits cargo run -q --locked --example quickstart
 [[ $(cargo run -q --locked --example callbacks) == '[0, 1, 4, 9, 16, 25, 36, 49]' ]]
 [[ $(cargo run -q --locked --example extension) == $'[1, 2]\n[3.0, 6.0]' ]]
 

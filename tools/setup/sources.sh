@@ -85,17 +85,20 @@ _install_crate() {
     nice -n 19 cargo install --quiet --locked --debug --jobs 1 --root "$1" --version "$3" "$2"
 }
 
-# _use_library PREFIX NAME   Offers one library, as the prefix's others would shadow the system's.
+# _offer PREFIX FOLDER NAME   Links one file into PREFIX/offered, as its neighbours would shadow the system's.
+_offer() {
+    mkdir -p "$1/offered" && { [[ -L $1/offered/$3 ]] || ln -sf "../$2/$3" "$1/offered"; }
+}
+
+# _use_library PREFIX NAME
 _use_library() {
-    mkdir -p "$1/offered" || return
-    [[ -L $1/offered/$2 ]] || ln -sf "../lib/$2" "$1/offered" || return
+    _offer "$1" lib "$2" || return
     export LD_LIBRARY_PATH=$1/offered${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 }
 
 # use_program NAME SPEC...   Puts one program of conda-forge on PATH, and none of its dependencies.
 use_program() {
     local prefix
-    prefix=$(need_conda "$@") && mkdir -p "$prefix/offered" || return
-    [[ -L $prefix/offered/$1 ]] || ln -sf "../bin/$1" "$prefix/offered" || return
+    prefix=$(need_conda "$@") && _offer "$prefix" bin "$1" || return
     PATH=$prefix/offered:$PATH
 }

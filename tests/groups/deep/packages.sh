@@ -54,12 +54,16 @@ for command in from-{packages,git}/bin/packrt; do
 done
 
 # The C library, from a clone, and then as an archive that is unpacked elsewhere.
+build_and_run_against() {
+    # shellcheck disable=SC2046
+    cc clone/ffi/c/example/digits.c $(PKG_CONFIG_PATH=$1/lib/pkgconfig pkg-config --cflags --libs packrt) \
+        -Wl,-rpath,"$1/lib" -o digits
+    reads_the_digits ./digits clone/examples/assets/digits.so <clone/examples/assets/digits.txt
+}
 git clone -q "$url" clone
 clone/ffi/c/install prefix
-for prefix in prefix moved; do
-    [[ -d $prefix ]] || { mkdir "$prefix" && tar -C prefix -c . | tar -C "$prefix" -x && rm -r prefix; }
-    # shellcheck disable=SC2046
-    cc clone/ffi/c/example/digits.c $(PKG_CONFIG_PATH=$PWD/$prefix/lib/pkgconfig pkg-config --cflags --libs packrt) \
-        -Wl,-rpath,"$PWD/$prefix/lib" -o digits
-    [[ $(./digits clone/examples/assets/digits.so <clone/examples/assets/digits.txt | grep -cE 'shows a ([0-9]); the model says \1') == 10 ]]
-done
+build_and_run_against "$PWD/prefix"
+mkdir moved
+tar -C prefix -c . | tar -C moved -x
+rm -r prefix
+build_and_run_against "$PWD/moved"

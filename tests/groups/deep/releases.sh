@@ -7,7 +7,6 @@ ffi/c/install "$SCRATCH/prefix"
 cargo build -q --locked -p packrt-cli
 PATH=$pytorch/bin:$PATH PYO3_PYTHON=$pytorch/bin/python MATURIN_PEP517_ARGS='--profile dev' \
     "$pytorch/bin/python" -m pip --quiet install --no-build-isolation --no-deps --target "$SCRATCH/site" ./ffi/python
-reads_the_digits() { [[ $("$@" | grep -cE 'shows a ([0-9]); the model says \1') == 10 ]]; }
 
 for release in "${releases[@]}"; do
     old=$SCRATCH/$release
