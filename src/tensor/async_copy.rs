@@ -16,7 +16,7 @@ impl Stream {
         let (source, target, device) = (from.as_ref(), to.as_ref(), self.device());
         target.expect_match(source, "Stream::copy")?;
         for tensor in [from, to] {
-            let (place, strides) = (tensor.device(), tensor.strides());
+            let place = tensor.device();
             ensure!(
                 place.is_host() || place == device,
                 VALUE,
@@ -25,7 +25,8 @@ impl Stream {
             ensure!(
                 tensor.is_contiguous(),
                 VALUE,
-                "Stream::copy: expected a contiguous tensor, got the strides {strides:?}"
+                "Stream::copy: expected a contiguous tensor, got the strides {:?}",
+                tensor.strides()
             );
         }
         ensure!(!to.is_read_only(), VALUE, "Stream::copy: the target is read-only");

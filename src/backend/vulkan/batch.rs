@@ -12,7 +12,9 @@ use super::memory::{Buffer, Place, Residence};
 use crate::base::{Result, locked};
 
 /// Enough to spread a submission's cost, and few enough that the device starts early.
-const COMMANDS: u32 = 32;
+const LAUNCHES: u32 = 32;
+/// A copy is several times quicker to record than a launch, so a batch has room for more.
+const COMMANDS: u32 = 256;
 /// Staging memory is taken in chunks of at least this size, of which a batch keeps one.
 const CHUNK: usize = 256 << 10;
 /// The most that one command stages. A batch that has staged this much is submitted.
@@ -43,6 +45,7 @@ pub(super) struct Batch {
     commands: vk::CommandBuffer,
     descriptors: vk::DescriptorPool,
     count: u32,
+    launches: u32,
     bindings: u32,
     chunks: Vec<Buffer>,
     /// Bytes taken from the last chunk, and from them all.
@@ -62,6 +65,7 @@ impl Batch {
             commands: vk::CommandBuffer::null(),
             descriptors: vk::DescriptorPool::null(),
             count: 0,
+            launches: 0,
             bindings: 0,
             chunks: Vec::new(),
             used: 0,
@@ -76,12 +80,12 @@ impl Batch {
         // A batch is full at `BINDINGS`, which its last kernel may overshoot by as much again.
         let sizes = [
             (vk::DescriptorType::STORAGE_BUFFER, 2 * BINDINGS),
-            (vk::DescriptorType::UNIFORM_BUFFER, COMMANDS),
+            (vk::DescriptorType::UNIFORM_BUFFER, LAUNCHES),
         ];
         let sizes =
             sizes.map(|(ty, descriptor_count)| vk::DescriptorPoolSize { ty, descriptor_count });
         let descriptors =
-            vk::DescriptorPoolCreateInfo::default().max_sets(COMMANDS).pool_sizes(&sizes);
+            vk::DescriptorPoolCreateInfo::default().max_sets(LAUNCHES).pool_sizes(&sizes);
         let device = &context.device;
         // SAFETY: the device is live, and the structures are complete.
         unsafe {
@@ -103,7 +107,7 @@ impl Batch {
     /// # Safety
     /// The batch is new, or has run.
     pub(super) unsafe fn begin(&mut self) -> Result<()> {
-        (self.count, self.bindings, self.used, self.staged) = (0, 0, 0, 0);
+        (self.count, self.launches, self.bindings, self.used, self.staged) = (0, 0, 0, 0, 0);
         match Arc::get_mut(&mut self.fence) {
             // SAFETY: the batch is new or has run, and no other batch signals its fence.
             Some(fence) => unsafe { fence.reset() }?,
@@ -123,7 +127,10 @@ impl Batch {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.count >= COMMANDS || self.bindings >= BINDINGS || self.staged >= STAGING_PIECE
+        self.count >= COMMANDS
+            || self.launches >= LAUNCHES
+            || self.bindings >= BINDINGS
+            || self.staged >= STAGING_PIECE
     }
 
     /// The command buffer, ready for a command that follows all earlier work on the queue.
@@ -136,6 +143,7 @@ impl Batch {
                 self.barrier(Stages::TRANSFER, Access::TRANSFER_READ | Access::TRANSFER_WRITE)
             }
             Stage::Compute => {
+                self.launches += 1;
                 self.barrier(Stages::COMPUTE_SHADER, Access::SHADER_READ | Access::SHADER_WRITE)
             }
         }
