@@ -128,6 +128,18 @@ def test_containers_are_shared_with_cpp():
     named.clear()
 
 
+def test_a_dict_is_read_whatever_its_keys_and_drained_in_order(cpp):
+    paired = packrt.Dict()
+    cpp["dict_set"](paired, (1, 2), "a")
+    assert list(paired.items()) == [((1, 2), "a")] and "a" in paired.values()
+    assert paired == {(1, 2): "a"} and repr(paired) == "packrt.Dict({<tuple of 2>: 'a'})"
+
+    squares = packrt.Dict((n, n * n) for n in range(50))
+    assert [squares.popitem() for _ in range(50)] == [(n, n * n) for n in range(50)]
+    with pytest.raises(KeyError, match="empty"):
+        squares.popitem()
+
+
 def test_a_list_behaves_as_pythons_does():
     ours, expected, draw = packrt.List(range(6)), list(range(6)), random.Random(0)
     for step in range(600):

@@ -1,6 +1,15 @@
 """tvm-ffi's two containers that change in place. Python and native code see the same items."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import (
+    ItemsView,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    MutableSequence,
+    Sequence,
+    ValuesView,
+)
 from operator import index as as_index
 from typing import Any, TypeVar
 
@@ -95,11 +104,30 @@ class Dict(Object, MutableMapping[Any, Any]):
     def __len__(self) -> int:
         return int(_ffi("DictSize")(self))
 
-    def __iter__(self) -> Iterator[Any]:
+    def _entries(self) -> Iterator[Function]:
+        """A cursor at each entry in turn, which gives the key for 0 and the value for 1."""
         cursor, has_more = _ffi("DictForwardIterFunctor")(self), len(self) > 0
         while has_more:
-            yield cursor(0)
+            yield cursor
             has_more = cursor(2)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (cursor(0) for cursor in self._entries())
+
+    def items(self) -> ItemsView[Any, Any]:
+        """A view of the keys and their values."""
+        return _Items(self)
+
+    def values(self) -> ValuesView[Any]:
+        """A view of the values."""
+        return _Values(self)
+
+    def popitem(self) -> tuple[Any, Any]:
+        """Remove the first entry, and return it."""
+        if not self:
+            raise KeyError("popitem: the dictionary is empty")
+        key = _ffi("DictForwardIterFunctor")(self, 1)(0)
+        return key, self.pop(key)
 
     def __contains__(self, key: object) -> bool:
         return bool(_ffi("DictCount")(self, key))
@@ -124,7 +152,7 @@ class Dict(Object, MutableMapping[Any, Any]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Mapping):
             return NotImplemented
-        return Object.__eq__(self, other) is True or dict(self) == dict(other)
+        return Object.__eq__(self, other) is True or dict(self.items()) == dict(other.items())
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -133,6 +161,24 @@ class Dict(Object, MutableMapping[Any, Any]):
 
     def __repr__(self) -> str:
         return _describe(self)
+
+
+# These look nothing up, because a key that was a C++ array is no longer the same key as a tuple.
+class _Items(ItemsView[Any, Any]):
+    _mapping: Dict
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return ((cursor(0), cursor(1)) for cursor in self._mapping._entries())
+
+
+class _Values(ValuesView[Any]):
+    _mapping: Dict
+
+    def __iter__(self) -> Iterator[Any]:
+        return (cursor(1) for cursor in self._mapping._entries())
+
+    def __contains__(self, value: object) -> bool:
+        return value in iter(self)
 
 
 def _lasting(key: Any) -> Any:
