@@ -182,7 +182,7 @@ impl Drop for Object {
 pub(crate) struct Ref<T: Body>(Object, PhantomData<T>);
 
 impl<T: Body> Ref<T> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(body: T) -> Self {
         Self::pinned(body, |_| ())
     }

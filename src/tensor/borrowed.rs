@@ -98,7 +98,7 @@ impl<'a> TensorRef<'a> {
     ///
     /// # Safety
     /// The memory stays valid for as long as `keeper`, or the result and its views, are used.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn wrap(self, keeper: Keeper, read_only: bool) -> Tensor {
         // SAFETY: the layout was checked, and the caller vouches for the memory.
         unsafe {
@@ -248,6 +248,9 @@ impl<'a> TensorRef<'a> {
 
     /// The bytes that the tensor reaches, counted from its first element.
     pub(super) fn span(self) -> Result<Range<isize>> {
+        if self.is_contiguous() {
+            return Ok(0..self.byte_len() as isize);
+        }
         layout::span(self.shape(), &self.strides(), self.dtype())
     }
 

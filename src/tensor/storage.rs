@@ -92,7 +92,7 @@ impl Storage {
         }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn foreign(device: Device, keeper: Keeper, read_only: bool) -> Ref<Self> {
         let (access, memory) = (Access::new(true), Memory::Foreign(keeper));
         Ref::new(Self {

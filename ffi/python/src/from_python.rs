@@ -22,10 +22,7 @@ const MAX_ITEMS: usize = 1 << 24;
 
 #[inline]
 pub fn from_python(object: &Bound<'_, PyAny>, lenders: &mut Lenders) -> PyResult<Value> {
-    match crate::numpy::import_exact(object)? {
-        Some(tensor) => Ok(tensor.into()),
-        None => count_items(object, 0, &mut 0).and_then(|()| convert(object, lenders, 0)),
-    }
+    count_items(object, 0, &mut 0).and_then(|()| convert(object, lenders, 0))
 }
 
 /// Checks the limits before anything is built. Containers that share their parts can stand for far

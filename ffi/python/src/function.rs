@@ -1,6 +1,6 @@
 //! Calls from Python into the runtime, and the table of global functions.
 
-use packrt::{Value, ValueKind, ValueRef, registry};
+use packrt::{Tensor, Value, ValueKind, ValueRef, registry};
 use pyo3::exceptions::{PyKeyError, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -11,7 +11,7 @@ use crate::error::{OrRaise, class_of};
 use crate::from_python::{from_callable, from_python};
 use crate::lenders::Lenders;
 use crate::to_python::to_python;
-use crate::{signals, warnings};
+use crate::{numpy, signals, warnings};
 
 /// Calls with no more arguments than this allocate nothing for them.
 const ON_STACK: usize = 8;
@@ -22,71 +22,76 @@ struct Lent<'a>(&'a [ValueRef<'a>]);
 // SAFETY: `detach` stays on this thread, and the values do not depend on the GIL.
 unsafe impl Send for Lent<'_> {}
 
+/// An argument that a call owns. An array stays a pointer, as moving a fresh `Value` stalls the CPU.
+enum Converted {
+    Array(Tensor),
+    Other(Value),
+}
+
 impl PyFunction {
     #[inline]
     pub fn call<'py>(&self, py: Python<'py>, args: &[Bound<'py, PyAny>]) -> PyResult<Py<PyAny>> {
-        static NONE: Value = Value::NONE;
-        let (count, mut lenders) = (args.len(), Lenders::following());
-        let result = if count <= ON_STACK {
-            self.call_in(
-                args,
-                &mut [Value::NONE; ON_STACK],
-                &mut [NONE.as_ref(); ON_STACK],
-                &mut lenders,
-                py,
-            )
-        } else {
-            self.call_in(
-                args,
-                &mut vec![Value::NONE; count],
-                &mut vec![NONE.as_ref(); count],
-                &mut lenders,
-                py,
-            )
-        }?;
+        let mut lenders = Lenders::following();
+        let result = self.convert_and_call(py, args, &mut lenders)?;
         if !lenders.is_empty() {
             // The result may be read on our own stream.
-            lenders.has_ours |= result.as_ref().is_ok_and(|value| value.kind() != ValueKind::None);
+            lenders.has_ours |= matches!(result, Ok(Some(_)));
             let ordered = lenders.hand_back(py);
             if result.is_ok() {
                 ordered?;
             }
         }
         warnings::issue(py)?;
-        let result = result.or_raise(py)?;
-        match result.kind() {
-            ValueKind::None => Ok(py.None()),
-            _ => to_python(py, result.as_ref()).map(Bound::unbind),
+        match result.or_raise(py)? {
+            None => Ok(py.None()),
+            Some(value) => to_python(py, value.as_ref()).map(Bound::unbind),
         }
     }
 
-    /// `converted` and `lent` have a place for each argument. The outer error is from converting them.
-    #[inline]
-    fn call_in<'a>(
+    /// The outer error is from converting the arguments.
+    #[inline(always)]
+    fn convert_and_call(
         &self,
-        args: &'a [Bound<'_, PyAny>],
-        converted: &'a mut [Value],
-        lent: &mut [ValueRef<'a>],
-        lenders: &mut Lenders,
         py: Python<'_>,
-    ) -> PyResult<packrt::Result<Value>> {
-        for (position, (arg, place)) in args.iter().zip(converted).enumerate() {
-            lent[position] = if let Ok(ours) = arg.cast_exact::<PyTensor>() {
+        args: &[Bound<'_, PyAny>],
+        lenders: &mut Lenders,
+    ) -> PyResult<packrt::Result<Option<Value>>> {
+        static NONE: Value = Value::NONE;
+        let mut converted = SmallVec::<[(usize, Converted); ON_STACK]>::new();
+        let (mut few, mut many) = ([NONE.as_ref(); ON_STACK], Vec::new());
+        let lent = few.get_mut(..args.len()).unwrap_or_else(|| {
+            many.resize(args.len(), NONE.as_ref());
+            &mut many
+        });
+        for (position, arg) in args.iter().enumerate() {
+            let blame = |error| self.blame(py, position, error);
+            if let Ok(ours) = arg.cast_exact::<PyTensor>() {
                 lenders.has_ours |= !ours.get().0.device().is_host();
                 // Borrowing it saves two atomic operations.
-                (&ours.get().0).into()
+                lent[position] = (&ours.get().0).into();
+            } else if let Some(array) = numpy::import_exact(arg).map_err(blame)? {
+                converted.push((position, Converted::Array(array)));
             } else {
-                *place =
-                    from_python(arg, lenders).map_err(|error| self.blame(py, position, error))?;
-                Value::as_ref(place)
+                let value = from_python(arg, lenders).map_err(blame)?;
+                converted.push((position, Converted::Other(value)));
+            }
+        }
+        for (position, owned) in &converted {
+            lent[*position] = match owned {
+                Converted::Array(tensor) => tensor.into(),
+                Converted::Other(value) => value.as_ref(),
             };
         }
         if !lenders.is_empty() {
             lenders.start().or_raise(py)?;
         }
-        let lent = Lent(&lent[..args.len()]);
+        let lent = Lent(lent);
+        let call = || {
+            let result = self.function.call_packed({ lent }.0)?;
+            Ok((result.kind() != ValueKind::None).then_some(result))
+        };
         // Even the shortest kernel may wait for a worker thread that calls Python.
-        Ok(py.detach(|| signals::interruptible(|| self.function.call_packed({ lent }.0))))
+        Ok(py.detach(|| signals::interruptible(call)))
     }
 
     /// The last of `args` are those that `keywords` names.
