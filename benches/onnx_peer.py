@@ -148,6 +148,7 @@ def peak_rate() -> float:
 
 
 def main() -> None:
+    WORK.mkdir(exist_ok=True)
     subprocess.check_call(
         ["cc", "-O2", "-march=native", Path(__file__).with_name("fma.c"), "-o", WORK / "fma"]
     )
