@@ -128,9 +128,9 @@ def test_containers_are_shared_with_cpp():
     named.clear()
 
 
-def test_a_dict_is_read_whatever_its_keys_and_drained_in_order(cpp):
+def test_a_dict_is_read_whatever_its_keys_and_drained_in_order():
     paired = packrt.Dict()
-    cpp["dict_set"](paired, (1, 2), "a")
+    library("CONTAINERS")["dict_set"](paired, (1, 2), "a")
     assert list(paired.items()) == [((1, 2), "a")] and "a" in paired.values()
     assert paired == {(1, 2): "a"} and repr(paired) == "packrt.Dict({<tuple of 2>: 'a'})"
 
