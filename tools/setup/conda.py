@@ -5,6 +5,7 @@ Usage: conda.py PREFIX CACHE [--no-deps] SPEC...
 
 import argparse
 import asyncio
+import os
 from pathlib import Path
 
 import rattler
@@ -35,3 +36,5 @@ if __name__ == "__main__":
     parser.add_argument("specs", nargs="+")
     parser.add_argument("--no-deps", action="store_true")
     asyncio.run(install(**vars(parser.parse_intermixed_args())))
+    # rattler's threads may still be calling Python, which can crash an orderly shutdown.
+    os._exit(0)
