@@ -1,6 +1,7 @@
 //! Per-thread free lists for object headers, so that a warm call does not reach `malloc`.
 
 use std::alloc::{self, Layout};
+use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
@@ -69,9 +70,11 @@ impl List {
 /// Moves `value` to the heap.
 #[inline(always)]
 pub(crate) fn allocate<T>(value: T) -> NonNull<T> {
+    // With nothing to drop if `reserve` unwinds, the value can stay in registers until it is written.
+    let value = ManuallyDrop::new(value);
     let block = reserve::<T>();
     // SAFETY: the block is large and aligned enough for a `T`, and unused.
-    unsafe { block.write(value) };
+    unsafe { block.write(ManuallyDrop::into_inner(value)) };
     block
 }
 

@@ -94,18 +94,17 @@ unsafe fn write_dims(
 impl Tensor {
     /// # Safety
     /// The layout has been checked for overflow, and reaches only memory that `storage` keeps.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn assemble(storage: Ref<Storage>, placement: Placement<'_>) -> Self {
         let Placement { data, byte_offset, shape, strides, dtype } = placement;
         let (rank, device, byte_offset) = (shape.len(), storage.device, byte_offset as u64);
-        let (null, ndim) = (ptr::null_mut(), rank as i32);
-        let raw = DLTensor {
+        let describe = move |shape, strides| DLTensor {
             data,
             device: device.into(),
-            ndim,
+            ndim: rank as i32,
             dtype: dtype.into(),
-            shape: null,
-            strides: null,
+            shape,
+            strides,
             byte_offset,
         };
         // PyTorch gives strides even for a compact array.
@@ -116,26 +115,22 @@ impl Tensor {
             shape.iter().zip(strides).rev().try_fold(1, step).is_some()
         };
         let strides = strides.filter(|strides| !is_compact(strides));
-        let kernel_ready = strides.is_none() && super::borrowed::starts_aligned(&raw);
-        let build = |body: *mut TensorBody| {
-            // SAFETY: `in_place` gives room for a body that nothing else refers to, and
-            // `write_dims` initialises the field before it is borrowed.
-            let dims = unsafe {
-                let dims = &raw mut (*body).dims;
-                write_dims(dims, shape, strides);
-                &mut *dims
-            };
-            let shape: *mut i64 = dims.as_mut_ptr().cast();
-            let strides = shape.wrapping_add(rank);
-            // SAFETY: these three fields are still unwritten room.
-            unsafe {
-                (&raw mut (*body).raw).write(DLTensor { shape, strides, ..raw });
-                (&raw mut (*body).storage).write(storage);
-                (&raw mut (*body).kernel_ready).write(kernel_ready);
-            }
-        };
-        // SAFETY: `build` writes all four fields.
-        Self(unsafe { Ref::in_place(build) })
+        let kernel_ready = strides.is_none()
+            && super::borrowed::starts_aligned(&describe(ptr::null_mut(), ptr::null_mut()));
+        // SAFETY: `in_place` gives room for a body that nothing else refers to. All four fields are
+        // written, and `dims` is written before it is borrowed.
+        Self(unsafe {
+            Ref::in_place(
+                #[inline(always)]
+                move |body: *mut TensorBody| {
+                    write_dims(&raw mut (*body).dims, shape, strides);
+                    let extents: *mut i64 = (*body).dims.as_mut_ptr().cast();
+                    (&raw mut (*body).raw).write(describe(extents, extents.wrapping_add(rank)));
+                    (&raw mut (*body).storage).write(storage);
+                    (&raw mut (*body).kernel_ready).write(kernel_ready);
+                },
+            )
+        })
     }
 
     /// Lends the tensor in the form that closures receive.

@@ -69,7 +69,7 @@ impl Block {
 impl Drop for Block {
     #[inline(always)]
     fn drop(&mut self) {
-        self.arena.give_back(self.raw);
+        self.arena.give_back(&self.raw);
     }
 }
 
@@ -270,12 +270,12 @@ impl Arena {
     }
 
     #[inline(always)]
-    fn give_back(self, block: RawBlock) {
+    fn give_back(self, block: &RawBlock) {
         let now = self.pool.allocations.load(Relaxed);
         if !(self.device_state.device.is_host()
             && self.pool.shards[own_shard()].lock().put_ready(block, now))
         {
-            self.keep_or_release(block);
+            self.keep_or_release(*block);
         }
     }
 

@@ -73,14 +73,14 @@ impl Shard {
 
     /// Keeps a block if that needs neither more credit nor more memory.
     #[inline(always)]
-    pub(super) fn put_ready(&mut self, block: RawBlock, now: u64) -> bool {
+    pub(super) fn put_ready(&mut self, block: &RawBlock, now: u64) -> bool {
         let bin = self.bins.get_mut(block.class);
         let has_credit = self.idle_bytes + block.capacity <= self.credit;
         let Some(bin) = bin.filter(|bin| has_credit && bin.ready.len() < bin.ready.capacity())
         else {
             return false;
         };
-        bin.ready.push(block);
+        bin.ready.push(*block);
         bin.last_use = now;
         self.idle_bytes += block.capacity;
         true
