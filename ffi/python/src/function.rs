@@ -138,7 +138,10 @@ impl PyFunction {
         inputs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Py<PyAny>> {
         let mut all: SmallVec<[_; ON_STACK]> = args.iter().collect();
-        let Some(inputs) = inputs else { return self.call(args.py(), &all) };
+        // `f(*args, **{})` passes an empty dictionary.
+        let Some(inputs) = inputs.filter(|inputs| !inputs.is_empty()) else {
+            return self.call(args.py(), &all);
+        };
         all.extend(inputs.values());
         self.call_named(args.py(), &all, &inputs.keys().extract::<Vec<String>>()?)
     }

@@ -63,6 +63,13 @@ def test_staging_can_be_forbidden() -> None:
         add(aligned, misaligned, aligned)
 
 
+def test_no_keywords_may_be_given_as_an_empty_dictionary(kernels):
+    for call in kernels["is_even"], kernels["is_even"].__call__:
+        assert call(10, **{}) is True
+        with pytest.raises(TypeError, match="is_even takes no keyword arguments"):
+            call(n=10)
+
+
 def test_scalars(kernels: packrt.Module) -> None:
     assert kernels["scale_int"](1 << 40, np.int32(-3)) == -3 << 40
     assert kernels["halve_if"](np.float32(5), np.True_) == 2.5

@@ -1,6 +1,8 @@
 # The bundle for real GPUs builds, and passes on PoCL. Its abi3 wheel passes the binding's tests.
 use_opencl
 tests/gpu --pack "$SCRATCH/bundle"
+export PACKRT_MODELS=$PACKRT_TOOLS/models
+tools/export/real-models "$PACKRT_MODELS" minilm
 python=$(need_pytorch)/bin/python
 newer_pocl=$(need_newer_pocl)
 cd "$SCRATCH"
