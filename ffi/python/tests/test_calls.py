@@ -64,8 +64,9 @@ def test_staging_can_be_forbidden() -> None:
 
 
 def test_no_keywords_may_be_given_as_an_empty_dictionary(kernels):
+    keywords = {}
     for call in kernels["is_even"], kernels["is_even"].__call__:
-        assert call(10, **{}) is True
+        assert call(10, **keywords) is True
         with pytest.raises(TypeError, match="is_even takes no keyword arguments"):
             call(n=10)
 

@@ -32,9 +32,10 @@ fn state_accumulates_wherever_it_lies() {
 fn a_hand_written_library_keeps_the_callers_own_memory() {
     const SOURCE: &str = r#"
         typedef struct { int type, unused; union { char* pointer; double number; }; } Any;
-        int TVMFFIObjectIncRef(void*);
+        int TVMFFIObjectIncRef(void*), TVMFFIObjectDecRef(void*);
         static char* kept;
         int __tvm_ffi_attach(void* self, Any* args, int count, Any* result) {
+          if (kept) TVMFFIObjectDecRef(kept);
           return TVMFFIObjectIncRef(kept = args->pointer);
         }
         int __tvm_ffi_first(void* self, Any* args, int count, Any* result) {
