@@ -101,6 +101,9 @@ impl PyFunction {
         args: &[Bound<'py, PyAny>],
         keywords: &[String],
     ) -> PyResult<Py<PyAny>> {
+        if keywords.is_empty() {
+            return self.call(py, args);
+        }
         let Some(names) = &self.parameters else {
             return Err(PyTypeError::new_err(format!("{} takes no keyword arguments", self.name)));
         };
@@ -138,10 +141,7 @@ impl PyFunction {
         inputs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Py<PyAny>> {
         let mut all: SmallVec<[_; ON_STACK]> = args.iter().collect();
-        // `f(*args, **{})` passes an empty dictionary.
-        let Some(inputs) = inputs.filter(|inputs| !inputs.is_empty()) else {
-            return self.call(args.py(), &all);
-        };
+        let Some(inputs) = inputs else { return self.call(args.py(), &all) };
         all.extend(inputs.values());
         self.call_named(args.py(), &all, &inputs.keys().extract::<Vec<String>>()?)
     }
