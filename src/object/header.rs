@@ -201,7 +201,7 @@ impl<T: Body> Ref<T> {
     /// Lets `link` point the body's fields at each other once it has its final address.
     #[inline(always)]
     pub(crate) fn pinned(body: T, link: impl FnOnce(&mut T)) -> Self {
-        // As in `slab::allocate`, this keeps the body off the stack.
+        // As in `slab::allocate`, there is then nothing to drop if reserving the room unwinds.
         let body = ManuallyDrop::new(body);
         // SAFETY: the body is written whole, and nothing else refers to it.
         unsafe {
