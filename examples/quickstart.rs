@@ -4,7 +4,7 @@ use std::error::Error;
 
 use packrt::{Device, Model, Module, Tensor};
 
-const LIBRARY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/assets/digits.so");
+const ASSETS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/assets");
 /// On each line, a label and then 8 by 8 pixels from 0 to 16.
 const IMAGES: &str = include_str!("assets/digits.txt");
 
@@ -17,8 +17,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         .map(|pixel| f32::from(*pixel) / 16.0)
         .collect();
 
+    let library = match (std::env::consts::OS, std::env::consts::ARCH) {
+        ("windows", _) => "digits.dll",
+        ("macos", _) => "digits.dylib",
+        (_, "aarch64") => "digits_aarch64.so",
+        _ => "digits.so",
+    };
     // SAFETY: a compiled library is native code, and we trust this one.
-    let model = Model::new(&unsafe { Module::load(LIBRARY)? }, Device::CPU)?;
+    let model = Model::new(&unsafe { Module::load(format!("{ASSETS}/{library}"))? }, Device::CPU)?;
     let input = Tensor::from_slice(&pixels, [images.len(), 64])?;
     let (probabilities, answers): (Tensor, Tensor) = model.call("main", (&input,))?;
 

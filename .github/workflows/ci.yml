@@ -34,7 +34,20 @@ jobs:
       matrix:
         os: [macos-latest, windows-latest]
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 30
+    timeout-minutes: 45
+    defaults:
+      run:
+        shell: bash
     steps:
       - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
       - run: cargo test --locked
+      - run: cargo run --locked --example quickstart | grep -cE 'shows a ([0-9]); the model says \1' | grep -x 10
+      - run: |
+          pip install ./compile
+          cargo install --locked --path cli
+          curl -fLO https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main/onnx/model.onnx
+          packrt-compile model.onnx -o minilm.so
+          python tests/same_as_onnx_runtime.py model.onnx minilm.so packrt

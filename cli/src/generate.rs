@@ -8,7 +8,6 @@ use std::time::Instant;
 
 use packrt::{Cancellation, Device, Error, ErrorKind, Module, Result};
 use packrt_llm::{Finish, LanguageModel, Message, Prompt, Sampling, library_in};
-use signal_hook::consts::SIGINT;
 
 use crate::invalid;
 
@@ -131,8 +130,13 @@ impl<'a> Session<'a> {
         sampling.stop.clone_from(&options.stop);
 
         let is_idle = Arc::new(AtomicBool::new(true));
-        signal_hook::flag::register_conditional_default(SIGINT, is_idle.clone())?;
-        signal_hook::flag::register(SIGINT, is_idle.clone())?;
+        let flag = is_idle.clone();
+        let on_ctrl_c = move || {
+            if flag.swap(true, SeqCst) {
+                std::process::exit(130);
+            }
+        };
+        ctrlc::set_handler(on_ctrl_c).map_err(io::Error::other)?;
         Ok(Self { options, model, sampling, is_idle })
     }
 

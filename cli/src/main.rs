@@ -12,7 +12,6 @@ mod library;
 mod out_folder;
 mod profile;
 mod run;
-#[cfg(unix)]
 mod serve;
 
 use std::ffi::OsString;
@@ -41,7 +40,6 @@ enum Command {
     /// Show a library's modules, functions and needs
     Inspect(inspect::Options),
     /// Let TVM's RPC clients run and tune models on this machine
-    #[cfg(unix)]
     Serve(serve::Options),
     /// List the devices of each back end, or say why it has none
     Devices,
@@ -71,7 +69,6 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::run(&options, out),
         Command::Generate(options) => generate::run(&options, out),
         Command::Inspect(options) => inspect::run(&options, out),
-        #[cfg(unix)]
         Command::Serve(options) => serve::run(options),
         Command::Devices => devices::run(out),
         Command::Cache(options) => cache::run(&options, out),

@@ -1,7 +1,6 @@
 //! `packrt serve`.
 
 use packrt::Result;
-use packrt_rpc::Server;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -22,6 +21,13 @@ pub struct Options {
     advertise: Option<String>,
 }
 
+#[cfg(not(unix))]
+pub fn run(_: Options) -> Result<()> {
+    let reason = "serve gives each client a forked process, which Windows cannot do; run it in WSL";
+    Err(packrt::Error::new(packrt::ErrorKind::UNSUPPORTED, reason))
+}
+
+#[cfg(unix)]
 pub fn run(given: Options) -> Result<()> {
     // A log that cannot be written must not stop the server.
     let log = tracing_subscriber::fmt().with_target(false).log_internal_errors(false);
@@ -31,5 +37,5 @@ pub fn run(given: Options) -> Result<()> {
         (given.host, given.port, given.key.unwrap_or_default());
     (options.tracker, options.advertise) = (given.tracker, given.advertise);
     // SAFETY: nothing has started a thread or opened a device, and the help says who is trusted.
-    unsafe { Server::bind(&options)?.run() }
+    unsafe { packrt_rpc::Server::bind(&options)?.run() }
 }

@@ -1,5 +1,5 @@
 //! The `packrt` command, run as a user runs it.
-#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#![cfg(any(all(target_os = "linux", target_arch = "x86_64"), wine))]
 
 #[path = "../../tests/rust/support/mod.rs"]
 mod support;
@@ -134,6 +134,7 @@ fn the_order_of_weights_is_the_models_or_the_users_or_else_an_error() {
 }
 
 #[test]
+#[cfg(unix)]
 fn out_holds_the_results_of_one_run() {
     let folder = tempfile::tempdir().unwrap();
     let out = folder.path().display();
@@ -159,6 +160,7 @@ fn out_holds_the_results_of_one_run() {
 }
 
 #[test]
+#[cfg(unix)]
 fn an_argument_and_a_result_are_each_in_memory_once() {
     const BYTES: usize = 64 << 20;
     let folder = tempfile::tempdir().unwrap();
@@ -313,6 +315,7 @@ fn the_transcript_in_the_manual_is_what_it_prints() {
 }
 
 #[test]
+#[cfg(unix)]
 fn an_array_may_come_from_standard_input() {
     let array = File::open(fixture("classic/data/mlp.data.npy")).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_packrt"));

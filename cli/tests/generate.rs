@@ -2,7 +2,6 @@
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::Value;
@@ -32,10 +31,8 @@ fn interrupt(child: &Child) {
     assert_eq!(unsafe { libc::kill(child.id() as i32, libc::SIGINT) }, 0);
 }
 
-/// Which of the two it is depends on whether a reply was being made.
 fn expect_interrupted(mut child: Child) {
-    let status = child.wait().unwrap();
-    assert!(status.code() == Some(130) || status.signal() == Some(libc::SIGINT), "{status}");
+    assert_eq!(child.wait().unwrap().code(), Some(130));
 }
 
 #[test]

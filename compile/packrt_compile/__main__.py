@@ -14,6 +14,7 @@ from .compiler import PRECISIONS, Kind, usual_kind
 from .errors import InternalError
 from .hub import Repository
 from .ir.encodings import ENCODINGS
+from .targets import choice
 
 
 def _options() -> argparse.Namespace:
@@ -31,7 +32,8 @@ def _options() -> argparse.Namespace:
     add(
         "--kind",
         choices=["library", "folder"],
-        help="what to write [default: a folder for a language model, unless PATH ends in .so]",
+        help="what to write [default: a folder for a language model, unless PATH is named "
+        "like a library]",
     )
     add("--revision", help="a branch, tag or commit of a model on the hub [default: main]")
     add(
@@ -48,8 +50,8 @@ def _options() -> argparse.Namespace:
     )
     add(
         "--target",
-        help="native, x86-64, aarch64, opencl, cuda, rocm, metal, vulkan or a TVM target "
-        "[default: every CPU of this machine's architecture]",
+        help="x86_64-linux, aarch64-linux, x86_64-windows, aarch64-macos, native, opencl, cuda, "
+        "rocm, metal, vulkan or a TVM target [default: this system, on every CPU of its kind]",
     )
     add(
         "--shape",
@@ -116,10 +118,11 @@ def _constant(text: str) -> tuple[str, object]:
         ) from error
 
 
-def _default_output(model: str, revision: str | None, kind: Kind | None) -> str:
+def _default_output(model: str, revision: str | None, kind: Kind | None, target: str) -> str:
     repository = Repository.of(model, revision)
     name = Path(repository.name).absolute().name if repository else Path(model).stem
-    return f"{name}-packrt" if (kind or usual_kind(repository, None)) == "folder" else f"{name}.so"
+    is_folder = (kind or usual_kind(repository, None)) == "folder"
+    return name + ("-packrt" if is_folder else choice.resolve(target).system.ending)
 
 
 def _run(options: argparse.Namespace) -> None:
@@ -130,7 +133,8 @@ def _run(options: argparse.Namespace) -> None:
 
     report = compile(
         options.model,
-        options.output or _default_output(options.model, options.revision, options.kind),
+        options.output
+        or _default_output(options.model, options.revision, options.kind, options.target),
         kind=options.kind,
         target=options.target,
         shapes=dict(map(shapes.parse, options.shape)),

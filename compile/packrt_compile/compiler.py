@@ -22,8 +22,10 @@ from .language.families import FAMILIES
 from .shapes import Shapes, constrain_all
 from .targets import choice
 from .targets.machine import Machine
+from .targets.systems import LINUX, SYSTEMS
 
 _SYMBOLS_WITHIN = 1 << 20  # bytes from a library's start
+_ENDINGS = {system.ending: system for system in SYSTEMS}
 
 Kind = Literal["library", "folder"]
 PRECISIONS = ("f32", "f16", "bf16")
@@ -92,7 +94,6 @@ def compile(
         is_scaled and (precision or "").lower() != "f32",
     )
     job = Job(machine, encoding, *narrow, check, tolerance, say, warn, explain)
-    linking.find_linker(job.machine)
 
     if (kind or usual_kind(repository, path)) == "folder":
         repository = _expect_language_model(model, repository)
@@ -109,6 +110,9 @@ def compile(
             largest_difference=difference,
         )
     _expect_room_for_library(path, model)
+    # packrt loads a file of any name, and one name for all systems ends in .so.
+    if _ENDINGS.get(path.suffix.lower(), LINUX) not in (LINUX, machine.system):
+        warn(f"{path.name} will be a library for {machine.system.name}; --target chooses another")
     say("reading the model")
     functions = sources.load(model, repository, example_inputs, dynamic_shapes)
     names = sorted({port.name for source in functions.values() for port in source.inputs()})
@@ -133,7 +137,7 @@ def _narrow_type(precision: str | None, machine: Machine) -> str | None:
 
 def usual_kind(repository: Repository | None, output: Path | None) -> Kind:
     """A language model also makes a library, of one pass, if the output is named like one."""
-    if repository is None or (output and output.suffix.lower() == ".so"):
+    if repository is None or (output and output.suffix.lower() in _ENDINGS):
         return "library"
     if sentences.modules_of(repository):
         return "library"
@@ -166,7 +170,10 @@ def _write_library(
         weights.expect_replaceable(beside)
     link = job.build(program, apart, {})
     with outputs.staging(library.parent, library) as folder:
-        staged, staged_weights = folder / "library.so", folder / "weights.safetensors"
+        staged, staged_weights = (
+            folder / f"library{job.machine.system.ending}",
+            folder / "weights.safetensors",
+        )
         link(staged)
         if apart:
             weights.write_safetensors(apart, staged_weights)
@@ -184,16 +191,16 @@ def _write_library(
 def _expect_room_for_library(path: Path, model: Any) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise CompileError(f"expected the output {path} to be a file in a folder that exists")
-    if (ending := path.suffix.lower()) in (".dll", ".dylib", ".onnx", ".pt2", ".safetensors"):
-        raise CompileError(f"the output is a library for Linux, so its name cannot end in {ending}")
+    if (ending := path.suffix.lower()) in (".onnx", ".pt2", ".safetensors"):
+        raise CompileError(f"the output is a library, so its name cannot end in {ending}")
     if not path.is_file():
         return
     if isinstance(model, str | os.PathLike) and Path(model).exists() and path.samefile(model):
         raise CompileError(f"{path} is the model itself; choose another output name")
     with path.open("rb") as file:
         start = file.read(_SYMBOLS_WITHIN)
-        is_library = start.startswith(b"\x7fELF") and linking.EMBEDDED_SYMBOL.encode() in start
-        if ending != ".so" and not is_library:
+        is_code = start.startswith(tuple(system.start for system in SYSTEMS))
+        if ending not in _ENDINGS and not (is_code and linking.EMBEDDED_SYMBOL.encode() in start):
             raise CompileError(
                 f"{path} exists, and is no library of TVM's; choose another output name"
             )

@@ -125,7 +125,7 @@ def test_a_librarys_name_need_not_end_in_so(source, command, tmp_path):
     assert "is no library" in command(source, "-o", shutil.copy(shutil.which("nm"), "nm"), status=1)
     assert "is the model itself" in command(shutil.copy(source, "mine.so"), status=1)
     assert "cannot end in .onnx" in command(source, "-o", source, status=1)
-    assert "cannot end in .dll" in command(source, "-o", "m.DLL", status=1)
+    assert "m.DLL will be a library for linux" in command(source, "-o", "m.DLL")
     assert "only a language model" in command(source, "--kind", "folder", status=1)
     assert (tmp_path / "notes").read_text() == "mine"
 
@@ -186,9 +186,7 @@ def test_a_cpu_that_lacks_the_instructions(source, command):
 
 def test_aarch64(source, command, tmp_path):
     assert "not compared" in command(source, "--target", "aarch64")
-    assert "fmla" in subprocess.check_output(
-        ["aarch64-linux-gnu-objdump", "-d", "model.so"], text=True
-    )
+    assert "fmla" in subprocess.check_output(["llvm-objdump", "-d", "model.so"], text=True)
 
 
 def test_a_cpu_that_llvm_does_not_know(monkeypatch):

@@ -95,7 +95,7 @@ def test_attention_in_pairs_of_halves(tmp_path, name, level, width):
     ],
 )
 def test_a_library_has_each_instruction(tmp_path, target, way, instructions):
-    tool = "objdump" if target == "x86-64" else "aarch64-linux-gnu-objdump"
+    tool = "objdump" if target == "x86-64" else "llvm-objdump"
     code = subprocess.check_output([tool, "-d", library(tmp_path, target, **WAYS[way])], text=True)
     assert set(instructions.split()) <= set(code.split())
 

@@ -33,7 +33,10 @@ pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<
     let mut writer = BufWriter::new(WithinLimit { file: temporary.as_file(), written: 0 });
     write(&mut writer)?;
     writer.into_inner().map_err(|error| error.into_error())?.file.sync_all()?;
-    temporary.persist(&path).map_err(|error| error.error)?;
+    // On Windows this replaces a file that is being read, which `persist` would not.
+    let mut temporary = temporary.into_temp_path();
+    fs::rename(&temporary, &path)?;
+    temporary.disable_cleanup(true);
     Ok(())
 }
 

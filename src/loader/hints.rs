@@ -15,7 +15,6 @@ pub(super) struct Hints {
 }
 
 impl Hints {
-    #[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only ELF files are scanned"))]
     pub(super) fn scan(&mut self, bytes: &[u8], is_function: impl Fn(&str) -> bool) {
         const SHORTEST: usize = 3;
         /// How much printable data before a name is skipped.

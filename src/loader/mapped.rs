@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::FFI_FUNCTION_PREFIX;
 use super::hints::Hints;
 use super::library::{self, SymbolSource};
+use super::platform::Handles;
 use crate::base::{FastMap, Result, ensure};
 use crate::module::Generation;
 
@@ -21,7 +22,6 @@ pub(super) struct Symbols {
 
 /// How long a library stays mapped.
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only ELF files are examined"))]
 pub(super) enum Lifetime {
     /// It is all generated code, so nothing but its module can refer to it.
     WithItsModule,
@@ -30,31 +30,24 @@ pub(super) enum Lifetime {
     ForGood,
 }
 
-/// The system's handles for a library, whose own is the last.
+/// Unmaps a library when it is dropped, if its lifetime allows.
 pub(super) struct Code {
-    handles: Vec<libloading::Library>,
+    handles: Option<Handles>,
     lifetime: Lifetime,
     is_used: AtomicBool,
 }
 
 impl Code {
-    pub(super) fn new(handle: libloading::Library, lifetime: Lifetime) -> Self {
-        Self { handles: vec![handle], lifetime, is_used: false.into() }
-    }
-
-    #[cfg(target_os = "linux")]
-    pub(super) fn add(&mut self, handle: libloading::Library) {
-        self.handles.push(handle);
+    pub(super) fn new(handles: Handles, lifetime: Lifetime) -> Self {
+        Self { handles: Some(handles), lifetime, is_used: false.into() }
     }
 }
 
 impl Drop for Code {
     fn drop(&mut self) {
         if self.lifetime == Lifetime::ForGood || *self.is_used.get_mut() {
-            self.handles.drain(..).for_each(std::mem::forget);
+            std::mem::forget(self.handles.take());
         }
-        // The library's own handle goes first, so that it and its parent are unmapped in one pass.
-        self.handles.reverse();
     }
 }
 
@@ -70,8 +63,7 @@ impl Mapped {
     /// Only the library's own symbols: the system would also search its dependencies.
     pub(super) fn address(&self, name: &str) -> Option<*mut c_void> {
         self.symbols.exports.get(name)?;
-        // SAFETY: the symbol is only taken as an address.
-        unsafe { self.code.handles.last()?.get::<*mut c_void>(name) }.ok().map(|symbol| *symbol)
+        self.code.handles.as_ref()?.address(name)
     }
 }
 

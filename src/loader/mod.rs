@@ -1,38 +1,28 @@
 //! Shared libraries and statically linked system libraries.
 
 mod any_format;
-#[cfg(target_os = "linux")]
-mod code_file;
-#[cfg(target_os = "linux")]
-mod elf;
-#[cfg(target_os = "linux")]
-mod helpers;
 mod hints;
+mod identity;
 mod library;
-#[cfg(target_os = "linux")]
-mod linux;
 mod load;
 mod mapped;
-#[cfg(target_os = "linux")]
 mod origin;
-#[cfg(not(target_os = "linux"))]
-mod portable;
-#[cfg(target_os = "linux")]
-mod private_copy;
-#[cfg(target_os = "linux")]
-mod shim;
+#[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
+#[cfg_attr(target_vendor = "apple", path = "macos.rs")]
+#[cfg_attr(windows, path = "windows/mod.rs")]
+mod platform;
+#[cfg(any(test, not(target_os = "linux")))]
+mod sections;
 mod system;
 
-#[cfg(target_os = "linux")]
-use linux as platform;
 pub use load::LoadOptions;
-#[cfg(not(target_os = "linux"))]
-use portable as platform;
 
 pub(crate) use any_format::load_any;
 #[cfg(feature = "cuda")]
 pub(crate) use library::are_kernels_traced;
 pub(crate) use library::is_compiled;
+#[cfg(all(fuzzing, target_os = "linux"))]
+pub(crate) use platform::parse_only;
 pub(crate) use system::system_generation;
 
 use mapped::{Mapped, Symbols};
@@ -63,11 +53,7 @@ impl Generation {
     }
 }
 
-#[cfg(all(fuzzing, target_os = "linux"))]
-pub(crate) fn parse_only(bytes: &[u8]) -> crate::Result<()> {
-    hints::Hints::default().scan(bytes, |name| name.len() == 4);
-    let image = elf::parse(bytes, elf::Depth::Symbols)?;
-    private_copy::Layout::of(&image);
-    elf::names_a_kernel_body(bytes);
-    image.symbols.generation().map(drop)
+/// The system's own words.
+fn system_refusal(cause: &libloading::Error) -> String {
+    std::error::Error::source(cause).map_or_else(|| cause.to_string(), ToString::to_string)
 }

@@ -95,7 +95,17 @@ fn extent() -> Option<std::ops::Range<usize>> {
     Some(start.addr()..start.addr() + size)
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(windows)]
+fn extent() -> Option<std::ops::Range<usize>> {
+    let (mut start, mut end) = (0, 0);
+    // SAFETY: it only writes the two numbers.
+    unsafe {
+        windows_sys::Win32::System::Threading::GetCurrentThreadStackLimits(&mut start, &mut end)
+    };
+    Some(start..end)
+}
+
+#[cfg(not(any(target_os = "linux", windows)))]
 fn extent() -> Option<std::ops::Range<usize>> {
     None
 }

@@ -1,7 +1,7 @@
 # Both Python packages: lints, types, and the installed wheels against NumPy, PyTorch, JAX, TVM and Ray.
 use_opencl
-use_aarch64
 use_qemu
+use_program llvm-objdump llvm-tools=19
 tools/export/real-models "$PACKRT_TOOLS/models" minilm
 
 prefix=$(need_pytorch)

@@ -15,6 +15,8 @@ PACKRT_SETUP=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 
 # shellcheck source=tools/setup/sources.sh
 . "$PACKRT_SETUP/sources.sh"
+# shellcheck source=tools/setup/windows.sh
+. "$PACKRT_SETUP/windows.sh"
 
 # need_xgrammar   Only its native library is used, so it gets none of its dependencies.
 need_xgrammar() {

@@ -74,7 +74,7 @@ class Loaded:
 def load(library: Path, weights: Path | None, machine: Machine) -> Loaded:
     """TVM's wheels can run nothing on a GPU, and hold a library's weights several times over."""
     if not runs_here(machine):
-        raise Unchecked("this machine cannot run code for that processor")
+        raise Unchecked("this machine cannot run code for that processor or system")
     is_on_host = machine.device.shares_memory
     device = machine.device.name if importlib.util.find_spec("packrt") or not is_on_host else None
     try:

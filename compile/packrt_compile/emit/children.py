@@ -4,6 +4,7 @@ import contextlib
 import os
 import selectors
 import signal
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -18,6 +19,7 @@ class Failed(Exception):
 
 
 _RAISED = 70
+_OF_RESOURCES = OSError, MemoryError
 
 
 def _start(work: Callable[[], object]) -> tuple[int, int]:
@@ -34,16 +36,28 @@ def _start(work: Callable[[], object]) -> tuple[int, int]:
             os._exit(0)
         except Exception as error:
             os.write(2, str(error).encode())
-            os._exit(1 if isinstance(error, OSError | MemoryError) else _RAISED)
+            os._exit(1 if isinstance(error, _OF_RESOURCES) else _RAISED)
         finally:
             os._exit(1)
     os.close(writer)
     return child, reader
 
 
+def _run_here(works: Sequence[Callable[[], object]]) -> None:
+    for number, work in enumerate(works):
+        try:
+            work()
+        except Exception as error:
+            raise Failed(number, str(error), not isinstance(error, _OF_RESOURCES)) from error
+
+
 def run_all(works: Sequence[Callable[[], object]]) -> None:
+    """Windows cannot fork, so there this process does one after another."""
+    if not hasattr(os, "fork"):
+        return _run_here(works)
     waiting, said = [*enumerate(works)], [b""] * len(works)
-    cores = min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE)
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = min(allowed, _MOST_AT_ONCE)
     with selectors.DefaultSelector() as running:
 
         def reap(key: selectors.SelectorKey) -> int:

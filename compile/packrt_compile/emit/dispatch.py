@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ..targets.levels import Level
+from ..targets.systems import LINUX, system_of
 
 PREFIX = "__tvm_ffi_"
 
@@ -26,7 +27,11 @@ _WORDS = {
   %hwcap2 = call i32 @getauxval(i64 26)
 """,
 }
-_TILES = "  %tiles = call i32 @tiles(i32 %saved)\n"
+# Other systems ask no permission for AMX.
+_TILES = {
+    True: "  %tiles = call i32 @tiles(i32 %saved)\n",
+    False: "  %tiles = lshr i32 %saved, 18\n",
+}
 _HELPERS = {
     "x86_64": """
 define internal {i32, i32, i32, i32} @cpuid(i32 %leaf, i32 %part) {
@@ -64,7 +69,7 @@ none:
 }
 _ENTRY = """
 @"{name}.versions" = internal constant [{count} x ptr] [{table}]
-define i32 @"{prefix}{name}"(ptr %handle, ptr %arguments, i32 %count, ptr %result) {{
+define dllexport i32 @"{prefix}{name}"(ptr %handle, ptr %arguments, i32 %count, ptr %result) {{
   %level = call i32 @level()
   %place = getelementptr ptr, ptr @"{name}.versions", i32 %level
   %version = load ptr, ptr %place
@@ -111,7 +116,8 @@ def source(
             ]
         has = f"%has{number}.{len(levels[number].bits)}"
         tests.append(f"  %best{number} = select i1 {has}, i32 {number}, i32 %best{number - 1}")
-    words = _WORDS[architecture] + _TILES * ("tiles" in dict(levels[served[-1]].bits))
+    asks = "tiles" in dict(levels[served[-1]].bits)
+    words = _WORDS[architecture] + _TILES[system_of(triple) == LINUX] * asks
     parts = [f'target triple = "{triple}"\n', _HELPERS[architecture]]
     parts.append(_LEVEL.format(words=words, tests="\n".join(tests), last=served[-1]))
     for name, own in versions.items():

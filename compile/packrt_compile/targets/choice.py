@@ -1,7 +1,6 @@
 """From what the user names, or from this CPU, to a machine."""
 
 import json
-import platform
 from dataclasses import replace
 
 from tvm.target import Target, codegen
@@ -10,8 +9,10 @@ from ..errors import CompileError
 from .hardware import DEVICES, FEATURES
 from .levels import LEVELS, Level
 from .machine import Machine
+from .systems import LINUX, MACOS, WINDOWS, System, this_architecture, this_system
 
-_X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
+_X86 = {"kind": "llvm", "mtriple": f"x86_64-{this_system().triple}"}
+_HERE = {"kind": "llvm", "mtriple": f"{this_architecture()}-{this_system().triple}"}
 _GPUS = {
     "opencl": {"kind": "opencl"},
     "cuda": {"kind": "cuda", "arch": "sm_75"},
@@ -24,7 +25,14 @@ _NAMED = {
     **{name: {**_X86, "mcpu": name} for name in ("x86-64-v2", "x86-64-v3", "x86-64-v4")},
     **_GPUS,
 }
-_FLEETS = {"x86-64": "x86_64", "aarch64": "aarch64"}
+_FLEETS = {
+    "x86_64": ("x86_64", this_system()),
+    "aarch64": ("aarch64", this_system()),
+    "x86_64-linux": ("x86_64", LINUX),
+    "aarch64-linux": ("aarch64", LINUX),
+    "x86_64-windows": ("x86_64", WINDOWS),
+    "aarch64-macos": ("aarch64", MACOS),
+}
 
 
 def _features(target: Target) -> tuple[str, tuple[str, ...]]:
@@ -37,21 +45,22 @@ def _features(target: Target) -> tuple[str, tuple[str, ...]]:
     return architecture, tuple(f for f in FEATURES.get(architecture, "").split() if f in present)
 
 
-def this_architecture() -> str:
-    return platform.machine().lower().replace("arm64", "aarch64")
-
-
-def at_level(architecture: str, level: Level) -> Machine:
+def at_level(architecture: str, level: Level, system: System | None = None) -> Machine:
     features = [f"+{name}" for name in level.features]
-    triple = f"{architecture}-linux-gnu"
+    triple = f"{architecture}-{(system or this_system()).triple}"
     machine = _machine({"kind": "llvm", "mtriple": triple, "mcpu": level.cpu, "mattr": features})
     return replace(machine, name=level.name, level=level)
 
 
-def fleet(architecture: str) -> Machine:
+def fleet(architecture: str, system: System | None = None) -> Machine:
     """Every processor of the architecture."""
-    first, *later = (at_level(architecture, level) for level in LEVELS[architecture])
+    first, *later = (at_level(architecture, level, system) for level in LEVELS[architecture])
     return replace(first, later=tuple(later))
+
+
+def this_host() -> Machine:
+    """The oldest processor of this machine's architecture."""
+    return at_level(this_architecture(), LEVELS[this_architecture()][0])
 
 
 def this_machine() -> Machine:
@@ -85,13 +94,13 @@ def runs_here(machine: Machine) -> bool:
     """Whether this CPU can run the library's host code."""
     if machine.is_emulated:
         return True
-    is_here = machine.architecture == this_architecture()
+    is_here = (machine.architecture, machine.system) == (this_architecture(), this_system())
     return is_here and present_features().issuperset(machine.features)
 
 
 def _machine(description: str | dict[str, object] | Target) -> Machine:
     target = Target(description)
-    host = target if target.kind.name == "llvm" else target.host or Target("llvm")
+    host = target if target.kind.name == "llvm" else target.host or Target(_HERE)
     architecture, features = _features(host)
     kind = target.attrs.get("device") if target.kind.name == "ext_dev" else target.kind.name
     if (device := DEVICES.get(kind)) is None:
@@ -110,8 +119,10 @@ def resolve(wanted: str | Target | Machine | None) -> Machine:
     try:
         if isinstance(wanted, str):
             name = wanted.strip().lower().replace("_", "-").replace("arm64", "aarch64")
-            if name in ("native", *_FLEETS):
-                return this_machine() if name == "native" else fleet(_FLEETS[name])
+            if name == "native":
+                return this_machine()
+            if named := _FLEETS.get(name.replace("x86-64", "x86_64")):
+                return fleet(*named)
             is_json = name.startswith("{")
             machine = _machine(json.loads(wanted) if is_json else _NAMED.get(name, wanted))
         else:

@@ -6,6 +6,7 @@ from typing import Any
 from . import hardware
 from .hardware import Device, Dot, Vectors
 from .levels import Level
+from .systems import System, system_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Machine:
     @property
     def levels(self) -> tuple["Machine", ...]:
         return self, *self.later
+
+    @property
+    def system(self) -> System:
+        return system_of(str(self.target.host.attrs["mtriple"]))
 
     @property
     def is_emulated(self) -> bool:

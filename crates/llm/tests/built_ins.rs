@@ -1,5 +1,5 @@
 //! A model from `packrt-compile` hands its kernels only to this crate's own caches.
-#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#![cfg(any(all(target_os = "linux", target_arch = "x86_64"), wine))]
 
 use packrt::{Device, Function, Model, Module, Result, Shape, Value, registry};
 

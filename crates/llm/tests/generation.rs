@@ -1,5 +1,5 @@
 //! Generation from a tiny model, against the replies that Transformers gave.
-#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#![cfg(any(all(target_os = "linux", target_arch = "x86_64"), wine))]
 
 use std::cell::Cell;
 use std::fs;

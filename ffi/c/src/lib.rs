@@ -8,5 +8,16 @@ ctor::declarative::ctor! {
     #[ctor(unsafe)]
     fn add_built_ins() {
         packrt_llm::register();
+        #[cfg(windows)]
+        stay_loaded();
     }
+}
+
+/// Worker threads and loaded libraries keep addresses in this one, so `FreeLibrary` must leave it.
+#[cfg(windows)]
+fn stay_loaded() {
+    use windows_sys::Win32::System::LibraryLoader::*;
+    let flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN;
+    // SAFETY: with these flags the name is only an address inside this library.
+    unsafe { GetModuleHandleExW(flags, stay_loaded as *const u16, &mut std::ptr::null_mut()) };
 }

@@ -257,7 +257,7 @@ static void test_modules(void) {
   TVMModuleHandle classic, modern, ptx;
   TVMFunctionHandle function;
   FAILS(TVMModLoadFromFile("absent.so", "", &classic), "absent.so");
-  FAILS(TVMModLoadFromFile("classic/mlp.params", "so", &classic), "ELF");
+  FAILS(TVMModLoadFromFile("classic/mlp.params", "so", &classic), "file of weights");
   FAILS(TVMModLoadFromFile("classic/kernels.so", "wasm", &classic), "wasm");
   FAILS(TVMModLoadFromFile(NULL, "", &classic), "null");
   OK(TVMModLoadFromFile("classic/kernels.so", "so", &classic));

@@ -16,6 +16,8 @@ CC=aarch64-linux-gnu-gcc HOST_CC=cc \
     cargo test --locked --quiet -Zbuild-std --target aarch64-unknown-linux-gnu -p packrt \
     --no-default-features --no-fail-fast --lib --test api --test devices
 
+reads_the_digits cargo run --locked --quiet -Zbuild-std --target aarch64-unknown-linux-gnu \
+    --no-default-features --example quickstart
 cargo build --locked --quiet -Zbuild-std --target aarch64-unknown-linux-gnu -p packrt-cli
 # shellcheck disable=SC2086
 PYTHONPATH=$SCRATCH PYTHONDONTWRITEBYTECODE=1 "$prefix/bin/python" compile/tests/on_arm.py \

@@ -25,29 +25,42 @@ mod weights;
 #[cfg(all(target_os = "linux", target_arch = "aarch64"))]
 mod aarch64;
 
-/// These load fixtures that were compiled for x86-64.
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+/// These load fixtures that were compiled for x86-64. The group `windows` compiles its own.
+#[cfg(any(all(target_os = "linux", target_arch = "x86_64"), wine))]
 mod compiled {
     mod binding;
+    #[cfg(unix)]
     mod blobs;
+    #[cfg(unix)]
     mod callees;
     mod cancelling;
     mod cases;
+    #[cfg(unix)]
     mod classic;
+    #[cfg(unix)]
     mod copies;
+    #[cfg(unix)]
     mod damaged;
     mod described;
+    #[cfg(unix)]
     mod extending;
+    #[cfg(unix)]
     mod footprint;
     mod graph;
     mod kernels;
+    #[cfg(unix)]
     mod lifetimes;
+    #[cfg(unix)]
     mod limits;
+    #[cfg(unix)]
     mod loader;
+    #[cfg(unix)]
     mod read_only;
     mod relax;
     mod sealed;
     mod turns;
+    #[cfg(wine)]
+    mod windows;
 }
 
 /// The same cases in every run.

@@ -177,14 +177,11 @@ pub fn isolated_with(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<
         tempfile::NamedTempFile::new().unwrap(),
     );
     // An emulator has to start the child too.
-    let runner = std::env::var("PACKRT_TEST_RUNNER").unwrap_or("env".into());
-    let mut words = runner.split_whitespace();
+    let runner = std::env::var("PACKRT_TEST_RUNNER").unwrap_or_default();
+    let own = std::env::current_exe().unwrap();
+    let mut words = runner.split_whitespace().map(Path::new).chain([own.as_path()]);
     let mut command = Command::new(words.next().unwrap());
-    command.args(words).arg(std::env::current_exe().unwrap()).args([
-        &name,
-        "--exact",
-        "--nocapture",
-    ]);
+    command.args(words).args([&name, "--exact", "--nocapture"]);
     command
         .env(MARKER, "1")
         .env_remove("TVM_NUM_THREADS")

@@ -13,7 +13,8 @@ SEED = 20240101
 # names, so each is given as the first processor of that level.
 LEVELS = {"x86-64-v2": "nehalem", "x86-64-v3": "haswell", "x86-64-v4": "skylake-avx512"}
 MCPU = os.environ.get("EXPORT_MCPU")
-HOST = "llvm -mtriple=x86_64-linux-gnu" + (f" -mcpu={LEVELS.get(MCPU, MCPU)}" if MCPU else "")
+TRIPLE = os.environ.get("EXPORT_TRIPLE", "x86_64-linux-gnu")
+HOST = f"llvm -mtriple={TRIPLE}" + (f" -mcpu={LEVELS.get(MCPU, MCPU)}" if MCPU else "")
 
 
 def out_dir() -> Path:

@@ -1,7 +1,8 @@
 """Shared by the export scripts: output folder, target and test-case recording.
 
 Environment: EXPORT_DIR (default ./out) and EXPORT_MCPU (an LLVM CPU name such as
-x86-64-v3; default is the architecture's baseline, which runs everywhere).
+x86-64-v3; default is the architecture's baseline, which runs everywhere). EXPORT_TRIPLE names
+another system for TVM, and EXPORT_TARGET one for packrt-compile.
 """
 
 import json
@@ -16,16 +17,19 @@ import tvm
 
 OUT = Path(os.environ.get("EXPORT_DIR", "out")).resolve()
 OUT.mkdir(parents=True, exist_ok=True)
+TARGET = os.environ.get("EXPORT_TARGET", "x86_64-linux")
 
 
 def cpu_target() -> tvm.target.Target:
     """The LLVM target that every script compiles for."""
-    mcpu = os.environ.get("EXPORT_MCPU")
-    return tvm.target.Target({"kind": "llvm", **({"mcpu": mcpu} if mcpu else {})})
+    given = {"mcpu": os.environ.get("EXPORT_MCPU"), "mtriple": os.environ.get("EXPORT_TRIPLE")}
+    return tvm.target.Target({"kind": "llvm", **{key: x for key, x in given.items() if x}})
 
 
 def strip(path: Path, tool_prefix: str = "") -> None:
     """Drop what neither the loader nor, for an object file, the linker needs."""
+    if TARGET.endswith("windows"):
+        return
     level = "--strip-debug" if path.suffix == ".o" else "--strip-all"
     subprocess.run([f"{tool_prefix}strip", level, path], check=True)
 

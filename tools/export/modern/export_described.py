@@ -10,7 +10,7 @@ import onnx
 
 import packrt_compile
 
-from common import OUT, strip
+from common import OUT, TARGET, strip
 
 MODEL = """
 <ir_version: 10, opset_import: ["": 18]>
@@ -33,7 +33,7 @@ def main() -> None:
     with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
         onnx.save(model, file.name)
         packrt_compile.compile(
-            file.name, OUT / "described.so", target="x86-64", shapes={"length": (1, 8)}
+            file.name, OUT / "described.so", target=TARGET, shapes={"length": (1, 8)}
         )
     strip(OUT / "described.so")
 

@@ -1,14 +1,37 @@
-"""Compile what train_digits.py saved -> digits.so and digits.txt.
+"""Compile what train_digits.py saved -> digits.txt, and a library for each system.
 
 Usage: export_digits.py TRAINED.npz
 """
 
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
+import tvm
 from tvm import relax, te
 
+from packrt_compile.emit import linking
+from packrt_compile.targets import choice
+
 from common import OUT, cpu_target, export, flatten, load_vm, to_tvm
+
+OTHER_SYSTEMS = {
+    "aarch64-linux": "digits_aarch64.so",
+    "x86_64-windows": "digits.dll",
+    "aarch64-macos": "digits.dylib",
+}
+
+
+def export_for(target: str, module: tvm.IRModule, path: Path) -> None:
+    """TVM compiles it, and packrt-compile only links it."""
+    machine = choice.resolve(target)
+    built = relax.build(module, machine.target)
+    with tempfile.TemporaryDirectory(dir=OUT) as name:
+        folder = Path(name)
+        built.mod.imports[0].write_to_file(str(folder / "kernels.o"))
+        (folder / "modules").write_bytes(linking.packed_modules(built))
+        linking.join(folder, ["kernels.o"], machine).replace(path)
 
 
 def main() -> None:
@@ -24,6 +47,8 @@ def main() -> None:
             result = builder.emit_output(both)
         builder.emit_func_output(result)
     export(relax.build(builder.get(), cpu_target()), "digits")
+    for target, name in OTHER_SYSTEMS.items():
+        export_for(target, builder.get(), OUT / name)
 
     pixels, labels = trained["pixels"], trained["labels"]
     probabilities, best = flatten(load_vm("digits")["main"](to_tvm((pixels / 16).astype("f4"))))

@@ -12,7 +12,7 @@ import transformers
 
 import packrt_compile
 
-from common import OUT, strip
+from common import OUT, TARGET, strip
 
 TEXT = "the cat and the dog sat in the café, and then the rain came; été, über, 日本"
 TEMPLATE = """\
@@ -67,7 +67,7 @@ def main() -> None:
         model.save_pretrained(source)
         tokenizer.save_pretrained(source)
         # The check would leave the library mapped, and `strip` rewrites it.
-        packrt_compile.compile(source, OUT / "chat", target="x86-64", check=False)
+        packrt_compile.compile(source, OUT / "chat", target=TARGET, check=False)
     strip(OUT / "chat/model.so")
 
     cases = []

@@ -5,6 +5,7 @@ TVM's runtime, this script also links both into a temporary library and loads th
 """
 
 import ctypes
+import os
 import subprocess
 import tarfile
 import tempfile
@@ -26,6 +27,8 @@ def main() -> None:
         relax.build(mlp, cpu_target()).export_library(f"{scratch}/mlp.tar")
         with tarfile.open(f"{scratch}/mlp.tar") as archive:
             archive.extractall(OUT / "system_mlp", filter="data")
+        if "EXPORT_TRIPLE" in os.environ:
+            return
         objects = [OUT / "system_kernels.o", *sorted((OUT / "system_mlp").glob("*.o"))]
         for path in objects:
             strip(path)

@@ -60,10 +60,10 @@ fn a_tensor_that_the_caller_still_has_is_copied() {
 
 #[test]
 fn a_tensor_that_a_model_shares_cannot_be_edited_in_any_way() {
-    let file = tempfile::Builder::new().suffix(".params").tempfile().unwrap();
-    weights(NAMES).save(file.path()).unwrap();
+    let file = tempfile::Builder::new().suffix(".params").tempfile().unwrap().into_temp_path();
+    weights(NAMES).save(&file).unwrap();
     let (add, zeros) = (load("modern/kernels.so").function("add_f32").unwrap(), floats(&[0.0; 2]));
-    for weights in [weights(NAMES), Weights::load(file.path()).unwrap()] {
+    for weights in [weights(NAMES), Weights::load(&file).unwrap()] {
         let bound = model("weights_by_name").with_weights(&weights).unwrap();
         let shared = weights.get(NAMES[0]).unwrap();
         for view in [shared, &shared.reshape([1, 2]).unwrap().reshape([2]).unwrap()] {

@@ -28,6 +28,8 @@ fn kernels() {
 #[test]
 fn hand_written_kernels() {
     check_kernels("modern/c_kernel.so", "c_kernel");
+    // On Windows, tvm-ffi's C++ headers need MSVC.
+    #[cfg(unix)]
     check_kernels("modern/cpp_kernel.so", "cpp_kernel");
 }
 

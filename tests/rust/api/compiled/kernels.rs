@@ -30,7 +30,11 @@ fn a_kernels_argument_errors_come_back() {
         "ValueError",
         &["strides"],
     );
-    for library in ["modern/c_kernel.so", "modern/cpp_kernel.so"] {
+    for library in [
+        "modern/c_kernel.so",
+        #[cfg(unix)]
+        "modern/cpp_kernel.so",
+    ] {
         assert_fails(
             load(library).function("triple").unwrap().run((&three, floats(&[0.0]))),
             "ValueError",
@@ -181,6 +185,7 @@ fn barrier_kernels_work_from_many_threads() {
 }
 
 #[test]
+#[cfg(unix)]
 fn cpp_objects_cross_in_both_directions() {
     let module = load("modern/cpp_objects.so");
     let function = |name| module.function(name).unwrap();

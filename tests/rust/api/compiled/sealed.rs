@@ -57,6 +57,7 @@ fn no_look_up_finds_a_kernel() -> Result<()> {
 }
 
 #[test]
+#[cfg(unix)]
 fn no_other_program_can_call_one() {
     const GRAPH: &str = r#"{"nodes": [{"op": "null", "name": "x", "inputs": []}, {"op": "tvm_op",
         "name": "y", "inputs": [[0, 0, 0]], "attrs": {"func_name": "rows_4", "num_inputs": "1",

@@ -8,17 +8,14 @@ use std::path::Path;
 use object::elf::{PT_LOAD, PT_PHDR, ProgramHeader64};
 use object::{LittleEndian as LE, U16, U64, bytes_of, bytes_of_slice};
 
-use super::Source;
 use super::code_file::CodeFile;
 use super::elf::Image;
 use crate::base::Result;
+use crate::loader::Source;
 
 /// The parts of the file that its code can refer to.
 pub(super) fn ranges_in_use(image: &Image) -> [Range<u64>; 2] {
-    // A system library hands the address of its blob to the runtime.
-    let registers_blob =
-        image.symbols.imports.iter().any(|name| name.ends_with("RegisterSystemLibSymbol"));
-    let hole = image.blob.clone().filter(|_| !registers_blob).unwrap_or(0..0);
+    let hole = image.blob.clone().filter(|_| !image.symbols.registers_blob()).unwrap_or(0..0);
     [0..hole.start, hole.end..image.mapped_len]
 }
 

@@ -1,5 +1,11 @@
 //! Maps an ELF library under a parent shim, which binds its undefined symbols to this runtime.
 
+mod code_file;
+mod elf;
+mod helpers;
+mod private_copy;
+mod shim;
+
 use std::ffi::{CString, c_void};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -7,12 +13,13 @@ use std::path::Path;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use super::code_file::CodeFile;
-use super::elf::{self, Depth, Image};
-use super::helpers::Dependencies;
-use super::mapped::{Code, Lifetime};
-use super::private_copy::Layout;
-use super::{Mapped, Source, origin, shim};
+use self::code_file::CodeFile;
+use self::elf::{Depth, Image};
+use self::helpers::Dependencies;
+use self::private_copy::{Layout, ranges_in_use};
+use super::mapped::Code;
+use super::origin::is_the_systems;
+use super::{Mapped, Source, system_refusal};
 use crate::abi::symbols;
 use crate::base::{Error, NO_DESCRIPTORS, Result, ensure, error};
 
@@ -20,6 +27,28 @@ use crate::base::{Error, NO_DESCRIPTORS, Result, ensure, error};
 const PREFER_LOCAL_SYMBOLS: i32 = libc::RTLD_DEEPBIND;
 #[cfg(not(target_env = "gnu"))]
 const PREFER_LOCAL_SYMBOLS: i32 = 0;
+
+/// The library's own handle goes first, so that it and its parent are unmapped in one pass.
+pub(super) struct Handles {
+    own: Library,
+    _parent: Library,
+}
+
+impl Handles {
+    pub(super) fn address(&self, name: &str) -> Option<*mut c_void> {
+        // SAFETY: the symbol is only taken as an address.
+        unsafe { self.own.get::<*mut c_void>(name) }.ok().map(|symbol| *symbol)
+    }
+}
+
+#[cfg(fuzzing)]
+pub(crate) fn parse_only(bytes: &[u8]) -> Result<()> {
+    super::hints::Hints::default().scan(bytes, |name| name.len() == 4);
+    let image = elf::parse(bytes, Depth::Symbols)?;
+    Layout::of(&image);
+    elf::names_a_kernel_body(bytes);
+    image.symbols.generation().map(drop)
+}
 
 /// `unchanged` is asked, before any code runs, whether the file stayed the same while it was read.
 ///
@@ -42,7 +71,10 @@ pub(super) unsafe fn map(
     );
     let layout = Layout::of(&image);
     let copy = (!in_place).then(|| layout.write(source, path, &image)).transpose()?;
-    image.symbols.hints = origin::read_hints(source, &image)?;
+    let in_use = ranges_in_use(&image);
+    image.symbols.read_hints(source, in_use, |source| {
+        elf::names_a_kernel_body(&object::ReadCache::new(source))
+    })?;
     unchanged()?;
     let target = copy.as_ref().map_or(path, |copy| &copy.path);
 
@@ -62,22 +94,18 @@ pub(super) unsafe fn map(
     let open = |path: &Path, flags| {
         // SAFETY: mapping runs only the constructors, which the caller trusts.
         let opened = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | flags) };
-        opened.map(libloading::Library::from).map_err(|cause| refusal(&cause, target))
+        opened.map_err(|cause| refusal(&cause, target))
     };
-    let lifetime = match origin::is_self_contained(&image) && !in_place {
-        true if origin::is_all_generated(&image, generation) => Lifetime::WithItsModule,
-        true => Lifetime::ForGoodOnceUsed,
-        false => Lifetime::ForGood,
-    };
-    let mut code = Code::new(open(&parent.path, binding)?, lifetime);
-    code.add(open(target, libc::RTLD_NOLOAD)?);
+    let is_inert = !(image.has_constructors || image.needs_tvm || in_place)
+        && image.needed.iter().all(|(name, _)| is_the_systems(name));
+    let parent = open(&parent.path, binding)?;
+    let handles = Handles { own: open(target, libc::RTLD_NOLOAD)?, _parent: parent };
+    let code = Code::new(handles, image.symbols.lifetime(generation, is_inert));
     Ok(Mapped { code, symbols: image.symbols, blob: image.blob })
 }
 
 fn refusal(cause: &libloading::Error, target: &Path) -> Error {
-    let detail =
-        std::error::Error::source(cause).map_or_else(|| cause.to_string(), ToString::to_string);
-    let detail = detail.replace(&format!("{}: ", target.display()), "");
+    let detail = system_refusal(cause).replace(&format!("{}: ", target.display()), "");
     if detail.contains("Too many open files") {
         return error!(IO, "{NO_DESCRIPTORS}{detail}");
     }
@@ -87,7 +115,7 @@ fn refusal(cause: &libloading::Error, target: &Path) -> Error {
 }
 
 /// The error for a process that is within one library of the system's limit on mappings.
-pub(super) fn mappings_exhausted() -> Option<Error> {
+fn mappings_exhausted() -> Option<Error> {
     const FOR_ONE_LOAD: usize = 32;
     let limit: usize =
         std::fs::read_to_string("/proc/sys/vm/max_map_count").ok()?.trim().parse().ok()?;

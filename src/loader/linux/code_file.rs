@@ -48,7 +48,7 @@ impl CodeFile {
                 // Another place would not help with either of these.
                 Err(cause) if is_out_of_descriptors(&cause) => return Err(cause.into()),
                 Err(cause) if cause.kind() == io::ErrorKind::OutOfMemory => {
-                    return Err(super::linux::mappings_exhausted().unwrap_or_else(|| cause.into()));
+                    return Err(super::mappings_exhausted().unwrap_or_else(|| cause.into()));
                 }
                 Err(cause) => reasons.push(format!(
                     "{}: {cause}",

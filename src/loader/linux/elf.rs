@@ -6,9 +6,10 @@ use object::elf::{self, Dyn64, FileHeader64, ProgramHeader64, Sym64};
 use object::read::elf::{FileHeader, GnuHashTable};
 use object::{LittleEndian as LE, ReadRef};
 
-use super::Symbols;
-use crate::base::mistaken::{Mistaken, START_BYTES};
+use crate::base::mistaken::START_BYTES;
 use crate::base::{Error, Result, ensure, error, fail, limits};
+use crate::loader::Symbols;
+use crate::loader::identity::Format;
 use crate::module::Generation;
 
 const MACHINES: [(u16, &str); 8] = [
@@ -65,30 +66,7 @@ fn damaged(what: &str) -> Error {
 
 fn check_identity<'a>(data: impl ReadRef<'a>, len: u64) -> Result<&'a FileHeader64<LE>> {
     let start = data.read_bytes_at(0, len.min(START_BYTES)).map_err(|()| damaged("header"))?;
-    if let Some(found) = Mistaken::recognise(start) {
-        fail!(VALUE, "expected an ELF shared library, got {}", found.as_library());
-    }
-    let foreign = match start {
-        [0x7f, b'E', b'L', b'F', ..] => None,
-        [] => Some("an empty file".into()),
-        [0xcf, 0xfa, 0xed, 0xfe, ..] | [0xca, 0xfe, 0xba, 0xbe, ..] => {
-            Some("a macOS library".into())
-        }
-        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Some("a .npy file".into()),
-        [0xb7, 0x9c, 0x04, 0x05, ..] => Some("a .params file of weights".into()),
-        [b'M', b'Z', ..] => Some("a Windows library".into()),
-        [0x1f, 0x8b, ..] | [b'!', b'<', b'a', b'r', ..] => {
-            Some("an archive of objects, which must be linked first".into())
-        }
-        _ if start.iter().all(|byte| *byte >= b'\t') => Some(format!(
-            "a text file that starts \"{}\"",
-            start[..start.len().min(24)].escape_ascii()
-        )),
-        _ => Some(format!("a file that starts {:02x?}", &start[..start.len().min(8)])),
-    };
-    if let Some(found) = foreign {
-        fail!(VALUE, "expected an ELF shared library, got {found}");
-    }
+    Format::Elf.expect(start)?;
     ensure!(
         len >= 64,
         VALUE,
