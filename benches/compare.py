@@ -84,7 +84,7 @@ def calls() -> Iterator[Row]:
     yield row("call, classic", classic, "call", 1.0)
     yield row("look-up by name, tvm-ffi", ffi, "lookup", 0.35)
     yield row("look-up by name, classic", classic, "lookup", 0.6)
-    yield row("look-up, two threads on one name", ffi, "lookup_2_threads", 1.0)
+    yield row("look-up, two threads on one name", ffi, "lookup_2_threads", 0.5)
     yield row("1 KiB tensor", classic, "tensor_1KiB", 0.35)
     yield row("64 MiB tensor, touched", classic, "tensor_64MiB_touched", 0.1)
     yield row("DLPack round trip", classic, "dlpack_round_trip", 0.7)
@@ -267,6 +267,43 @@ def with_compiler(script: str, *args: str | Path) -> None:
     output([python, f"benches/{script}", *args, TARGET / "release/packrt"], PYTHONPATH=packages)
 
 
+def services() -> Iterator[Row]:
+    """Each interface for calling a model, against the same call of ONNX Runtime."""
+    folder, python = WORK / "sessions", Path(os.environ["BENCH_PYTORCH"], "bin/python")
+    with_compiler("sessions.py", "compile", folder)
+    output(["cargo", "build", "-q", "--release", "-p", "packrt-benches", "--bin", "service"])
+    service = TARGET / "release/service"
+
+    def in_python(runtime: str) -> str:
+        return output([python, "benches/sessions.py", runtime, folder], PYTHONPATH=f"{WORK}/site")
+
+    their_c = partial(output, [WORK / "sessions-onnxruntime", folder])
+    rust = in_turn(partial(output, [service, "calls", folder]), their_c)
+    c = in_turn(partial(output, [WORK / "sessions-packrt", folder]), their_c)
+    both = in_turn(partial(in_python, "packrt"), partial(in_python, "onnxruntime"))
+    ways = (
+        ("Rust, `run`", rust, "", 0.5),
+        ("Rust, `run_into`", rust, "_into", 0.5),
+        ("Rust, `run_async`", rust, "_async", None),
+        ("C, `packrt_run`", c, "", 0.5),
+        ("Python, `InferenceSession`", both, "", 0.5),
+        ("Python, `Model.run`", both, "_run", 0.5),
+        ("PyTorch's module", both, "_torch", None),
+        ("JAX's function", both, "_jax", None),
+    )
+    for case, name in (("tiny", "one node"), ("large", "MiniLM")):
+        for label, (ours, theirs), way, target in ways:
+            yield Row(
+                f"{name}: {label}",
+                ours[case + way],
+                theirs[case],
+                target if case == "tiny" else None,
+            )
+    pairs = paired("".join(output([service, "sharing", folder]) for _ in range(ROUNDS)))
+    yield Row("a small request beside a bulk model, against alone", *pairs["beside"], 1.1)
+    yield Row("the time past a deadline, against 10 ms", *pairs["deadline"], 1.0)
+
+
 def onnx() -> Iterator[Row]:
     """Libraries from packrt-compile, against ONNX Runtime and OpenVINO."""
     with_compiler("onnx_peer.py", WORK / "onnx")
@@ -312,6 +349,7 @@ def main() -> None:
             onnx,
             brought,
             language,
+            services,
             calls,
             models,
             executors,

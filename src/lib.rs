@@ -17,7 +17,7 @@
 //! | To | Start at |
 //! |---|---|
 //! | load a compiled library and call its kernels | [`Module`], [`Function`] |
-//! | run a Relax or graph model | [`Model`], [`Weights`] |
+//! | run a Relax or graph model | [`Model`], [`ModelFunction`], [`Weights`] |
 //! | stop a call, or give it a deadline | [`Cancellation`] |
 //! | hold, view, copy and exchange data | [`Tensor`] |
 //! | offer your own functions to kernels, C and Python | [`register`], [`registry`] |
@@ -90,9 +90,9 @@ pub use function::{Arguments, Function, IntoFunction};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use loader::LoadOptions;
-#[doc(hidden)]
-pub use model::Recordings;
-pub use model::{Model, RunningModel};
+pub use model::{
+    AsKey, Key, Model, ModelFunction, ModelStats, Outputs, PendingOutputs, Recordings, RunningModel,
+};
 pub use module::{Axis, Executor, Module, ModuleKind, Port, Signature};
 #[doc(no_inline)]
 pub use num_complex::Complex;
@@ -112,6 +112,7 @@ const _: () = {
 #[cfg(all(doctest, target_os = "linux", target_arch = "x86_64"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/compiling-models.md")]
+#[doc = include_str!("../docs/services.md")]
 struct Manual;
 
 #[cfg(doctest)]

@@ -1,6 +1,8 @@
 """Real models compile with default options, and agree with ONNX Runtime."""
 
+import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +14,27 @@ import packrt
 import packrt_compile
 
 from brought_models import ALL, KOKORO, T5
+
+
+def test_magika_runs_unchanged_on_a_session_of_ours(tmp_path, monkeypatch):
+    import magika
+
+    samples = [
+        Path(__file__),
+        Path(__file__).with_name("run"),
+        Path(magika.__file__),
+        Path("/bin/ls"),
+    ]
+
+    def identify(**options):
+        return [(x.output.label, x.score) for x in magika.Magika(**options).identify_paths(samples)]
+
+    expected, folder = identify(), tmp_path / "model"
+    shutil.copytree(Path(magika.__file__).parent / "models/standard_v3_3", folder)
+    packrt_compile.compile(folder / "model.onnx", tmp_path / "model.so")
+    (tmp_path / "model.so").replace(folder / "model.onnx")
+    monkeypatch.setattr(magika.magika, "rt", packrt)
+    assert identify(model_dir=folder) == [(x, pytest.approx(n, abs=1e-4)) for x, n in expected]
 
 
 @pytest.mark.parametrize("model", ALL, ids=lambda model: model.file.name)

@@ -33,8 +33,9 @@ def test_minilm_agrees_with_onnx_runtime_in_a_folder_with_accents(tmp_path):
 
 
 def test_each_width_of_float_converts_as_on_numpy(tmp_path):
-    text = """<ir_version: 10, opset_import: ["": 18]> g (double[n] x) => (float16[n] y, double[n] z) {
-        y = Cast<to = 10>(x)  twice = Add(y, y)  brain = Cast<to = 16>(twice)  z = Cast<to = 11>(brain)
+    text = """<ir_version: 10, opset_import: ["": 18]>
+    g (double[n] x) => (float16[n] y, double[n] z) {
+        y = Cast<to = 10>(x)  twice = Add(y, y)  b = Cast<to = 16>(twice)  z = Cast<to = 11>(b)
     }"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
     packrt_compile.compile(tmp_path / "m.onnx", tmp_path / "m.dll", target="x86_64-windows")

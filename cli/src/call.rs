@@ -119,7 +119,7 @@ impl Options {
         }
         let Signature { inputs, outputs, .. } = model.signature(&self.function)?.clone();
         Ok(Loaded {
-            function: model.function(&self.function)?,
+            function: model.function(&self.function)?.into(),
             inputs,
             outputs,
             device: model.device(),
@@ -207,7 +207,9 @@ impl Options {
                     vec![Value::new(call.outputs.last())?]
                 }
                 (Argument::Weights(None), Some(weights)) => {
-                    vec![weights.to_device(device)?.to_tuple()?]
+                    weights.expect_order()?;
+                    let weights = weights.to_device(device)?;
+                    vec![Value::new(Vec::from_iter(weights.iter().map(|(_, it)| it.clone())))?]
                 }
                 (Argument::Weights(Some(order)), Some(weights)) => {
                     vec![Value::new(

@@ -85,9 +85,9 @@ pub fn made_up(
             sizes.push((name.clone(), usual));
             sizes.iter().find(|(known, _)| known == name).map_or(usual, |(_, size)| *size)
         };
-        let shape =
+        let shape: Option<Vec<_>> =
             port.axes.as_ref().map(|axes| axes.iter().enumerate().map(&mut size_of).collect());
-        let Some((shape, dtype)) = shape.or_else(|| port.shape.clone()).zip(port.dtype) else {
+        let Some((shape, dtype)) = shape.zip(port.dtype) else {
             return Ok(None);
         };
         let zeros = Tensor::zeros_of(&shape, dtype, Device::CPU)?;

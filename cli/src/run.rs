@@ -27,7 +27,8 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         out_folder::replace_results(folder, &tensors)?;
     }
     for (index, tensor) in tensors.iter().enumerate() {
-        let port = call.output_ports.get(index).filter(|port| port.axes.is_some());
+        let port =
+            call.output_ports.get(index).filter(|port| port.name != format!("output{index}"));
         let name = port.map(|port| format!(" {}", port.name)).unwrap_or_default();
         writeln!(out, "{index}{name}: {}{:?} {tensor}", tensor.dtype(), tensor.shape())?;
     }

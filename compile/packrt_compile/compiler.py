@@ -164,6 +164,7 @@ def _write_library(
             for name, x in functions.items()
         }
     )
+    program.metadata = {p.key: p.value for x in functions.values() for p in x.model.metadata_props}
     job.lower(program)
     beside = library.with_suffix(".safetensors")
     if apart := weights.by_size(program) if weights_apart else {}:

@@ -10,7 +10,8 @@ use super::{Error, Result, ensure};
 
 /// A way to stop calls from another thread, or at a deadline. Clones share one state.
 ///
-/// A call stops before its next kernel, or when a kernel polls `TVMFFIEnvCheckSignals`. Work that is
+/// A call stops before its next kernel, between the tasks of a large kernel's loop, or when a kernel
+/// polls `TVMFFIEnvCheckSignals`. Work that is
 /// already queued on a GPU still runs. The model can be called again afterwards.
 ///
 /// ```
@@ -69,7 +70,6 @@ impl Cancellation {
     /// # Errors
     /// That error, or those of `calls`.
     #[inline]
-    #[doc(hidden)]
     pub fn polling<T>(
         check: &dyn Fn() -> Result<()>,
         calls: impl FnOnce() -> Result<T>,
@@ -100,6 +100,12 @@ struct Scope<'a> {
 }
 
 thread_local!(static INNERMOST: Cell<*const ()> = const { Cell::new(ptr::null()) });
+
+/// Whether the calling thread's work can be told to stop.
+#[inline]
+pub(crate) fn is_possible() -> bool {
+    !INNERMOST.get().is_null()
+}
 
 /// Fails if the calling thread's work is to stop.
 #[inline]

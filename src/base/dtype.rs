@@ -127,13 +127,11 @@ impl DataType {
     ///
     /// # Errors
     /// As for [`new`](Self::new).
-    #[doc(hidden)]
     pub fn from_classic(code: u8, bits: u8, lanes: u16) -> Result<Self> {
         Self::unchecked(code, bits, lanes).out_of_classic().checked()
     }
 
     /// The code, bits and lanes by which classic TVM knows this type.
-    #[doc(hidden)]
     pub fn to_classic(self) -> (u8, u8, u16) {
         let Self { code, bits, lanes } = self.into_classic();
         (code, bits, lanes)

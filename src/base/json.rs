@@ -10,8 +10,12 @@ use serde::de::DeserializeOwned;
 use super::{Error, Result, ensure, error, file, limits};
 
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    read_from(&mut file::open(path)?.0)
+}
+
+pub(crate) fn read_from<T: DeserializeOwned>(file: &mut dyn Read) -> Result<T> {
     let mut text = Vec::new();
-    file::open(path)?.0.take(limits::JSON_BYTES + 1).read_to_end(&mut text)?;
+    file.take(limits::JSON_BYTES + 1).read_to_end(&mut text)?;
     parse(&text)
 }
 

@@ -98,7 +98,6 @@ pub unsafe trait DeviceApi: Any + Send + Sync {
     /// # Safety
     /// The handle is live, and covers the range.
     #[allow(clippy::type_complexity, reason = "it is the pair that `import_memory` gives")]
-    #[doc(hidden)]
     unsafe fn export_range(
         &self,
         start: Address,
@@ -171,7 +170,6 @@ pub trait StreamApi: Any + Send + Sync {
     fn record(&self) -> Result<Box<dyn EventApi>>;
 
     /// Like [`record`](Self::record), for an event that is never timed, which may cost less.
-    #[doc(hidden)]
     fn record_untimed(&self) -> Result<Box<dyn EventApi>> {
         self.record()
     }

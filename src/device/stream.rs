@@ -183,7 +183,6 @@ impl Stream {
     /// Whether the application is capturing this CUDA or ROCm stream into a graph.
     ///
     /// Its work then does not run, so it can neither be waited for nor wait for other streams.
-    #[doc(hidden)]
     pub fn is_capturing(&self) -> bool {
         self.queue().is_within_reach() && self.queue().is_capturing()
     }

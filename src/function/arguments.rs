@@ -22,6 +22,15 @@ pub(crate) mod sealed {
     }
 }
 
+/// Calls `call` with the arguments as values.
+#[inline]
+pub(crate) fn lend_all(
+    args: impl Arguments,
+    call: impl FnOnce(&[ValueRef<'_>]) -> Result<()>,
+) -> Result<()> {
+    args.lend_all(call)
+}
+
 impl sealed::Arguments for () {
     #[inline]
     fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<()>) -> Result<()> {

@@ -13,7 +13,7 @@ mod staging;
 pub(crate) mod unclaimed;
 
 pub use arguments::Arguments;
-pub(crate) use arguments::CallArgs;
+pub(crate) use arguments::{CallArgs, lend_all};
 pub use closure::IntoFunction;
 pub use packed::Function;
 pub use packed::SafeCall;

@@ -13,6 +13,8 @@ use crate::function::{CallArgs, Callable, Function, SafeCall, call_safe};
 use crate::module::{DOC_PREFIX, METADATA_PREFIX, Module, ModuleKind, Role};
 use crate::module::{Generation, blob};
 use crate::object::{Value, ValueKind, ValueRef, type_index};
+use crate::parallel;
+use crate::tensor::Tensor;
 
 /// The name under which classic clients ask for a one-function library's function.
 pub(super) const CLASSIC_ENTRY: &str = "__tvm_main__";
@@ -157,10 +159,20 @@ impl Kernel {
     }
 }
 
+/// A measure of the work that an argument brings. Weights are often only looked up.
+#[inline]
+fn weight_of(arg: &ValueRef<'_>) -> usize {
+    let tensor = arg.object().and_then(Tensor::downcast);
+    tensor.map_or(0, |it| it.byte_len() / if it.storage().is_weight { 8 } else { 1 })
+}
+
 impl Callable for Kernel {
     #[inline]
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
-        cancel::check()?;
+        if cancel::is_possible() {
+            cancel::check()?;
+            parallel::expect_kernel_of(args.iter().map(weight_of).sum());
+        }
         let _span = are_kernels_traced()
             .then(|| tracing::debug_span!("kernel", name = &*self.name).entered());
         let check = || self.expect_tensors(args);

@@ -1,11 +1,11 @@
-use std::io::{BufReader, Cursor, SeekFrom};
+use std::io::{BufReader, SeekFrom};
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::library::{self, Library, Linked};
 use super::{Mapped, Source, platform};
 use crate::abi::symbols;
-use crate::base::{Context, Reader, Result, Table, ensure, file};
+use crate::base::{Context, MemoryFile, Reader, Result, Table, ensure, file};
 use crate::function::adapt::Copies;
 use crate::function::registry;
 use crate::module::Module;
@@ -91,16 +91,32 @@ impl Module {
 
     /// Like [`load`](Self::load), from the content of a library's file.
     ///
+    /// The weights are copied. On Linux, bytes from `include_bytes!` or another mapped file then leave
+    /// the process's memory again.
+    ///
     /// # Safety
     /// As for [`load`](Self::load).
     ///
     /// # Errors
     /// As for [`load`](Self::load).
     pub unsafe fn from_bytes(library: &[u8]) -> Result<Self> {
-        let _span = tracing::info_span!("load", bytes = library.len()).entered();
-        let (source, options) = (&mut Cursor::new(library), LoadOptions::default());
         // SAFETY: the caller vouches for these bytes.
-        unsafe { load_from(source, Path::new("library"), &options, &|| Ok(())) }
+        unsafe { Self::from_bytes_with(library, &LoadOptions::default()) }
+    }
+
+    /// Like [`from_bytes`](Self::from_bytes), with options.
+    ///
+    /// # Safety
+    /// As for [`load`](Self::load).
+    ///
+    /// # Errors
+    /// As for [`load`](Self::load), and if it is to be loaded in place.
+    pub unsafe fn from_bytes_with(library: &[u8], options: &LoadOptions) -> Result<Self> {
+        let _span = tracing::info_span!("load", bytes = library.len()).entered();
+        ensure!(!options.in_place, VALUE, "loading in place: expected a path, got bytes");
+        let source = &mut MemoryFile::new(library);
+        // SAFETY: the caller vouches for these bytes.
+        unsafe { load_from(source, Path::new("library"), options, &|| Ok(())) }
             .context(|| "loading a library from memory")
     }
 }

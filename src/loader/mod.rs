@@ -27,11 +27,8 @@ pub(crate) use system::system_generation;
 
 use mapped::{Mapped, Symbols};
 
+use crate::base::Source;
 use crate::module::Generation;
-
-/// A library's file, or its bytes in memory.
-trait Source: std::io::Read + std::io::Seek {}
-impl<T: std::io::Read + std::io::Seek> Source for T {}
 
 const FFI_FUNCTION_PREFIX: &str = "__tvm_ffi_";
 

@@ -2,13 +2,16 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use super::function::ModelFunction;
 use super::graph::{Graph, GraphModel};
+use super::resources::{ModelStats, Resources};
 use crate::base::warn_user;
-use crate::base::{Context, Device, Error, ErrorKind, OrderedMap, Result, ensure, error};
+use crate::base::{Context, Device, OrderedMap, Result, error};
 use crate::function::holdings::{Holdings, Holds};
 use crate::function::{Arguments, Function};
 use crate::module::{Executor, Module, Signature, no_such_function};
 use crate::object::{Argument, FromValue};
+use crate::parallel::OwnCrew;
 use crate::tensor::Tensor;
 use crate::weights::Weights;
 
@@ -22,7 +25,6 @@ use crate::weights::Weights;
 /// thread's current [`Stream`](crate::Stream).
 ///
 /// A graph or an AOT model has one function, `main`. It returns a tensor, or a tuple if it has several outputs.
-/// Pass a tensor for each output after the inputs to have the results written there instead.
 ///
 /// ```
 /// # use packrt::{Device, Model, Module, Tensor};
@@ -44,10 +46,17 @@ pub struct Model(Arc<Inner>);
 
 struct Inner {
     device: Device,
-    functions: OrderedMap<String, (Function, Signature)>,
+    functions: OrderedMap<String, Arc<Entry>>,
     unused_weights: Vec<String>,
     warnings: Vec<String>,
-    executor: Box<dyn Executor>,
+    executor: Arc<Box<dyn Executor>>,
+    resources: Resources,
+}
+
+pub(super) struct Entry {
+    pub(super) name: String,
+    pub(super) function: Function,
+    pub(super) signature: Arc<Signature>,
 }
 
 impl Model {
@@ -70,7 +79,9 @@ impl Model {
                 ))
             })
         };
-        prepare().map(Self::from_executor).context(|| "preparing the model")
+        prepare()
+            .map(|executor| Self::from_executor(executor, Resources::default()))
+            .context(|| "preparing the model")
     }
 
     /// Prepares a graph that was saved as three files: a library, this JSON, and weights, which
@@ -82,22 +93,68 @@ impl Model {
         let _span = tracing::info_span!("prepare", %device).entered();
         let model = Graph::parse(json.as_ref())
             .and_then(|graph| GraphModel::link(Arc::new(graph), library, &[device]));
-        Ok(Self::from_executor(Box::new(model.context(|| "preparing the graph")?)))
+        Ok(Self::from_executor(
+            Box::new(model.context(|| "preparing the graph")?),
+            Resources::default(),
+        ))
     }
 
-    fn from_executor(executor: Box<dyn Executor>) -> Self {
-        let functions = executor.functions().into_iter();
+    fn from_executor(executor: Box<dyn Executor>, resources: Resources) -> Self {
+        let functions = executor.functions().into_iter().map(|(name, function, signature)| {
+            (name.clone(), Arc::new(Entry { name, function, signature: signature.into() }))
+        });
         let warnings = executor.warnings();
         warnings.iter().for_each(warn_user);
         Self(Arc::new(Inner {
             device: executor.device(),
-            functions: functions
-                .map(|(name, function, signature)| (name, (function, signature)))
-                .collect(),
+            functions: functions.collect(),
             unused_weights: executor.unused_weights(),
             warnings,
-            executor,
+            executor: executor.into(),
+            resources,
         }))
+    }
+
+    fn with_resources(&self, resources: Resources) -> Self {
+        let Inner { device, functions, unused_weights, warnings, executor, .. } = &*self.0;
+        Self(Arc::new(Inner {
+            device: *device,
+            functions: functions.clone(),
+            unused_weights: unused_weights.clone(),
+            warnings: warnings.clone(),
+            executor: executor.clone(),
+            resources,
+        }))
+    }
+
+    /// This model with threads of its own, the caller included, so that other models do not take them.
+    ///
+    /// With 1, each call stays on its caller's thread. The result shares the weights, and has new
+    /// [`stats`](Self::stats).
+    ///
+    /// # Errors
+    /// If `count` is zero or over 1,024.
+    pub fn with_threads(&self, count: usize) -> Result<Self> {
+        let mut resources = self.0.resources.afresh();
+        resources.own_crew = Some(OwnCrew::new(count).context(|| "with_threads")?.into());
+        Ok(self.with_resources(resources))
+    }
+
+    /// This model with a limit on the memory that its running calls hold together, on any device.
+    ///
+    /// A call that would pass it fails with [`OUT_OF_MEMORY`](crate::ErrorKind::OUT_OF_MEMORY). Weights
+    /// and inputs do not count, nor do outputs once they are returned. The result shares the weights,
+    /// and has new [`stats`](Self::stats).
+    #[must_use]
+    pub fn with_memory_limit(&self, bytes: usize) -> Self {
+        let mut resources = self.0.resources.afresh();
+        resources.account.limit = Some(bytes);
+        self.with_resources(resources)
+    }
+
+    /// Its memory and its calls, with those of its clones.
+    pub fn stats(&self) -> ModelStats {
+        self.0.resources.stats(self.0.executor.weight_bytes())
     }
 
     /// This model with parameters bound to `weights`, so that calls leave them out.
@@ -132,7 +189,8 @@ impl Model {
     /// If a graph's weight has the wrong shape or type, a tuple's weights are incomplete or in no
     /// known order, or a Relax program has no parameter for any of them.
     pub fn with_weights(&self, weights: &Weights) -> Result<Self> {
-        self.0.executor.with_weights(weights).map(Self::from_executor).context(|| "with_weights")
+        let bound = self.0.executor.with_weights(weights).context(|| "with_weights")?;
+        Ok(Self::from_executor(bound, self.0.resources.afresh()))
     }
 
     /// The names that the last [`with_weights`](Self::with_weights) skipped.
@@ -152,7 +210,7 @@ impl Model {
         self.0.device
     }
 
-    /// Calls one of the model's functions with a tuple of arguments, and converts its result.
+    /// Short for [`function`](Self::function) and then [`ModelFunction::call`].
     ///
     /// # Errors
     /// If there is no such function, it rejects its arguments or fails, or its result is not an `R`.
@@ -162,7 +220,16 @@ impl Model {
         function: &str,
         args: impl Arguments,
     ) -> Result<R> {
-        self.entry(function)?.0.call(args)
+        self.call_entry(self.entry(function)?, args)
+    }
+
+    #[inline]
+    pub(super) fn call_entry<R: for<'a> FromValue<'a>>(
+        &self,
+        entry: &Entry,
+        args: impl Arguments,
+    ) -> Result<R> {
+        self.0.resources.account_for(|| entry.function.call(args))
     }
 
     /// Like [`call`](Self::call), with each input given by name, in any order.
@@ -186,23 +253,7 @@ impl Model {
         function: &str,
         args: &[(&str, impl Argument)],
     ) -> Result<R> {
-        let (callee, signature) = self.entry(function)?;
-        let names: Vec<_> = signature.inputs.iter().map(|port| port.name.as_str()).collect();
-        let ordered: Vec<_> = names
-            .iter()
-            .filter_map(|name| args.iter().find(|(given, _)| given == name))
-            .map(|(_, arg)| arg)
-            .collect();
-        let given: Vec<_> = args.iter().map(|(name, _)| name).collect();
-        if ordered.len() != names.len() || given.len() != names.len() {
-            let is_described = signature.inputs.iter().any(|port| port.axes.is_some());
-            let kind = if is_described { ErrorKind::INPUT } else { ErrorKind::KEY };
-            return Err(Error::new(
-                kind,
-                format!("{function}: expected the inputs {names:?}, got {given:?}"),
-            ));
-        }
-        callee.call(ordered.as_slice())
+        self.function(function)?.call_named(args)
     }
 
     /// Calls `main` with its inputs by name, and gives its outputs by name.
@@ -225,48 +276,18 @@ impl Model {
     /// # Errors
     /// As for [`call_named`](Self::call_named), and if a result is not a tensor.
     pub fn run(&self, inputs: &[(&str, impl Argument)]) -> Result<BTreeMap<String, Tensor>> {
-        let (results, ports): (Vec<_>, _) =
-            (self.call_named("main", inputs)?, &self.signature("main")?.outputs);
-        let name =
-            |at: usize| ports.get(at).map_or_else(|| at.to_string(), |port| port.name.clone());
-        let named: BTreeMap<_, _> = (0..).map(name).zip(results.iter().cloned()).collect();
-        ensure!(
-            named.len() == results.len(),
-            VALUE,
-            "main: several outputs have one name; use `call`"
-        );
-        Ok(named)
-    }
-
-    /// Like [`call`](Self::call), and copies each result into the tensor that is given for it.
-    ///
-    /// # Errors
-    /// As for [`call`](Self::call), and if the tensors differ from the results in number, shape or
-    /// type. None of them is then changed.
-    pub fn call_into(
-        &self,
-        function: &str,
-        args: impl Arguments,
-        outputs: &[&Tensor],
-    ) -> Result<()> {
-        let results: Vec<Tensor> = self.call(function, args)?;
-        let form = |tensor: &Tensor| (tensor.dtype(), tensor.shape().to_vec());
-        let (expected, given): (Vec<_>, Vec<_>) =
-            (results.iter().map(form).collect(), outputs.iter().copied().map(form).collect());
-        ensure!(
-            expected == given,
-            VALUE,
-            "{function}: expected the outputs {expected:?}, got {given:?}"
-        );
-        outputs.iter().zip(&results).try_for_each(|(output, result)| output.copy_from(result))
+        let main = self.function("main")?;
+        let outputs = main.run(inputs)?;
+        let names = main.signature().output_names(outputs.len())?;
+        Ok(names.into_iter().map(String::from).zip(outputs.tensors().iter().cloned()).collect())
     }
 
     /// One of the model's functions, which keeps the model alive.
     ///
     /// # Errors
     /// If there is none of that name.
-    pub fn function(&self, name: &str) -> Result<Function> {
-        Ok(self.entry(name)?.0.clone())
+    pub fn function(&self, name: &str) -> Result<ModelFunction> {
+        Ok(ModelFunction { model: self.clone(), entry: self.entry(name)?.clone() })
     }
 
     /// The inputs and outputs of one of the model's functions.
@@ -288,7 +309,7 @@ impl Model {
     /// # Errors
     /// If there is none of that name.
     pub fn signature(&self, function: &str) -> Result<&Signature> {
-        Ok(&self.entry(function)?.1)
+        Ok(&self.entry(function)?.signature)
     }
 
     /// The names of the model's functions, in order.
@@ -299,7 +320,16 @@ impl Model {
     }
 
     #[inline]
-    fn entry(&self, name: &str) -> Result<&(Function, Signature)> {
+    pub(super) fn resources(&self) -> &Resources {
+        &self.0.resources
+    }
+
+    pub(super) fn executor(&self) -> &dyn Executor {
+        &**self.0.executor
+    }
+
+    #[inline]
+    fn entry(&self, name: &str) -> Result<&Arc<Entry>> {
         self.0
             .functions
             .get(name)
@@ -315,8 +345,14 @@ impl Holds for Model {
 
 impl Holds for Inner {
     fn declare(&self, held: &mut Holdings) {
-        self.functions.values().for_each(|(function, _)| function.declare(held));
-        self.executor.declare(held);
+        self.functions.values().for_each(|entry| entry.declare(held));
+        Holds::declare(&self.executor, held);
+    }
+}
+
+impl Holds for Box<dyn Executor> {
+    fn declare(&self, held: &mut Holdings) {
+        Executor::declare(&**self, held);
     }
 }
 

@@ -1,16 +1,19 @@
 //! What a module hands to a [`Model`](crate::Model) to have it run.
 
+use std::borrow::Cow;
 use std::fmt;
 
-use crate::base::{DataType, Device, Result, fail};
+use crate::base::{DataType, Device, FastSet, Result, ensure, fail};
 use crate::function::Function;
 use crate::function::holdings::Holdings;
+use crate::object::{Value, ValueRef};
+use crate::tensor::Tensor;
 use crate::weights::Weights;
 
 /// One way of running models, such as the Relax VM or the graph executor, prepared for a device.
 ///
 /// [`ModuleKind::executor`](crate::ModuleKind::executor) makes one, and a [`Model`](crate::Model)
-/// asks each of the other methods once. Methods that are added later will have defaults.
+/// asks for its functions once. Methods that are added later will have defaults.
 pub trait Executor: Send + Sync + 'static {
     /// The device that the functions really run on.
     fn device(&self) -> Device;
@@ -24,6 +27,26 @@ pub trait Executor: Send + Sync + 'static {
     /// If the weights do not fit, and by default.
     fn with_weights(&self, weights: &Weights) -> Result<Box<dyn Executor>> {
         fail!(UNSUPPORTED, "this model takes no weights, and got {}", weights.len())
+    }
+
+    /// Calls one of its [`functions`](Self::functions), and may write results to `outputs`, which
+    /// has the caller's tensors by position. Results that come back elsewhere are copied to them.
+    ///
+    /// # Errors
+    /// Those of the function.
+    fn call_into(
+        &self,
+        function: &Function,
+        args: &[ValueRef<'_>],
+        outputs: &[Option<&Tensor>],
+    ) -> Result<Value> {
+        let _ = outputs;
+        function.call_packed(args)
+    }
+
+    /// The size of its constants and bound weights.
+    fn weight_bytes(&self) -> usize {
+        0
     }
 
     /// The names that [`with_weights`](Self::with_weights) skipped when it made this executor.
@@ -47,11 +70,9 @@ pub trait Executor: Send + Sync + 'static {
 pub struct Port {
     /// The name that the compiler recorded.
     pub name: String,
-    /// The shape, if it is recorded and the same in every call.
-    pub shape: Option<Vec<usize>>,
-    /// Each axis, which only libraries from `packrt-compile` record.
+    /// Each axis, which graphs and libraries from `packrt-compile` record.
     pub axes: Option<Vec<Axis>>,
-    /// The type, which those libraries and graphs record.
+    /// The type, likewise.
     pub dtype: Option<DataType>,
     /// Where the function wants the tensor, if that is not the model's own device.
     pub device: Option<Device>,
@@ -70,6 +91,11 @@ pub struct Axis {
 }
 
 impl Axis {
+    /// An axis of this size in every call.
+    pub fn fixed(size: usize) -> Self {
+        Self { name: None, min: size, max: Some(size) }
+    }
+
     /// The size, if it is fixed.
     pub fn size(&self) -> Option<usize> {
         self.max.filter(|max| *max == self.min)
@@ -101,15 +127,12 @@ pub struct Signature {
 impl Port {
     /// A port of unknown shape and type.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), shape: None, axes: None, dtype: None, device: None }
+        Self { name: name.into(), axes: None, dtype: None, device: None }
     }
 
     /// The type and shape as text, such as `int64[batch, 128]`, if both are recorded.
     pub fn type_name(&self) -> Option<String> {
-        let extents: Vec<_> = match &self.axes {
-            Some(axes) => axes.iter().map(Axis::to_string).collect(),
-            None => self.shape.as_ref()?.iter().map(usize::to_string).collect(),
-        };
+        let extents: Vec<_> = self.axes.as_ref()?.iter().map(Axis::to_string).collect();
         Some(format!("{}[{}]", self.dtype?, extents.join(", ")))
     }
 }
@@ -118,5 +141,24 @@ impl Signature {
     /// A function with these parameters and results.
     pub fn new(inputs: Vec<Port>, outputs: Vec<Port>) -> Self {
         Self { inputs, outputs }
+    }
+
+    /// The names of `count` results. Those that are not recorded are `0`, `1` and so on.
+    ///
+    /// # Errors
+    /// If several have one name.
+    pub fn output_names(&self, count: usize) -> Result<Vec<Cow<'_, str>>> {
+        let names: Vec<_> = (0..count).map(|at| self.output_name(at)).collect();
+        let is_clear = count < 2 || FastSet::from_iter(&names).len() == count;
+        ensure!(
+            is_clear,
+            VALUE,
+            "several of the outputs {names:?} have one name; take them by position"
+        );
+        Ok(names)
+    }
+
+    pub(crate) fn output_name(&self, at: usize) -> Cow<'_, str> {
+        self.outputs.get(at).map_or_else(|| at.to_string().into(), |port| port.name.as_str().into())
     }
 }

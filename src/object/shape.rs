@@ -56,7 +56,6 @@ unsafe impl Body for ShapeBody {
 
 impl Value {
     /// A shape that may hold negative numbers, as TVM uses for lists of indices.
-    #[doc(hidden)]
     pub fn signed_shape(numbers: &[i64]) -> Self {
         Self::shape(numbers)
     }
@@ -83,7 +82,6 @@ impl ValueRef<'_> {
     ///
     /// # Errors
     /// If it is neither.
-    #[doc(hidden)]
     pub fn signed_shape(&self) -> Result<Vec<i64>> {
         match self.extents() {
             Some(numbers) => Ok(numbers.to_vec()),

@@ -16,7 +16,7 @@ use crate::base::{Error, Result, catch_panic, error};
 /// Runs of neighbouring tasks. Each thread empties its own before it takes from others, which
 /// gives it the same part of the data in successive launches.
 pub(super) const LANES: usize = 16;
-const TASKS_PER_THREAD: usize = 8;
+pub(super) const TASKS_PER_THREAD: usize = 8;
 
 /// How many tasks a launch has.
 #[derive(Clone, Copy)]

@@ -1,6 +1,6 @@
 //! Parallel loops, on the same threads that compiled kernels use.
 //!
-//! One private rayon pool serves the process. The calling thread works too, and a nested or
+//! One private rayon pool serves the process, unless a model has its own. The calling thread works too, and a nested or
 //! concurrent launch takes whichever threads are free, down to the caller alone.
 //!
 //! ```
@@ -20,6 +20,7 @@ mod barrier;
 mod float_mode;
 mod job;
 mod signal;
+mod stoppable;
 mod team;
 mod threads;
 mod workers;
@@ -39,10 +40,13 @@ mod sync {
 
 pub(crate) use job::Split;
 pub use job::Task;
-pub(crate) use threads::default_thread_count;
+pub(crate) use stoppable::expect_kernel_of;
+pub(crate) use threads::{Crew, OwnCrew, default_thread_count};
 pub use threads::{set_thread_count, thread_count};
 
-use crate::base::{Result, ensure, limits};
+use crate::base::{Result, ensure, limits, meter};
+
+type Body<'a> = &'a (dyn Fn(&Task<'_>) -> Result<()> + Sync);
 
 /// Runs `task` once for each of `count` tasks, and returns when all have ended.
 ///
@@ -55,7 +59,7 @@ pub fn launch(count: Option<usize>, task: impl Fn(&Task<'_>) -> Result<()> + Syn
 }
 
 #[inline]
-pub(crate) fn run(split: Split, task: &(dyn Fn(&Task<'_>) -> Result<()> + Sync)) -> Result<()> {
+pub(crate) fn run(split: Split, task: Body<'_>) -> Result<()> {
     if let Split::Exactly(count) = split {
         let limit = limits::TASKS;
         ensure!(
@@ -64,5 +68,22 @@ pub(crate) fn run(split: Split, task: &(dyn Fn(&Task<'_>) -> Result<()> + Sync))
             "parallel launch: expected at most {limit} tasks, got {count}"
         );
     }
-    threads::team().launch(split, task)
+    if let Split::Fine = split
+        && let Some(count) = stoppable::task_count(Crew::current().team().threads())
+    {
+        return stoppable::run(count, task);
+    }
+    on_crew(split, task)
+}
+
+/// In a model's call, the workers keep to that model's threads and memory too.
+#[inline]
+fn on_crew(split: Split, body: Body<'_>) -> Result<()> {
+    let crew = Crew::current();
+    meter::with_account(|account| match account {
+        Some(account) => {
+            crew.team().launch(split, &|task| account.charge_for(|| crew.serving(|| body(task))))
+        }
+        None => crew.team().launch(split, body),
+    })
 }

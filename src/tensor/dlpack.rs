@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use dlpack_rs::ffi::DLDeviceType::{kDLCPU, kDLTPUHost};
-use dlpack_rs::ffi::{self, DLManagedTensor, DLManagedTensorVersioned, DLTensor};
+use dlpack_rs::ffi::{self, DLManagedTensorVersioned, DLTensor};
 
 use super::{Claim, Keeper, Managed, ManagedTensor, Tensor, TensorRef, Use};
 use crate::base::Description;
@@ -43,32 +43,6 @@ unsafe fn call_deleter<M: Managed>(managed: *mut c_void) {
 }
 
 impl Tensor {
-    /// Takes over a `DLManagedTensorVersioned`, without copying.
-    ///
-    /// The result offers copies but no slices, since the producer may still write to it.
-    ///
-    /// # Safety
-    /// `managed` follows DLPack, its elements are initialised, and any thread may call its deleter.
-    ///
-    /// # Errors
-    /// If the version, type or layout is invalid. The caller then still owns `managed`.
-    pub unsafe fn from_dlpack(managed: NonNull<c_void>) -> Result<Self> {
-        // SAFETY: the caller gives up a valid DLPack tensor, which here is of the versioned form.
-        unsafe { Self::from_managed(managed.cast::<DLManagedTensorVersioned>()) }
-    }
-
-    /// Takes over a `DLManagedTensor`, the form before DLPack 1.0.
-    ///
-    /// # Safety
-    /// As for [`from_dlpack`](Self::from_dlpack).
-    ///
-    /// # Errors
-    /// As for [`from_dlpack`](Self::from_dlpack).
-    pub unsafe fn from_dlpack_legacy(managed: NonNull<c_void>) -> Result<Self> {
-        // SAFETY: the caller gives up a valid DLPack tensor, which here is of the legacy form.
-        unsafe { Self::from_managed(managed.cast::<DLManagedTensor>()) }
-    }
-
     /// Shares the memory as a `DLManagedTensorVersioned`, whose deleter the consumer must call.
     ///
     /// Until then the tensor offers no slices. Work on a GPU is not waited for.
@@ -77,15 +51,6 @@ impl Tensor {
     /// If a slice of the memory exists, or DLPack defines no handle for the device.
     pub fn to_dlpack(&self) -> Result<NonNull<c_void>> {
         self.export::<DLManagedTensorVersioned>().map(NonNull::cast)
-    }
-
-    /// Shares the memory as a `DLManagedTensor`, the form before DLPack 1.0.
-    ///
-    /// # Errors
-    /// As for [`to_dlpack`](Self::to_dlpack), and if the tensor is [frozen](Self::is_frozen) or was
-    /// imported as read-only, which this form cannot say.
-    pub fn to_dlpack_legacy(&self) -> Result<NonNull<c_void>> {
-        self.to_managed::<DLManagedTensor>().map(NonNull::cast)
     }
 
     /// Like [`to_dlpack`](Self::to_dlpack) and its legacy form, with the types of [`dlpack_rs`].
@@ -168,20 +133,21 @@ impl Tensor {
     /// # Safety
     /// Whatever the owner does with the memory next is ordered after all the work that uses it, as
     /// when that work is on the stream of the owner's own allocator.
-    #[doc(hidden)]
     pub unsafe fn drop_in_stream_order(self) {
         if self.is_unshared() {
             self.storage().release_at_once();
         }
     }
 
-    /// Like [`from_dlpack`](Self::from_dlpack) and its legacy form, with the types of [`dlpack_rs`].
+    /// Takes over either of DLPack's managed tensors, without copying.
+    ///
+    /// The result offers copies but no slices, since the producer may still write to it.
     ///
     /// # Safety
-    /// As for [`from_dlpack`](Self::from_dlpack).
+    /// `managed` follows DLPack, its elements are initialised, and any thread may call its deleter.
     ///
     /// # Errors
-    /// As for [`from_dlpack`](Self::from_dlpack).
+    /// If the version, type or layout is invalid. The caller then still owns `managed`.
     #[inline]
     pub unsafe fn from_managed<M: ManagedTensor>(managed: NonNull<M>) -> Result<Self> {
         // SAFETY: the caller gives up a valid DLPack tensor, and its type is taken unchanged.
@@ -191,7 +157,7 @@ impl Tensor {
     /// Imports a tensor whose type code `translate` interprets.
     ///
     /// # Safety
-    /// As for [`from_dlpack`](Self::from_dlpack), with the translated type.
+    /// As for [`from_managed`](Self::from_managed), with the translated type.
     #[inline]
     pub(crate) unsafe fn import_translated<M: Managed>(
         managed: NonNull<M>,

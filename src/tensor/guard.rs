@@ -47,7 +47,6 @@ impl Tensor {
     ///
     /// # Errors
     /// If a slice of the memory exists, or a copy into it is under way.
-    #[doc(hidden)]
     pub fn give_up_slices(&self) -> Result<()> {
         self.storage().access.make_always_native()
     }

@@ -184,7 +184,6 @@ impl Tensor {
     ///
     /// # Errors
     /// If the device is absent.
-    #[doc(hidden)]
     pub fn for_kernels(self) -> Result<Self> {
         if self.0.kernel_ready {
             return Ok(self);

@@ -1,13 +1,12 @@
 //! Hashes a shard while it is read, when its bytes are still in the processor's cache.
 
-use std::fs::File;
 use std::hash::Hasher;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read, SeekFrom};
 
 use md5::{Digest, Md5};
 use twox_hash::XxHash3_64;
 
-use crate::base::{Result, ensure};
+use crate::base::{Result, Source, ensure};
 
 /// A hash of a whole file, in hexadecimal.
 #[derive(Clone, Copy)]
@@ -23,7 +22,7 @@ enum Hash {
 
 /// A file that hashes each byte the first time that it passes it.
 pub(super) struct Checked<'a> {
-    file: &'a File,
+    file: &'a mut dyn Source,
     position: u64,
     hashed: u64,
     /// The hash so far, and what the index says that it comes to.
@@ -32,7 +31,7 @@ pub(super) struct Checked<'a> {
 
 impl<'a> Checked<'a> {
     /// `file` is at its start.
-    pub(super) fn new(file: &'a File, checksum: Option<Checksum<'a>>) -> Self {
+    pub(super) fn new(file: &'a mut dyn Source, checksum: Option<Checksum<'a>>) -> Self {
         let hash = checksum.map(|checksum| match checksum {
             Checksum::Xxh3(expected) => (Hash::Xxh3(Box::default()), expected),
             Checksum::Md5(expected) => (Hash::Md5(Md5::new()), expected),

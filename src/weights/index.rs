@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::source::Contents;
 use super::tensor_cache::{self, Shard};
 use crate::base::json::{self, Name};
-use crate::base::{Context, FastSet, Result, ensure, fail};
+use crate::base::{Context, FastSet, Result, Source, ensure, fail};
 
 #[derive(Deserialize)]
 struct Index {
@@ -17,8 +17,8 @@ struct Index {
     weight_map: Option<BTreeMap<Name, Name>>,
 }
 
-pub(super) fn read(index: &Path, contents: &mut Contents) -> Result<()> {
-    let mut seen = FastSet::default();
+pub(super) fn read(index: &Path, file: &mut dyn Source, contents: &mut Contents<'_>) -> Result<()> {
+    let (mut seen, place) = (FastSet::default(), contents.place);
     let mut locate = |name: &str| -> Result<PathBuf> {
         let inside = Path::new(name)
             .components()
@@ -27,12 +27,12 @@ pub(super) fn read(index: &Path, contents: &mut Contents) -> Result<()> {
         // A shard that was listed again and again could fill memory. Two links to one file are
         // allowed, as model hubs store equal shards once.
         let path = index.with_file_name(name);
-        let folder = path.with_file_name(".").canonicalize().context(|| name)?;
+        let folder = place.folder_of(&path).context(|| name)?;
         let is_new = seen.insert((folder, path.file_name().map(ToOwned::to_owned)));
         ensure!(is_new, VALUE, "the shard {name:?} is listed twice");
         Ok(path)
     };
-    match json::read(index)? {
+    match json::read_from(file)? {
         Index { records: Some(shards), .. } => {
             let located = shards.iter().map(|shard| Ok((shard, locate(&shard.data_path)?)));
             tensor_cache::read(&located.collect::<Result<Vec<_>>>()?, contents)
@@ -51,7 +51,7 @@ pub(super) fn read(index: &Path, contents: &mut Contents) -> Result<()> {
 }
 
 /// Reads the tensors that the index places in this shard.
-fn read_listed(shard: &Path, mut listed: FastSet<&str>, contents: &mut Contents) -> Result<()> {
+fn read_listed(shard: &Path, mut listed: FastSet<&str>, contents: &mut Contents<'_>) -> Result<()> {
     let earlier = contents.named.len();
     contents.read_shard(shard, Contents::read_tensors)?;
     let found = contents.named.split_off(earlier);

@@ -6,6 +6,7 @@ pub mod npy;
 #[cfg(feature = "npz")]
 mod npz;
 pub(crate) mod params;
+mod place;
 pub(crate) mod record;
 mod safetensors;
 mod set;

@@ -2,10 +2,10 @@ use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use super::place::Place;
 use super::{params, safetensors, source};
 use crate::base::{Context, Device, Result, error, fail, file};
 use crate::device::pool::Purpose;
-use crate::object::Value;
 use crate::tensor::Tensor;
 
 /// Tensors by name, kept in natural order: `p_2` comes before `p_10`.
@@ -38,12 +38,29 @@ impl Weights {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let _span = tracing::info_span!("load_weights", path = %path.display()).entered();
-        let load = || {
-            let source::Contents { named, metadata, .. } = source::read(path)?;
+        Self::read(Place::Disk, path).context(|| format!("loading weights from {}", path.display()))
+    }
 
-            Self::unique(named).map(|weights| Self { metadata, ..weights })
-        };
-        load().context(|| format!("loading weights from {}", path.display()))
+    /// Like [`load`](Self::load), from the content of one file.
+    ///
+    /// # Errors
+    /// If it is damaged, or of no known format.
+    pub fn from_bytes(file: &[u8]) -> Result<Self> {
+        Self::read(Place::Memory(&[("bytes", file)]), Path::new("bytes"))
+            .context(|| "loading weights from memory")
+    }
+
+    /// Like [`load`](Self::load), from the names and the contents of a folder's files.
+    ///
+    /// # Errors
+    /// If one is missing or damaged.
+    pub fn from_files(files: &[(&str, &[u8])]) -> Result<Self> {
+        Self::read(Place::Memory(files), Path::new("")).context(|| "loading weights from memory")
+    }
+
+    fn read(place: Place<'_>, path: &Path) -> Result<Self> {
+        let source::Contents { named, metadata, .. } = source::read(place, path)?;
+        Self::unique(named).map(|weights| Self { metadata, ..weights })
     }
 
     /// Writes the format that `path` ends in: `.params` or `.safetensors`.
@@ -223,15 +240,6 @@ impl Weights {
             first.join(", "),
             if self.len() > first.len() { ", ..." } else { "" }
         )
-    }
-
-    /// The tensors as one array. Prefer [`Model::with_weights`](crate::Model::with_weights).
-    ///
-    /// # Errors
-    /// As for [`expect_order`](Self::expect_order).
-    pub fn to_tuple(&self) -> Result<Value> {
-        self.expect_order()?;
-        Value::array(self.named.iter().map(|(_, tensor)| Ok(tensor.clone().into())))
     }
 }
 

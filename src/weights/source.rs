@@ -1,19 +1,21 @@
 //! From a path as people give it to the tensors in its files.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{BufReader, Read, Seek};
+use std::fs;
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
+use super::place::Place;
 use super::{index, params, safetensors};
-use crate::base::file::{self, Stamp, Watch};
+use crate::base::file::{self, Stamp};
 use crate::base::mistaken::{Mistaken, START_BYTES};
-use crate::base::{Context, Reader, Result, fail};
+use crate::base::{Context, Reader, Result, Source, fail};
 use crate::tensor::Tensor;
 
 /// What has been read so far.
 #[derive(Default)]
-pub(super) struct Contents {
+pub(super) struct Contents<'a> {
+    pub(super) place: Place<'a>,
     pub(super) named: Vec<(String, Tensor)>,
     pub(super) metadata: BTreeMap<String, String>,
 
@@ -21,32 +23,20 @@ pub(super) struct Contents {
     pub(super) shards: Vec<(PathBuf, Stamp)>,
 }
 
-/// Gives `read` the file and its length, and fails if the file is written to meanwhile.
-pub(super) fn watched<T>(
-    path: &Path,
-    read: impl FnOnce(&File, u64) -> Result<T>,
-) -> Result<(T, Stamp)> {
-    let (file, len) = file::open(path)?;
-    let watch = Watch::start(&file)?;
-    let outcome = read(&file, len);
-    // A change explains any other failure.
-    watch.expect_unchanged(&file).and(outcome).map(|value| (value, watch.stamp))
-}
-
-impl Contents {
+impl Contents<'_> {
     /// Reads one of several files.
     pub(super) fn read_shard(
         &mut self,
         path: &Path,
-        read: impl FnOnce(&mut Self, &File, u64) -> Result<()>,
+        read: impl FnOnce(&mut Self, &mut dyn Source, u64) -> Result<()>,
     ) -> Result<()> {
-        let ((), stamp) = watched(path, |file, len| read(self, file, len))?;
-        self.shards.push((path.to_owned(), stamp));
+        let ((), stamp) = self.place.read(path, |file, len| read(self, file, len))?;
+        self.shards.extend(stamp.map(|stamp| (path.to_owned(), stamp)));
         Ok(())
     }
 
     /// Reads a file that holds tensors itself. The content decides the format.
-    pub(super) fn read_tensors(&mut self, mut file: &File, len: u64) -> Result<()> {
+    pub(super) fn read_tensors(&mut self, mut file: &mut dyn Source, len: u64) -> Result<()> {
         let start = first_bytes(file)?;
         let mut buffered = BufReader::new(&mut file);
         let reader = &mut Reader::new(&mut buffered, len);
@@ -57,7 +47,7 @@ impl Contents {
             fail!(VALUE, "expected a .params, safetensors or .npz file, got {}", found.as_weights())
         } else if start.starts_with(b"PK") {
             #[cfg(feature = "npz")]
-            return super::npz::read(file, &mut self.named);
+            return super::npz::read(file, len, &mut self.named);
             #[cfg(not(feature = "npz"))]
             fail!(UNSUPPORTED, "it is an .npz file; build packrt with the cargo feature `npz`")
         } else {
@@ -67,29 +57,34 @@ impl Contents {
     }
 }
 
-fn first_bytes(mut file: &File) -> Result<Vec<u8>> {
+fn first_bytes(file: &mut dyn Source) -> Result<Vec<u8>> {
     let mut start = Vec::new();
     file.take(START_BYTES).read_to_end(&mut start)?;
     file.rewind()?;
     Ok(start)
 }
 
-fn is_json(path: &Path) -> Result<bool> {
-    let start = first_bytes(&file::open(path)?.0)?;
+fn is_json(place: Place<'_>, path: &Path) -> Result<bool> {
+    let (start, _) = place.read(path, |file, _| first_bytes(file))?;
     let looks_so =
         start.trim_ascii_start().starts_with(b"{") && start.len() > 8 && !start.contains(&0);
     let is_named_so = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
     Ok(looks_so || is_named_so && Mistaken::recognise(&start).is_none())
 }
 
-pub(super) fn read(path: &Path) -> Result<Contents> {
-    let mut contents = Contents::default();
-    let files = if path.is_dir() { choose_in(path)? } else { vec![path.to_owned()] };
+pub(super) fn read<'a>(place: Place<'a>, path: &Path) -> Result<Contents<'a>> {
+    let mut contents = Contents { place, ..Contents::default() };
+    let files = match place.list(path)? {
+        Some(names) => choose_in(path, names)?,
+        None => vec![path.to_owned()],
+    };
     for chosen in &files {
-        let mut read = || match is_json(chosen)? {
-            true => contents.read_shard(chosen, |contents, _, _| index::read(chosen, contents)),
+        let mut read = || match is_json(place, chosen)? {
+            true => {
+                contents.read_shard(chosen, |contents, file, _| index::read(chosen, file, contents))
+            }
             false if files.len() > 1 => contents.read_shard(chosen, Contents::read_tensors),
-            false => watched(chosen, |file, len| contents.read_tensors(file, len)).map(drop),
+            false => place.read(chosen, |file, len| contents.read_tensors(file, len)).map(drop),
         };
         match chosen.file_name().filter(|_| chosen != path) {
             Some(name) => read().context(|| name.display()),
@@ -104,7 +99,7 @@ pub(super) fn read(path: &Path) -> Result<Contents> {
 }
 
 /// The files that a folder's weights are read from.
-fn choose_in(folder: &Path) -> Result<Vec<PathBuf>> {
+fn choose_in(folder: &Path, mut names: Vec<String>) -> Result<Vec<PathBuf>> {
     /// The first that any name fits decides. One that starts with a dot is an ending.
     const PREFERRED: [&str; 10] = [
         "tensor-cache.json",
@@ -120,9 +115,6 @@ fn choose_in(folder: &Path) -> Result<Vec<PathBuf>> {
         "pytorch_model.bin.index.json",
         "pytorch_model.bin",
     ];
-    let entries = fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()?;
-    let mut names: Vec<_> =
-        entries.iter().filter_map(|entry| entry.file_name().into_string().ok()).collect();
     // Hidden files are unfinished saves, or what macOS keeps beside each file.
     names.retain(|name| !name.starts_with('.'));
     names.sort_unstable();

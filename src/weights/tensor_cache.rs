@@ -1,6 +1,5 @@
 //! The shards of TVM's tensor cache: raw bytes, which a JSON index describes.
 
-use std::fs::File;
 use std::panic::resume_unwind;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -10,9 +9,9 @@ use serde::Deserialize;
 
 use super::checksum::{Checked, Checksum};
 use super::record;
-use super::source::{Contents, watched};
+use super::source::Contents;
 use crate::base::json::Name;
-use crate::base::{Context, DataType, Device, Reader, Result, ensure, fail};
+use crate::base::{Context, DataType, Device, Reader, Result, Source, ensure, fail};
 use crate::device::pool::Purpose;
 use crate::tensor::{Tensor, layout};
 
@@ -44,14 +43,14 @@ struct Record {
 }
 
 /// Reads each shard from its path, several at a time. The error is that of the first that failed.
-pub(super) fn read(shards: &[(&Shard, PathBuf)], contents: &mut Contents) -> Result<()> {
-    let next = AtomicUsize::new(0);
+pub(super) fn read(shards: &[(&Shard, PathBuf)], contents: &mut Contents<'_>) -> Result<()> {
+    let (next, place) = (AtomicUsize::new(0), contents.place);
     let take_turns = || {
         let mut done = Vec::new();
         while let at = next.fetch_add(1, Relaxed)
             && let Some((shard, path)) = shards.get(at)
         {
-            let outcome = watched(path, |file, len| shard.read(file, len));
+            let outcome = place.read(path, |file, len| shard.read(file, len));
             if outcome.is_err() {
                 next.store(shards.len(), Relaxed);
             }
@@ -75,13 +74,13 @@ pub(super) fn read(shards: &[(&Shard, PathBuf)], contents: &mut Contents) -> Res
     for (at, outcome) in outcomes {
         let (named, stamp) = outcome?;
         contents.named.extend(named);
-        contents.shards.push((shards[at].1.clone(), stamp));
+        contents.shards.extend(stamp.map(|stamp| (shards[at].1.clone(), stamp)));
     }
     Ok(())
 }
 
 impl Shard {
-    fn read(&self, file: &File, len: u64) -> Result<Vec<(String, Tensor)>> {
+    fn read(&self, file: &mut dyn Source, len: u64) -> Result<Vec<(String, Tensor)>> {
         let (format, expected) = (&*self.format, self.nbytes);
         ensure!(
             format == "raw-shard",

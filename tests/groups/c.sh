@@ -7,7 +7,9 @@ ffi/c/install "$prefix"
 export PKG_CONFIG_PATH=$prefix/lib/pkgconfig
 cd tests/fixtures
 
-for header in dlpack/dlpack.h tvm/runtime/c_{runtime,backend}_api.h; do
+cbindgen=$(need_debs cbindgen cbindgen-web)/usr/bin/cbindgen
+"$cbindgen" --quiet "$ROOT/ffi/c" | diff - "$prefix/include/packrt.h"
+for header in packrt.h dlpack/dlpack.h tvm/runtime/c_{runtime,backend}_api.h; do
     strict=(-Wall -Wextra -pedantic -Werror -fsyntax-only -I"$prefix/include" "$prefix/include/$header")
     cc -x c -std=c99 "${strict[@]}"
     c++ -x c++ -std=c++11 "${strict[@]}"
@@ -20,11 +22,9 @@ exports=$(nm -D --defined-only "$prefix/lib/libpackrt_c.so" | awk '{ print $3 }'
 diff <(echo "$exports") <({
     declared "$prefix"/include/tvm/runtime/*.h
     declared "$ffi_package"/include/tvm/ffi/{c_api.h,extra/c_env_api.h} | grep -vxF "$left_out"
+    grep -oE '\bpackrt_\w+\(' "$prefix/include/packrt.h" | tr -d '('
     printf '%s\n' __gnu_f2h_ieee __gnu_h2f_ieee __truncdfhf2
 } | sort)
-for name in $exports; do
-    grep -qw "$name" "$tests"/*.c || { echo "no C test calls $name" && false; }
-done
 
 cmake -S "$ROOT/ffi/c/example" -B "$SCRATCH/example" -DCMAKE_PREFIX_PATH="$prefix" >/dev/null
 cmake --build "$SCRATCH/example" >/dev/null
@@ -36,7 +36,7 @@ for program in add add_static add_pc; do
 done
 
 # The manual's own commands.
-manual=$(sed -n '/^## Running a model/,/^## /p' "$ROOT/docs/c.md" | sed -n '/^```sh$/,/^```$/{/^```/!p}')
+manual=$(sed -n "/^## Running a model with TVM/,/^## /p" "$ROOT/docs/c.md" | sed -n '/^```sh$/,/^```$/{/^```/!p}')
 (cd "$ROOT" && reads_the_digits eval "$manual")
 
 checked=(-g -fsanitize=address -pthread)
@@ -50,6 +50,14 @@ for program in classic_api backend_api ffi_api cpp_host; do
     ASAN_OPTIONS=detect_leaks=1:detect_stack_use_after_return=1 timeout 300 "$SCRATCH/$program" "$SCRATCH/styles.so"
 done
 
+cc -Wall -Werror "${checked[@]}" -I"$prefix/include" "$tests/own_api.c" "${linked[@]}" -o "$SCRATCH/own_api"
+reply=$("$SCRATCH/own_api")
+python3 -c 'import json, sys; assert json.load(open("llm/greedy.json"))[0]["text"] == sys.argv[1]' "$reply"
+diff <(sed -n '/^```c$/,/^```$/{/^```/!p}' "$ROOT/docs/c.md") "$ROOT/ffi/c/example/minilm.c"
+"$ROOT/tools/export/real-models" "$PACKRT_TOOLS/models" minilm
+cc -Wall -Werror "${checked[@]}" -I"$prefix/include" "$ROOT/ffi/c/example/minilm.c" "${linked[@]}" -o "$SCRATCH/minilm"
+[[ $(cd "$PACKRT_TOOLS/models" && "$SCRATCH/minilm") == XXX ]]
+
 cc -O1 -Wall -Werror -Wno-unused -pthread -I"$prefix/include" "$tests/service.c" "${linked[@]}" -o "$SCRATCH/service"
 printed=$(timeout 300 "$SCRATCH/service")
 [[ $printed == 'service: ok' ]]
@@ -58,7 +66,13 @@ for library in "$prefix"/lib/libpackrt_c.{so,a}; do
     cc -pthread -I"$prefix/include" "$tests/language.c" "$library" -lm -Wl,-rpath,"$prefix/lib" -o "$SCRATCH/language"
     "$SCRATCH/language"
 done
-[[ $(cd "$ROOT" && cargo tree --locked -p packrt-c | grep -cE 'tokenizers|minijinja') == 0 ]]
+[[ $(cd "$ROOT" && cargo tree --locked -p packrt-c --no-default-features | grep -cE 'tokenizers|minijinja') == 0 ]]
+
+# Some test links to each export.
+used=$(nm -Du "$SCRATCH"/{classic_api,backend_api,ffi_api,own_api,service,cpp_host} | awk '{ print $2 }')
+if grep -vxF "$used" <<<"$exports"; then
+    echo "no C test uses those" && false
+fi
 
 cc -I"$ffi_package/include" "$tests/two_copies.c" -ldl -o "$SCRATCH/two_copies"
 cp "$prefix/lib/libpackrt_c.so" "$SCRATCH/second.so"

@@ -58,7 +58,7 @@ fn warm_calls_allocate_nothing() {
         let input =
             |shape: &[usize]| Value::from(Tensor::zeros::<f32>(shape, Device::CPU).unwrap());
         let weights =
-            Weights::load(fixture("modern/mlp_params.params")).unwrap().to_tuple().unwrap();
+            crate::support::tuple_of(&Weights::load(fixture("modern/mlp_params.params")).unwrap());
         for (library, args) in [
             ("modern/mlp.so", vec![input(&[5, 16])]),
             ("modern/mlp_compiled.so", vec![input(&[5, 16])]),

@@ -101,7 +101,7 @@ def _write(module: Any, path: Path) -> None:
 
 
 def _write_dispatch(machine: Machine, served: dict[str, list[int]], path: Path) -> None:
-    triple, text = str(machine.target.host.attrs["mtriple"]), path.with_suffix(".ll")
+    triple, text = machine.triple, path.with_suffix(".ll")
     levels = [level.level for level in machine.levels if level.level]
     text.write_text(dispatch.source(triple, machine.architecture, levels, served))
     _write(tvm_ffi.get_global_func("ffi.Module.load_from_file.ll")(str(text), "ll"), path)

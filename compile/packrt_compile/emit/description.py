@@ -10,6 +10,7 @@ from ..ir.program import Program
 from ..targets.machine import Machine
 
 VERSION = 1
+_LONGEST_FORMULA = 1000  # terms
 
 
 def describe(
@@ -35,6 +36,7 @@ def describe(
         "axes": {name: {"min": low, "max": high} for name, (low, high) in bounds.items()},
         "functions": {function.name: _signature(function) for function in on_tensors},
         "replayed": replayed,
+        "metadata": program.metadata,
     }
     # This is where TVM's tools look for weights. MLC's want the last two fields.
     params = [
@@ -48,9 +50,21 @@ def describe(
 def _signature(function: Graph) -> dict[str, object]:
     names = {symbol: name for name, symbol in function.axes.items()}
 
+    def tree(extent: dims.Dim) -> object:
+        if dims.is_static(extent) or extent.is_Integer:
+            return int(extent)
+        return names.get(extent) or [type(extent).__name__, *map(tree, extent.args)]
+
+    def formula(extent: dims.Dim) -> object:
+        value = function.program.value_of(extent, {}, _LONGEST_FORMULA)
+        return tree(value) if value is not None and dims.symbols_in(value) <= {*names} else None
+
     def port(name: str, tensor: Any, key: Any) -> dict[str, object]:
         shape = [extent if dims.is_static(extent) else names.get(extent) for extent in tensor.shape]
-        return {"name": name, "dtype": function.declared.get(key, tensor.dtype), "shape": shape}
+        found = {"name": name, "dtype": function.declared.get(key, tensor.dtype), "shape": shape}
+        if None in shape:
+            found["formulas"] = [*map(formula, tensor.shape)]
+        return found
 
     return {
         "inputs": [port(node.name, node, node) for node in function.inputs],

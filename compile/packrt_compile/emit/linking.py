@@ -39,10 +39,10 @@ _MOST_BYTES = 2**31 - 2**27
 _ZIG_NAMES = {LINUX: "linux-gnu.2.28", MACOS: "macos.11.0"}
 _MATH = """acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp exp2 floor fma fmax fmin
     fmod log log10 log1p log2 nearbyint pow rint round sin sinh sqrt tan tanh trunc""".split()
+_OTHERS = "ldexp memcmp memcpy memmove memset rand_s strlen".split()
 # All are part of Windows 10.
 _WINDOWS_IMPORTS = {
-    "ucrtbase": [*_MATH, *(f"{name}f" for name in _MATH)]
-    + "ldexp memcmp memcpy memmove memset rand_s strlen".split(),
+    "ucrtbase": [*_MATH, *(f"{name}f" for name in _MATH), *_OTHERS],
     "ntdll": ["__chkstk"],
 }
 

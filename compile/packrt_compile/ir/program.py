@@ -59,6 +59,7 @@ class Program:
     # While importing: the sizes that a tensor's values give, which may be anything.
     untrusted: set[sympy.Symbol] = field(default_factory=set)
     scaled: dict[Node, Scaled] = field(default_factory=dict)  # floats that were made from bytes
+    metadata: dict[str, str] = field(default_factory=dict)  # what the model's file says of itself
     cache: Cache | None = None
     precision: str | None = None  # to which the operands of float32 products are rounded
     rounds_activations: bool = False  # keys and values to 16 bits, and on a CPU others to 8

@@ -9,10 +9,10 @@ from ..errors import CompileError
 from .hardware import DEVICES, FEATURES
 from .levels import LEVELS, Level
 from .machine import Machine
-from .systems import LINUX, MACOS, WINDOWS, System, this_architecture, this_system
+from .systems import LINUX, MACOS, WINDOWS, System, this_architecture, this_system, this_triple
 
 _X86 = {"kind": "llvm", "mtriple": f"x86_64-{this_system().triple}"}
-_HERE = {"kind": "llvm", "mtriple": f"{this_architecture()}-{this_system().triple}"}
+_HERE = {"kind": "llvm", "mtriple": this_triple()}
 _GPUS = {
     "opencl": {"kind": "opencl"},
     "cuda": {"kind": "cuda", "arch": "sm_75"},

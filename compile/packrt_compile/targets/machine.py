@@ -6,7 +6,7 @@ from typing import Any
 from . import hardware
 from .hardware import Device, Dot, Vectors
 from .levels import Level
-from .systems import System, system_of
+from .systems import System, system_of, this_triple
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,12 @@ class Machine:
         return self, *self.later
 
     @property
+    def triple(self) -> str:
+        return str(self.target.host.attrs.get("mtriple") or this_triple())
+
+    @property
     def system(self) -> System:
-        return system_of(str(self.target.host.attrs["mtriple"]))
+        return system_of(self.triple)
 
     @property
     def is_emulated(self) -> bool:

@@ -31,3 +31,7 @@ def this_system() -> System:
 
 def this_architecture() -> str:
     return platform.machine().lower().replace("arm64", "aarch64").replace("amd64", "x86_64")
+
+
+def this_triple() -> str:
+    return f"{this_architecture()}-{this_system().triple}"

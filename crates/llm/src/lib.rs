@@ -37,7 +37,9 @@ mod text;
 
 pub use builtins::register;
 #[cfg(feature = "text")]
-pub use text::{Finish, Generation, LanguageModel, Message, Prompt, Sampling, Usage, library_in};
+pub use text::{
+    Files, Finish, Generation, LanguageModel, Message, Options, Prompt, Sampling, Usage, library_in,
+};
 
 #[cfg(all(doctest, feature = "text"))]
 #[doc = include_str!("../../../docs/language-models.md")]

@@ -1,5 +1,11 @@
 //! `libpackrt_c`: TVM's C functions under their own names. The headers are in `include/`.
 
+mod model;
+mod signature;
+mod status;
+#[cfg(feature = "text")]
+mod text;
+
 packrt::export_c_symbols!();
 
 ctor::declarative::ctor! {

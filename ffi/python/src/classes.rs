@@ -1,7 +1,8 @@
 //! The data of the classes that values convert to and from. Their methods are in later modules.
 
-use packrt::{Function, Instance, Module, Tensor};
+use packrt::{Function, Instance, Module, Signature, Tensor};
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::cycles::Counted;
@@ -39,8 +40,8 @@ pub struct PyFunction {
     pub entry: Option<pyo3::ffi::vectorcallfunc>,
     pub function: Function,
     pub name: Box<str>,
-    /// Their names, if it is a model's.
-    pub parameters: Option<Vec<String>>,
+    /// Present if it is a model's.
+    pub signature: Option<Signature>,
     pub counted: Counted,
 }
 
@@ -55,7 +56,7 @@ impl PyFunction {
             entry: VECTORCALL.get().copied(),
             function,
             name: name.into(),
-            parameters: None,
+            signature: None,
             counted: Counted::new(),
         }
     }
@@ -68,13 +69,15 @@ impl PyFunction {
 pub struct Library {
     pub module: Module,
     pub file: Option<LibraryFile>,
+    /// What it was loaded from, if that was no file.
+    pub content: Option<Py<PyBytes>>,
     pub forbid_staging: bool,
     pub counted: Counted,
 }
 
 impl Library {
     pub fn without_file(module: Module) -> Self {
-        Self { module, file: None, forbid_staging: false, counted: Counted::new() }
+        Self { module, file: None, content: None, forbid_staging: false, counted: Counted::new() }
     }
 }
 

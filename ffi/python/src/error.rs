@@ -42,10 +42,10 @@ fn to_exception(py: Python<'_>, error: &Error) -> PyErr {
     if let Some(Raised(exception)) = cause(error) {
         return PyErr::from_value(exception.bind(py).clone());
     }
-    if error.kind() == ErrorKind::INPUT {
+    if [ErrorKind::INPUT, ErrorKind::CANCELLED].contains(error.kind()) {
         let raised = py
             .import("packrt._values")
-            .and_then(|values| values.call_method1("InputError", (error.message(),)));
+            .and_then(|values| values.call_method1(error.kind().name(), (error.message(),)));
         return raised.map_or_else(|failure| failure, PyErr::from_value);
     }
     // From the number, Python picks a subclass such as `FileNotFoundError`.

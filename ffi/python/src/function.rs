@@ -1,6 +1,6 @@
 //! Calls from Python into the runtime, and the table of global functions.
 
-use packrt::{Tensor, Value, ValueKind, ValueRef, registry};
+use packrt::{Key, Tensor, Value, ValueKind, ValueRef, registry};
 use pyo3::exceptions::{PyKeyError, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -29,71 +29,92 @@ enum Converted {
     Other(Value),
 }
 
+/// Makes a call without the GIL, on `args` as values. `name` is for errors.
+#[inline(always)]
+pub fn call_with<R: Send>(
+    py: Python<'_>,
+    name: &str,
+    args: &[Bound<'_, PyAny>],
+    call: impl FnOnce(&[ValueRef<'_>]) -> packrt::Result<Option<R>> + Send,
+) -> PyResult<Option<R>> {
+    let mut lenders = Lenders::following();
+    let result = convert_and_call(py, name, args, &mut lenders, call)?;
+    cycles::outdate();
+    if !lenders.is_empty() {
+        // The result may be read on our own stream.
+        lenders.has_ours |= matches!(result, Ok(Some(_)));
+        let ordered = lenders.hand_back(py);
+        if result.is_ok() {
+            ordered?;
+        }
+    }
+    warnings::issue(py)?;
+    result.or_raise(py)
+}
+
+/// The outer error is from converting the arguments.
+#[inline(always)]
+fn convert_and_call<R: Send>(
+    py: Python<'_>,
+    name: &str,
+    args: &[Bound<'_, PyAny>],
+    lenders: &mut Lenders,
+    call: impl FnOnce(&[ValueRef<'_>]) -> packrt::Result<Option<R>> + Send,
+) -> PyResult<packrt::Result<Option<R>>> {
+    static NONE: Value = Value::NONE;
+    let mut converted = SmallVec::<[(usize, Converted); ON_STACK]>::new();
+    let (mut few, mut many) = ([NONE.as_ref(); ON_STACK], Vec::new());
+    let lent = few.get_mut(..args.len()).unwrap_or_else(|| {
+        many.resize(args.len(), NONE.as_ref());
+        &mut many
+    });
+    for (position, arg) in args.iter().enumerate() {
+        let blame = |error| blame(py, name, position, error);
+        if let Ok(ours) = arg.cast_exact::<PyTensor>() {
+            lenders.has_ours |= !ours.get().0.device().is_host();
+            // Borrowing it saves two atomic operations.
+            lent[position] = (&ours.get().0).into();
+        } else if let Some(array) = numpy::import_exact(arg).map_err(blame)? {
+            converted.push((position, Converted::Array(array)));
+        } else {
+            let value = from_python(arg, lenders).map_err(blame)?;
+            converted.push((position, Converted::Other(value)));
+        }
+    }
+    for (position, owned) in &converted {
+        lent[*position] = match owned {
+            Converted::Array(tensor) => tensor.into(),
+            Converted::Other(value) => value.as_ref(),
+        };
+    }
+    if !lenders.is_empty() {
+        lenders.start().or_raise(py)?;
+    }
+    let lent = Lent(lent);
+    // Even the shortest kernel may wait for a worker thread that calls Python.
+    Ok(py.detach(|| signals::interruptible(|| call({ lent }.0))))
+}
+
+/// Says which argument could not be converted. A producer's own exception is left alone.
+#[cold]
+fn blame(py: Python<'_>, name: &str, position: usize, error: PyErr) -> PyErr {
+    let class = error.get_type(py);
+    let is_plain =
+        class.is(py.get_type::<PyTypeError>()) || class.is(py.get_type::<PyOverflowError>());
+    if !is_plain || error.traceback(py).is_some() {
+        return error;
+    }
+    PyErr::from_type(class, format!("{name}: argument {position}: {}", error.value(py)))
+}
+
 impl PyFunction {
     #[inline]
     pub fn call<'py>(&self, py: Python<'py>, args: &[Bound<'py, PyAny>]) -> PyResult<Py<PyAny>> {
-        let mut lenders = Lenders::following();
-        let result = self.convert_and_call(py, args, &mut lenders)?;
-        cycles::outdate();
-        if !lenders.is_empty() {
-            // The result may be read on our own stream.
-            lenders.has_ours |= matches!(result, Ok(Some(_)));
-            let ordered = lenders.hand_back(py);
-            if result.is_ok() {
-                ordered?;
-            }
-        }
-        warnings::issue(py)?;
-        match result.or_raise(py)? {
-            None => Ok(py.None()),
-            Some(value) => to_python(py, value.as_ref()).map(Bound::unbind),
-        }
-    }
-
-    /// The outer error is from converting the arguments.
-    #[inline(always)]
-    fn convert_and_call(
-        &self,
-        py: Python<'_>,
-        args: &[Bound<'_, PyAny>],
-        lenders: &mut Lenders,
-    ) -> PyResult<packrt::Result<Option<Value>>> {
-        static NONE: Value = Value::NONE;
-        let mut converted = SmallVec::<[(usize, Converted); ON_STACK]>::new();
-        let (mut few, mut many) = ([NONE.as_ref(); ON_STACK], Vec::new());
-        let lent = few.get_mut(..args.len()).unwrap_or_else(|| {
-            many.resize(args.len(), NONE.as_ref());
-            &mut many
-        });
-        for (position, arg) in args.iter().enumerate() {
-            let blame = |error| self.blame(py, position, error);
-            if let Ok(ours) = arg.cast_exact::<PyTensor>() {
-                lenders.has_ours |= !ours.get().0.device().is_host();
-                // Borrowing it saves two atomic operations.
-                lent[position] = (&ours.get().0).into();
-            } else if let Some(array) = numpy::import_exact(arg).map_err(blame)? {
-                converted.push((position, Converted::Array(array)));
-            } else {
-                let value = from_python(arg, lenders).map_err(blame)?;
-                converted.push((position, Converted::Other(value)));
-            }
-        }
-        for (position, owned) in &converted {
-            lent[*position] = match owned {
-                Converted::Array(tensor) => tensor.into(),
-                Converted::Other(value) => value.as_ref(),
-            };
-        }
-        if !lenders.is_empty() {
-            lenders.start().or_raise(py)?;
-        }
-        let lent = Lent(lent);
-        let call = || {
-            let result = self.function.call_packed({ lent }.0)?;
+        let result = call_with(py, &self.name, args, |args| {
+            let result = self.function.call_packed(args)?;
             Ok((result.kind() != ValueKind::None).then_some(result))
-        };
-        // Even the shortest kernel may wait for a worker thread that calls Python.
-        Ok(py.detach(|| signals::interruptible(call)))
+        })?;
+        result.map_or(Ok(py.None()), |value| to_python(py, value.as_ref()).map(Bound::unbind))
     }
 
     /// The last of `args` are those that `keywords` names.
@@ -106,31 +127,14 @@ impl PyFunction {
         if keywords.is_empty() {
             return self.call(py, args);
         }
-        let Some(names) = &self.parameters else {
+        let Some(signature) = &self.signature else {
             return Err(PyTypeError::new_err(format!("{} takes no keyword arguments", self.name)));
         };
-        let (unnamed, named) = args.split_at(args.len() - keywords.len());
-        let left = names.get(unnamed.len()..).unwrap_or_default();
-        let find = |name: &String| Some(&named[keywords.iter().position(|given| given == name)?]);
-        let ordered: Vec<_> = unnamed.iter().chain(left.iter().filter_map(find)).cloned().collect();
-        if ordered.len() != names.len() || args.len() != names.len() {
-            let message =
-                format!("{}: expected the inputs {left:?} by name, got {keywords:?}", self.name);
-            return Err(packrt::Error::new(packrt::ErrorKind::INPUT, message)).or_raise(py);
-        }
-        self.call(py, &ordered)
-    }
-
-    /// Says which argument could not be converted. A producer's own exception is left alone.
-    #[cold]
-    fn blame(&self, py: Python<'_>, position: usize, error: PyErr) -> PyErr {
-        let class = error.get_type(py);
-        let is_plain =
-            class.is(py.get_type::<PyTypeError>()) || class.is(py.get_type::<PyOverflowError>());
-        if !is_plain || error.traceback(py).is_some() {
-            return error;
-        }
-        PyErr::from_type(class, format!("{}: argument {position}: {}", self.name, error.value(py)))
+        let positions = (0..args.len() - keywords.len()).map(Key::Position);
+        let keys = positions.chain(keywords.iter().map(|name| Key::Name(name)));
+        let inputs = Vec::from_iter(keys.zip(args));
+        let ordered = signature.in_order(&inputs).map_err(|error| error.context(&self.name));
+        self.call(py, &Vec::from_iter(ordered.or_raise(py)?.map(|arg| (*arg).clone())))
     }
 }
 
@@ -155,7 +159,7 @@ impl PyFunction {
     fn only_reading(&self, positions: Vec<usize>) -> Self {
         // SAFETY: the docstring has the user vouch for the function.
         let function = unsafe { self.function.only_reading(&positions) };
-        Self { parameters: self.parameters.clone(), ..Self::new(function, &self.name) }
+        Self { signature: self.signature.clone(), ..Self::new(function, &self.name) }
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

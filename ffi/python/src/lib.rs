@@ -18,6 +18,8 @@ mod device;
 
 mod signals;
 
+mod cancellation;
+
 mod stream;
 
 mod lenders;
@@ -55,6 +57,8 @@ mod module;
 
 mod weights;
 
+mod request;
+
 mod model;
 
 mod collector;
@@ -88,6 +92,7 @@ mod _native {
 
     #[pymodule_export]
     use super::{
+        cancellation::PyCancellation,
         classes::{Library, Opaque, PyFunction, PyTensor},
         device::{PyDevice, devices, make_device},
         dlpack::import::from_dlpack,

@@ -11,7 +11,7 @@ use packrt::{DataType, Device, Tensor};
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyMemoryView;
+use pyo3::types::{PyCapsule, PyMemoryView};
 use smallvec::SmallVec;
 
 use crate::buffer::{self, HostArray, InUse};
@@ -65,10 +65,15 @@ const FIRST_USER_TYPE: c_int = 256;
 /// `numpy.ndarray`, once an array of a version that we know has come by. The class is static.
 static ARRAY_CLASS: AtomicPtr<ffi::PyTypeObject> = AtomicPtr::new(ptr::null_mut());
 
+#[inline]
+pub fn is_array(object: &Bound<'_, PyAny>) -> bool {
+    object.get_type_ptr() == ARRAY_CLASS.load(Ordering::Relaxed)
+}
+
 /// Like [`import`], but gives up at once on anything other than a known `ndarray`.
 #[inline]
 pub fn import_exact(object: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
-    if object.get_type_ptr() != ARRAY_CLASS.load(Ordering::Relaxed) {
+    if !is_array(object) {
         return Ok(None);
     }
     // SAFETY: the class was just compared.
@@ -159,6 +164,72 @@ unsafe fn element_type(descriptor: *const Descriptor) -> Option<DataType> {
         b'D' => DataType::COMPLEX128,
         _ => return None,
     })
+}
+
+/// NumPy's table of C functions, whose places are the same in versions 1 and 2.
+fn c_functions(py: Python<'_>) -> PyResult<*const *mut c_void> {
+    static TABLE: AtomicPtr<*mut c_void> = AtomicPtr::new(ptr::null_mut());
+    if TABLE.load(Ordering::Relaxed).is_null() {
+        let module = py.import("numpy")?.getattr("array")?.getattr("__self__")?;
+        let table =
+            module.getattr("_ARRAY_API")?.cast_into::<PyCapsule>()?.pointer_checked(None)?;
+        TABLE.store(table.as_ptr().cast(), Ordering::Relaxed);
+    }
+    Ok(TABLE.load(Ordering::Relaxed))
+}
+
+/// Like [`export`], and quicker for a model's usual result, which nothing else holds.
+pub fn export_result<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
+    type Object = *mut ffi::PyObject;
+    type Describe = unsafe extern "C" fn(c_int) -> Object;
+    type New = unsafe extern "C" fn(
+        *mut c_void,
+        Object,
+        c_int,
+        *const usize,
+        *const isize,
+        *mut c_void,
+        c_int,
+        Object,
+    ) -> Object;
+    type SetBase = unsafe extern "C" fn(Object, Object) -> c_int;
+
+    let code = match tensor.dtype() {
+        DataType::F32 => b'f',
+        DataType::I64 if size_of::<c_long>() == 8 => b'l',
+        DataType::I32 => b'i',
+        _ => return export(py, tensor),
+    };
+    let is_plain = tensor.device().is_host() && tensor.is_contiguous() && !tensor.is_read_only();
+    // A known class shows that the version is one whose table is known.
+    let is_known = !ARRAY_CLASS.load(Ordering::Relaxed).is_null();
+    if !(is_plain && is_known && tensor.shape().len() <= 32 && tensor.give_up_slices().is_ok()) {
+        return export(py, tensor);
+    }
+    let (table, base, shape) =
+        (c_functions(py)?, Bound::new(py, PyTensor(tensor.clone()))?, tensor.shape());
+    // SAFETY: these are `PyArray_Type`, `PyArray_DescrFromType`, `PyArray_NewFromDescr` and
+    // `PyArray_SetBaseObject`. The last two take over a reference each. The base keeps the memory,
+    // of which Rust can have no slice any more.
+    unsafe {
+        let descriptor = table.add(45).cast::<Describe>().read()(code.into());
+        let (class, rank, data) = (table.add(2).read(), shape.len() as c_int, tensor.as_ptr());
+        let array = table.add(94).cast::<New>().read()(
+            class,
+            descriptor,
+            rank,
+            shape.as_ptr(),
+            ptr::null(),
+            data,
+            WRITABLE,
+            ptr::null_mut(),
+        );
+        let array = Bound::from_owned_ptr_or_err(py, array)?;
+        match table.add(282).cast::<SetBase>().read()(array.as_ptr(), base.into_ptr()) {
+            0 => Ok(array),
+            _ => Err(PyErr::fetch(py)),
+        }
+    }
 }
 
 /// An array that shares a host tensor's memory, or holds a copy of any other's.

@@ -59,9 +59,7 @@ pub fn load_weights(
     device: DeviceLike,
 ) -> PyResult<Bound<'_, PyAny>> {
     let weights = warnings::detached(py, || Weights::load(path)?.to_device(device.0))?;
-    let order_warning = weights.expect_order().err().map(|error| error.message().to_owned());
-    let parts = (to_python(py, &weights)?, weights.metadata(), order_warning);
-    class!(py, "packrt._values", "Weights")?.call_method1("_of", parts)
+    class!(py, "packrt._values", "Weights")?.call1((to_python(py, &weights)?, weights.metadata()))
 }
 
 /// Write named arrays in the format that `path` ends in: `.params` or `.safetensors`.

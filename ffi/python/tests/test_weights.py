@@ -103,8 +103,6 @@ def test_an_unknown_order_is_an_error_that_says_how_to_give_it(tmp_path):
         assert each["main"](X).tolist() == RIGHT
     with pytest.raises(TypeError, match="a mapping or a sequence of weights, got int"):
         packrt.Model(library, weights=3)
-    with pytest.warns(UserWarning, match="guess"):
-        weights.values()
 
 
 def test_a_stored_model_whose_order_was_guessed_still_opens_as_it_was() -> None:

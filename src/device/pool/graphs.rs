@@ -85,7 +85,7 @@ impl Arena {
             Some(shared) => shared,
             None => {
                 let raw = self.search_or_allocate(bytes, Purpose::General, None)?;
-                let block = Block { raw, arena: self };
+                let block = Block { raw, arena: self, charged: 0 };
                 let shared = Arc::new(Shared { block, is_reusable: false.into() });
                 let new = is_new.then(|| Capture {
                     stream: Arc::downgrade(stream.clock()),

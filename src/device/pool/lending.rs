@@ -24,7 +24,7 @@ fn raw((data, capacity): Kept) -> RawBlock {
 impl Block {
     /// Leaves a host block that has just been lent on `stack`, in place of one that was too small.
     pub(in crate::device) fn keep_on(self, stack: &Stack) -> Result<(), Self> {
-        let Self { raw: RawBlock { data, capacity, class }, arena } = self;
+        let Self { raw: RawBlock { data, capacity, class }, arena, .. } = self;
         if class == UNPOOLED || capacity > LARGEST || !arena.take_credit(capacity) {
             return Err(self);
         }
@@ -73,7 +73,7 @@ impl Arena {
     pub(in crate::device) fn take_lent(self, stack: &Stack) -> Vec<Block> {
         let block = |kept: Kept| {
             self.pool.credit.fetch_sub(kept.1, Relaxed);
-            Block { raw: raw(kept), arena: self }
+            Block { raw: raw(kept), arena: self, charged: 0 }
         };
         stack.take_lent().into_iter().map(block).collect()
     }

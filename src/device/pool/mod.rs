@@ -27,7 +27,7 @@ use super::memory::MemoryStats;
 use super::stream::Stream;
 use super::visitors::Wait;
 use super::{ALLOCATION_ALIGNMENT, Address, Clock, Descriptor, DeviceState, MemoryKind};
-use crate::base::{Device, ErrorKind, Lock, Result, ensure};
+use crate::base::{Device, ErrorKind, Lock, Result, ensure, meter};
 
 /// The class of a block that is not to be pooled.
 const UNPOOLED: usize = usize::MAX;
@@ -52,6 +52,8 @@ pub(crate) enum Purpose {
 pub(crate) struct Block {
     raw: RawBlock,
     arena: Arena,
+    /// What a model's call was charged for it.
+    charged: usize,
 }
 
 impl Block {
@@ -71,6 +73,7 @@ impl Block {
 impl Drop for Block {
     #[inline(always)]
     fn drop(&mut self) {
+        meter::refund(self.charged);
         self.arena.give_back(&self.raw);
     }
 }
@@ -169,6 +172,7 @@ impl Arena {
     /// A block of at least `bytes`; a real one even if that is zero.
     #[inline(always)]
     pub(crate) fn allocate(self, bytes: usize, purpose: Purpose) -> Result<Block> {
+        let charged = meter::charge(bytes)?;
         if self.device_state.device.is_host()
             && purpose != Purpose::Lasting
             && bytes <= isize::MAX as usize
@@ -176,10 +180,11 @@ impl Arena {
             let ready =
                 self.pool.shards[own_shard()].lock().take_ready(size_class::class_of(bytes));
             if let Some(raw) = ready {
-                return Ok(Block { raw, arena: self });
+                return Ok(Block { raw, arena: self, charged });
             }
         }
-        self.allocate_slowly(bytes, purpose).map(|raw| Block { raw, arena: self })
+        let raw = self.allocate_slowly(bytes, purpose).inspect_err(|_| meter::refund(charged))?;
+        Ok(Block { raw, arena: self, charged })
     }
 
     #[inline(never)]

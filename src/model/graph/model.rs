@@ -12,7 +12,7 @@ use crate::function::Function;
 use crate::function::adapt::{self, Recipient};
 use crate::function::holdings::{Holdings, Holds};
 use crate::model::placement;
-use crate::module::{Executor, Module, Port, Signature};
+use crate::module::{Axis, Executor, Module, Port, Signature};
 use crate::object::{Value, ValueRef};
 use crate::tensor::{Tensor, TensorRef};
 use crate::weights::Weights;
@@ -114,9 +114,8 @@ impl GraphModel {
         let port = |(name, entry): &(String, usize)| {
             let (device, entry) = (self.plan.devices[*entry], &self.plan.graph.entries[*entry]);
             Port {
-                axes: None,
                 name: name.clone(),
-                shape: Some(entry.shape.clone()),
+                axes: Some(entry.shape.iter().copied().map(Axis::fixed).collect()),
                 dtype: Some(entry.dtype),
                 device: Some(device).filter(|device| *device != own),
             }
@@ -218,6 +217,27 @@ impl Executor for GraphModel {
 
     fn with_weights(&self, weights: &Weights) -> Result<Box<dyn Executor>> {
         Ok(Box::new(self.bind(weights)?))
+    }
+
+    fn call_into(
+        &self,
+        function: &Function,
+        args: &[ValueRef<'_>],
+        outputs: &[Option<&Tensor>],
+    ) -> Result<Value> {
+        let place = |(at, (_, entry)): (usize, &(String, usize))| match outputs.get(at) {
+            Some(Some(given)) => Ok(Value::from((*given).clone())),
+            _ => self.plan.allocate(*entry).map(Value::from),
+        };
+        let places = self.plan.graph.outputs.iter().enumerate().map(place);
+        let places = places.collect::<Result<SmallVec<[_; 4]>>>()?;
+        let all = args.iter().copied().chain(places.iter().map(Value::as_ref));
+        function.call_packed(&all.collect::<SmallVec<[_; 8]>>())?;
+        Value::array(places.into_iter().map(Ok))
+    }
+
+    fn weight_bytes(&self) -> usize {
+        self.weights.iter().flatten().map(Tensor::byte_len).sum()
     }
 
     fn unused_weights(&self) -> Vec<String> {

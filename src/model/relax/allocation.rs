@@ -6,6 +6,7 @@
 use smallvec::SmallVec;
 
 use super::bytecode::{Instruction, Operand};
+use super::destinations::{Destinations, results_by_register};
 use super::executable::{Body, Program};
 use super::heap::Heap;
 use crate::base::{DataType, Device, FastMap};
@@ -24,6 +25,8 @@ pub(super) struct Allocation {
     memory: Memory,
     tensor: Layout,
     result: usize,
+    /// The position of the function's result that it becomes.
+    output: Option<usize>,
     /// The instruction after the last one that it stands for.
     next: usize,
 }
@@ -59,7 +62,15 @@ impl Layout {
 impl Allocation {
     /// Gives the instruction to go on at, or changes nothing.
     #[inline]
-    pub(super) fn run(&self, registers: &mut [Value]) -> Option<usize> {
+    pub(super) fn run(
+        &self,
+        registers: &mut [Value],
+        destinations: Option<&mut Destinations>,
+    ) -> Option<usize> {
+        if let Some(tensor) = destinations.and_then(|all| self.take_from(all, registers)) {
+            registers[self.result].set(tensor.into());
+            return Some(self.next);
+        }
         let storage = match &self.memory {
             Memory::New(device, size) => {
                 let bytes = layout::byte_len(size.shape(registers, &mut Dims::new())?, size.dtype);
@@ -72,6 +83,16 @@ impl Allocation {
         let tensor = Tensor::in_storage(storage, 0, shape, self.tensor.dtype).ok()?;
         registers[self.result].set(tensor.into());
         Some(self.next)
+    }
+
+    /// The caller's own tensor for this result, if that fits.
+    fn take_from(&self, destinations: &mut Destinations, registers: &[Value]) -> Option<Tensor> {
+        let given = destinations.get_mut(self.output?)?.take()?;
+        let Memory::New(device, _) = self.memory else { return None };
+        let mut room = Dims::new();
+        let shape = self.tensor.shape(registers, &mut room)?;
+        let view = given.view(shape, self.tensor.dtype, 0).ok()?;
+        (view.byte_len() == given.byte_len() && given.device() == device).then_some(view)
     }
 }
 
@@ -99,7 +120,9 @@ impl Linked<'_> {
         let ends = starts.clone().skip(1).chain([self.program.code.instructions.len()]);
         let in_function = |(start, end)| {
             let reads = self.count_reads(start, end);
-            let finder = Finder { linked: self, reads, make_shape, alloc_storage, alloc_tensor };
+            let outputs = results_by_register(self.program, start..end);
+            let finder =
+                Finder { linked: self, reads, outputs, make_shape, alloc_storage, alloc_tensor };
             (start..end).map(move |at| finder.allocation(at).map(Box::new))
         };
         starts.zip(ends).flat_map(in_function).collect()
@@ -137,6 +160,7 @@ struct Finder<'a> {
     linked: &'a Linked<'a>,
     /// How often each register is read. A shortcut leaves out only values that it alone would read.
     reads: FastMap<usize, usize>,
+    outputs: FastMap<usize, usize>,
     make_shape: Option<usize>,
     alloc_storage: Option<usize>,
     alloc_tensor: Option<usize>,
@@ -164,7 +188,8 @@ impl Finder<'_> {
             }
             Some(_) => return None,
         };
-        Some(Allocation { memory, tensor: self.layout(made, shape, dtype)?, result, next })
+        let output = self.outputs.get(&result).copied();
+        Some(Allocation { memory, tensor: self.layout(made, shape, dtype)?, result, output, next })
     }
 
     fn storage(&self, at: &mut usize) -> Option<(usize, Memory)> {

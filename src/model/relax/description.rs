@@ -108,7 +108,7 @@ impl Stored {
     fn port(&self, port: &StoredPort) -> Result<Port> {
         let axis = |extent: &Option<Extent>| match extent {
             None => Ok(Axis { name: None, min: 0, max: None }),
-            Some(Extent::Fixed(size)) => Ok(Axis { name: None, min: *size, max: Some(*size) }),
+            Some(Extent::Fixed(size)) => Ok(Axis::fixed(*size)),
             Some(Extent::Named(name)) => {
                 let bounds = self.axes.get(name);
                 let Bounds { min, max } = *bounds
@@ -117,11 +117,6 @@ impl Stored {
             }
         };
         let axes = port.shape.iter().map(axis).collect::<Result<Vec<_>>>()?;
-        Ok(Port {
-            shape: axes.iter().map(Axis::size).collect(),
-            dtype: Some(port.dtype.parse()?),
-            axes: Some(axes),
-            ..Port::new(&port.name)
-        })
+        Ok(Port { dtype: Some(port.dtype.parse()?), axes: Some(axes), ..Port::new(&port.name) })
     }
 }

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use super::Vm;
 use super::binding::Binding;
+use super::{Vm, destinations};
 use crate::base::{Device, DeviceKind, Result, ensure};
 use crate::function::Function;
 use crate::function::holdings::{Holdings, Holds};
-use crate::model::inputs;
+use crate::model::{inputs, resources};
 use crate::module::{Executor, Port, Signature};
+use crate::object::{Value, ValueRef};
+use crate::tensor::Tensor;
 use crate::weights::Weights;
 
 pub(super) struct RelaxModel {
@@ -82,6 +84,22 @@ impl Executor for RelaxModel {
 
     fn with_weights(&self, weights: &Weights) -> Result<Box<dyn Executor>> {
         Ok(Box::new(Self { vm: self.vm.clone(), binding: self.binding.with(&self.vm, weights)? }))
+    }
+
+    fn call_into(
+        &self,
+        function: &Function,
+        args: &[ValueRef<'_>],
+        outputs: &[Option<&Tensor>],
+    ) -> Result<Value> {
+        destinations::offer(&self.vm.program, args, outputs, || function.call_packed(args))
+    }
+
+    fn weight_bytes(&self) -> usize {
+        // Functions share their weights.
+        let bound =
+            self.binding.values.values().map(|all| resources::bytes_in(all.iter().flatten()));
+        resources::bytes_in(&self.vm.constants) + bound.max().unwrap_or(0)
     }
 
     fn declare(&self, held: &mut Holdings) {

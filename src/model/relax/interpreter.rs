@@ -3,6 +3,7 @@
 use std::{mem, slice};
 
 use super::bytecode::Instruction;
+use super::destinations::Destinations;
 use super::executable::Body;
 use super::instrument::observe;
 use super::vm::{REGISTER, Vm};
@@ -18,6 +19,7 @@ impl Vm {
         start: usize,
         scratch: &mut Scratch,
         usage: &mut Entered,
+        mut destinations: Option<&mut Destinations>,
     ) -> Result<Value> {
         let Scratch { values: registers, arguments, frames } = scratch;
         let (mut next, mut base, instrument) = (start, 0, self.instrument.get());
@@ -29,7 +31,10 @@ impl Vm {
                 Instruction::Call { result, callee, ref operands } => {
                     if let Some(Some(allocation)) = self.allocations.get(next - 1)
                         && instrument.is_none()
-                        && let Some(after) = allocation.run(&mut registers[base..])
+                        && let Some(after) = allocation.run(
+                            &mut registers[base..],
+                            destinations.as_deref_mut().filter(|_| frames.is_empty()),
+                        )
                     {
                         next = after;
                         continue;

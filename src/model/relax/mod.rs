@@ -6,6 +6,7 @@ mod binding;
 mod bytecode;
 mod closure;
 mod description;
+mod destinations;
 mod executable;
 mod executor;
 mod heap;

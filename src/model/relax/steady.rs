@@ -10,7 +10,7 @@ use crate::object::{Value, ValueKind, ValueRef};
 use crate::tensor::{Tensor, TensorRef, Use};
 
 /// The types whose elements a kernel may use as positions, or count.
-const STEERING: [DataType; 3] = [DataType::I64, DataType::I32, DataType::BOOL];
+pub(super) const STEERING: [DataType; 3] = [DataType::I64, DataType::I32, DataType::BOOL];
 
 /// Runs `program` on `adapted`, which is what has been made of the caller's `given`.
 #[inline]

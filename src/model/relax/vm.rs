@@ -8,7 +8,7 @@ use super::bytecode::{Instruction, Operand};
 use super::executable::{Body, Executable, Program};
 use super::instrument::Instrument;
 use super::replay::Replays;
-use super::{Closure, steady};
+use super::{Closure, destinations, steady};
 use crate::abi::classic;
 use crate::base::{Device, FastMap, Result, ensure, error, fail, limits};
 use crate::function::adapt::{self, Copies, Homes, Recipient};
@@ -33,7 +33,7 @@ pub(super) struct Vm {
     pub(super) callees: Vec<Function>,
     /// By the instruction at which each starts.
     pub(super) allocations: Vec<Option<Box<Allocation>>>,
-    constants: Vec<Value>,
+    pub(super) constants: Vec<Value>,
     context: OwnedContext,
     /// The machine code of compiled functions, by declaration.
     compiled: FastMap<usize, Function>,
@@ -234,6 +234,7 @@ impl Vm {
         self.check_arity(index, args.len())?;
         let function = &self.program.functions[index];
         let mut usage = stack::enter(&function.name, function.registers)?;
+        let mut destinations = destinations::take();
         scratch::with(|scratch| {
             scratch.values.reserve(function.registers);
             for arg in args {
@@ -244,7 +245,7 @@ impl Vm {
             }
             scratch.values.resize_with(function.registers, Value::default);
             if let Body::Bytecode(start) = function.body {
-                return self.interpret(start, scratch, &mut usage);
+                return self.interpret(start, scratch, &mut usage, destinations.as_deref_mut());
             }
             let list = |first: *const Value| RawValue::pointing(ty::POINTER, first);
             let [constants, functions] = match &self.classic_lists {

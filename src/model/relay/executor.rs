@@ -204,6 +204,10 @@ impl Executor for RelayModel {
         self.machine.declare(held);
     }
 
+    fn weight_bytes(&self) -> usize {
+        crate::model::resources::bytes_in(self.machine.constants.iter().chain(self.bound.values()))
+    }
+
     fn device(&self) -> Device {
         placement::principal(&self.machine.devices, self.requested)
     }

@@ -7,6 +7,6 @@ check_on_minimum() {
     toolchain=$(need_conda "rust-$minimum" --no-deps "rust=$minimum" "rust-std-x86_64-unknown-linux-gnu=$minimum")
     PATH=$toolchain/bin:$PATH CARGO_TARGET_DIR=$CARGO_TARGET_DIR/minimum cargo check -q --locked "${@:2}"
 }
-check_on_minimum Cargo.toml -p packrt -p packrt-c -p packrt-export -p packrt-rpc --all-features
-check_on_minimum cli/Cargo.toml -p packrt-cli
+check_on_minimum Cargo.toml -p packrt -p packrt-export -p packrt-rpc --all-features
+check_on_minimum cli/Cargo.toml -p packrt-cli -p packrt-c
 PYO3_PYTHON=$(need_python)/bin/python check_on_minimum ffi/python/Cargo.toml --manifest-path ffi/python/Cargo.toml

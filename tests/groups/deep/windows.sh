@@ -45,6 +45,7 @@ c_program example/digits
 reads_the_digits wine "$SCRATCH/program.exe" "$tree/examples/assets/digits.dll" <"$tree/examples/assets/digits.txt"
 c_test() { c_program "tests/$1" "${@:2}" && wine "$SCRATCH/program.exe"; }
 c_test language
+c_test own_api
 c_test classic_api classic/kernels_sys.o
 c_test ffi_api -I"$(echo "$tvm"/lib/python3*/site-packages/tvm_ffi/include)" modern/system_mlp/*.o
 

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use packrt::dlpack_rs::ffi::{DLManagedTensor, DLManagedTensorVersioned};
 use packrt::{DataType, Result, Tensor};
 
 use crate::support::assert_fails;
@@ -51,7 +52,7 @@ fn offer(data: &mut [f32], shape: &[i64], strides: &[i64]) -> Versioned {
 
 fn import(managed: &Versioned) -> Result<Tensor> {
     // SAFETY: each test keeps the structure and its memory until the tensor has gone.
-    unsafe { Tensor::from_dlpack(NonNull::from(managed).cast()) }
+    unsafe { Tensor::from_managed::<DLManagedTensorVersioned>(NonNull::from(managed).cast()) }
 }
 
 #[test]
@@ -108,9 +109,13 @@ fn read_only_is_honoured_and_passed_on() {
     let managed = Versioned { flags: 1, ..offer(data, &[1], &[]) };
     let tensor = import(&managed).unwrap();
     assert_fails(tensor.copy_from_slice(&[2.0f32]), "ValueError", &["read-only"]);
-    assert_fails(tensor.to_dlpack_legacy(), "BufferError", &["read-only"]);
+    assert_fails(tensor.to_managed::<DLManagedTensor>(), "BufferError", &["read-only"]);
     // SAFETY: the export is handed straight back.
-    assert!(unsafe { Tensor::from_dlpack(tensor.to_dlpack().unwrap()) }.unwrap().is_read_only());
+    assert!(
+        unsafe { Tensor::from_managed::<DLManagedTensorVersioned>(tensor.to_managed().unwrap()) }
+            .unwrap()
+            .is_read_only()
+    );
 }
 
 #[test]
@@ -143,8 +148,8 @@ fn narrow_floats_cross_with_their_type_and_bits() {
         // SAFETY: each export is handed straight back.
         let twins = unsafe {
             [
-                Tensor::from_dlpack(tensor.to_dlpack().unwrap()),
-                Tensor::from_dlpack_legacy(tensor.to_dlpack_legacy().unwrap()),
+                Tensor::from_managed::<DLManagedTensorVersioned>(tensor.to_managed().unwrap()),
+                Tensor::from_managed(tensor.to_managed::<DLManagedTensor>().unwrap()),
             ]
         };
         for twin in twins.map(Result::unwrap) {

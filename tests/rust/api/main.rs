@@ -58,6 +58,7 @@ mod compiled {
     mod read_only;
     mod relax;
     mod sealed;
+    mod serving;
     mod turns;
     #[cfg(wine)]
     mod windows;

@@ -84,7 +84,8 @@ fn concurrent_callers_share_a_bounded_pool() {
         thread::scope(|scope| {
             (0..8).for_each(|_| _ = scope.spawn(|| (0..1000).for_each(|_| two_phases())))
         });
-        assert_eq!(workers(), 3);
+        // A worker that has had no time to run has no name yet.
+        assert!((1..=3).contains(&workers()));
     });
 }
 

@@ -38,7 +38,7 @@ fn minilm_with_changing_batch_and_length_from_several_threads() {
 fn resnet18_with_its_weights_in_either_format() {
     let model = model("resnet18.so");
     for weights in ["resnet18.params", "resnet18-cache"] {
-        let weights = Weights::load(path(weights)).unwrap().to_tuple().unwrap();
+        let weights = support::tuple_of(&Weights::load(path(weights)).unwrap());
         cases(&path("cases/resnet18"), &weights)
             .iter()
             .for_each(|case| case.check_model(&model, TOLERANCE));

@@ -33,6 +33,10 @@ pub fn floats(values: &[f32]) -> Tensor {
     Tensor::from_slice(values, [values.len()]).unwrap()
 }
 
+pub fn tuple_of(weights: &packrt::Weights) -> Value {
+    Value::new(Vec::from_iter(weights.iter().map(|(_, tensor)| tensor.clone()))).unwrap()
+}
+
 fn widened(tensor: &Tensor) -> Option<Vec<f64>> {
     Some(match tensor.dtype() {
         DataType::F16 => tensor.to_vec::<f16>().unwrap().into_iter().map(f64::from).collect(),

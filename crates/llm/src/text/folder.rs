@@ -1,10 +1,11 @@
 //! A model's folder, in MLC-LLM's layout.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use packrt::{Error, Result};
+use packrt::{Error, Result, Weights};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
@@ -12,12 +13,30 @@ use crate::checks::{ensure, error};
 
 const CONFIG: &str = "mlc-chat-config.json";
 
+/// Where a model's weights, tokenizer and settings are.
+#[derive(Clone, Copy)]
+pub enum Files<'a> {
+    /// In a folder from `packrt-compile` or MLC-LLM.
+    Folder(&'a Path),
+    /// The names and contents of such a folder's files. The library need not be among them.
+    InMemory(&'a [(&'a str, &'a [u8])]),
+}
+
+impl std::fmt::Debug for Files<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Folder(path) => path.fmt(f),
+            Self::InMemory(files) => f.debug_list().entries(files.iter().map(|it| it.0)).finish(),
+        }
+    }
+}
+
 /// The compiled library in a model's folder.
 ///
 /// # Errors
 /// If the folder has none, or several.
 pub fn library_in(folder: impl AsRef<Path>) -> Result<PathBuf> {
-    let folder = Folder::open(folder.as_ref())?;
+    let folder = Folder::open(Files::Folder(folder.as_ref()))?;
     let is_library = |path: &&PathBuf| {
         let ending = path.extension().unwrap_or_default();
         ["so", "dylib", "dll"].iter().any(|known| ending.eq_ignore_ascii_case(known))
@@ -32,14 +51,32 @@ pub fn library_in(folder: impl AsRef<Path>) -> Result<PathBuf> {
     Ok(libraries[0].clone())
 }
 
-pub(super) struct Folder {
-    pub(super) path: PathBuf,
+pub(super) struct Folder<'a> {
+    path: PathBuf,
     files: Vec<PathBuf>,
+    in_memory: Option<&'a [(&'a str, &'a [u8])]>,
 }
 
-impl Folder {
+impl<'a> Folder<'a> {
+    pub(super) fn open(given: Files<'a>) -> Result<Self> {
+        let folder = match given {
+            Files::Folder(path) => Self::on_disk(path)?,
+            Files::InMemory(all) => {
+                let files = all.iter().map(|(name, _)| name.into()).collect();
+                Self { path: "the list of files".into(), files, in_memory: Some(all) }
+            }
+        };
+        ensure!(
+            folder.find(CONFIG)?.is_some(),
+            VALUE,
+            "expected a compiled language model, but {} has no {CONFIG}; packrt-compile makes one",
+            folder.path.display()
+        );
+        Ok(folder)
+    }
+
     /// One of its files stands for the folder.
-    pub(super) fn open(given: &Path) -> Result<Self> {
+    fn on_disk(given: &Path) -> Result<Self> {
         let path = match given.parent().filter(|_| given.is_file()) {
             Some(parent) if parent.as_os_str().is_empty() => Path::new("."),
             Some(parent) => parent,
@@ -53,14 +90,11 @@ impl Folder {
             |file: &Path| file.file_name().is_some_and(|name| name.as_encoded_bytes()[0] == b'.');
         files.retain(|file| file.is_file() && !is_hidden(file));
         files.sort();
-        let folder = Self { path: path.to_owned(), files };
-        ensure!(
-            folder.find(CONFIG)?.is_some(),
-            VALUE,
-            "expected a compiled language model, but {} has no {CONFIG}; packrt-compile makes one",
-            path.display()
-        );
-        Ok(folder)
+        Ok(Self { path: path.to_owned(), files, in_memory: None })
+    }
+
+    pub(super) fn weights(&self) -> Result<Weights> {
+        self.in_memory.map_or_else(|| Weights::load(&self.path), Weights::from_files)
     }
 
     fn find(&self, name: &str) -> Result<Option<&PathBuf>> {
@@ -79,7 +113,16 @@ impl Folder {
         parse: impl FnOnce(&str) -> Result<T>,
     ) -> Result<Option<T>> {
         let Some(path) = self.find(name)? else { return Ok(None) };
-        let text = fs::read_to_string(path).map_err(|cause| at(path, cause))?;
+        let text = match self
+            .in_memory
+            .into_iter()
+            .flatten()
+            .find(|(name, _)| path.as_os_str() == *name)
+        {
+            Some((_, bytes)) => str::from_utf8(bytes).map(Cow::from).map_err(std::io::Error::other),
+            None => fs::read_to_string(path).map(Cow::from),
+        };
+        let text = text.map_err(|cause| at(path, cause))?;
         ensure!(
             !text.starts_with("version https://git-lfs"),
             VALUE,

@@ -25,9 +25,9 @@ mod model;
 
 mod generation;
 
-pub use folder::library_in;
+pub use folder::{Files, library_in};
 pub use generation::{Finish, Generation, Prompt};
 pub use message::Message;
-pub use model::LanguageModel;
+pub use model::{LanguageModel, Options};
 pub use requests::Usage;
 pub use sampling::Sampling;

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, thread};
 
-use packrt::{Device, Model, Module, Result, Weights};
+use packrt::{Device, Model, Module, Result};
 
-use super::folder::{Config, Folder, json};
+use super::folder::{Config, Files, Folder, json};
 use super::network::Network;
 use super::requests::Usage;
 use super::scheduler::Scheduler;
@@ -20,6 +20,19 @@ use super::tokenizer::Tokenizer;
 /// prefix that their prompts share is computed once.
 #[derive(Clone)]
 pub struct LanguageModel(pub(super) Arc<Parts>);
+
+/// How a [`LanguageModel`] is opened.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// Without one, it runs on the kind of device that it was compiled for.
+    pub device: Option<Device>,
+    /// Gives it this many threads of its own, as [`Model::with_threads`] does.
+    pub threads: Option<usize>,
+    /// The most tokens that the KV cache holds for all generations together. The context is no longer
+    /// than this. The cache takes memory only as it fills, by default up to a context for each of 16.
+    pub cache_tokens: Option<usize>,
+}
 
 pub(super) struct Parts {
     pub(super) config: Config,
@@ -38,22 +51,32 @@ impl LanguageModel {
     /// # Errors
     /// If a file is missing or damaged, or the weights are not this library's.
     pub fn new(library: &Module, folder: impl AsRef<Path>, device: Device) -> Result<Self> {
+        let options = Options { device: Some(device), ..Options::default() };
+        Self::with_options(library, Files::Folder(folder.as_ref()), &options)
+    }
+
+    /// Like [`new`](Self::new), with options, and from a folder or from memory.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new), and if an option is zero.
+    pub fn with_options(library: &Module, files: Files<'_>, options: &Options) -> Result<Self> {
         crate::register();
-        let folder = Folder::open(folder.as_ref())?;
+        let folder = Folder::open(files)?;
         let config = folder.config()?;
-        let model = Model::new(library, device)?;
+        let model = Model::new(library, options.device.unwrap_or_else(|| library.usual_device()))?;
+        let model = options.threads.map_or(Ok(model.clone()), |count| model.with_threads(count))?;
         let settings = folder.read("tokenizer_config.json", json)?.unwrap_or_default();
         let template = Template::find(&folder, &settings, &config.conv_template)?;
         // Building a tokenizer takes as long as reading a small model.
         let (tokenizer, weights) = thread::scope(|scope| -> Result<_> {
-            let reader =
-                thread::Builder::new().spawn_scoped(scope, || Weights::load(&folder.path))?;
+            let reader = thread::Builder::new().spawn_scoped(scope, || folder.weights())?;
             let markers = template.as_ref().map(Template::turn_markers).unwrap_or_default();
             let tokenizer =
                 folder.require("tokenizer.json", |text| Tokenizer::parse(text, &markers))?;
             Ok((tokenizer, reader.join().unwrap_or_else(|panic| resume_unwind(panic))?))
         })?;
-        let scheduler = Scheduler::new(Network::new(&model, weights, &config)?);
+        let scheduler =
+            Scheduler::new(Network::new(&model, weights, &config, options.cache_tokens)?);
         let listed = config.conv_template.stop_token_ids.iter().flat_map(|id| u32::try_from(*id));
         let own =
             named_tokens(&settings).get("eos_token").and_then(|it| tokenizer.token(it.as_str()?));
@@ -81,7 +104,6 @@ impl LanguageModel {
     }
 
     /// Its pages and its work so far.
-    #[doc(hidden)]
     pub fn usage(&self) -> Usage {
         self.0.scheduler.here().map(Scheduler::usage).unwrap_or_default()
     }

@@ -3,7 +3,8 @@
 use std::sync::MutexGuard;
 
 use packrt::{
-    Function, Model, Native, Recordings, Result, Shape, Stream, Tensor, Value, ValueRef, Weights,
+    Model, ModelFunction, Native, Recordings, Result, Shape, Stream, Tensor, Value, ValueRef,
+    Weights,
 };
 use serde::Deserialize;
 
@@ -57,21 +58,26 @@ pub(super) struct Network {
     pub(super) chunk: usize,
     pub(super) batch: usize,
     pub(super) device: packrt::Device,
-    embed: Function,
-    prefill: Function,
-    decode: Function,
+    embed: ModelFunction,
+    prefill: ModelFunction,
+    decode: ModelFunction,
     /// Present if graphs may stand in for `decode`.
     graphs: Option<Recordings>,
     /// Present if it is worth summarizing the logits where they are.
-    candidates: Option<Function>,
+    candidates: Option<ModelFunction>,
     weights: Value,
     cache: Native<PagedCache>,
     /// The function that makes a cache, and its arguments.
-    recipe: (Function, [Shape; 5]),
+    recipe: (ModelFunction, [Shape; 5]),
 }
 
 impl Network {
-    pub(super) fn new(model: &Model, weights: Weights, config: &Config) -> Result<Self> {
+    pub(super) fn new(
+        model: &Model,
+        weights: Weights,
+        config: &Config,
+        cache_tokens: Option<usize>,
+    ) -> Result<Self> {
         let text: String = model.call("_metadata", ())?;
         let metadata: Metadata =
             json(&text).map_err(|cause| cause.context("the library's _metadata"))?;
@@ -84,10 +90,16 @@ impl Network {
         let window = size(config.sliding_window_size).map(|window| (window, sink));
         let limits = [config.context_window_size, metadata.context_window_size];
         let context = limits.into_iter().filter_map(size).min().unwrap_or(MOST_CACHED_TOKENS);
+        ensure!(cache_tokens != Some(0), VALUE, "expected a cache of at least one token, got 0");
+        let context = context.min(cache_tokens.filter(|_| window.is_none()).unwrap_or(usize::MAX));
         let chunk = config.prefill_chunk_size.min(metadata.prefill_chunk_size);
         let batch = metadata.max_batch_size.min(chunk);
         let longest = window.map_or(context, |(window, _)| window).next_multiple_of(PAGE_SIZE);
-        let capacity = longest.saturating_mul(batch).min(MOST_CACHED_TOKENS);
+        let capacity = longest
+            .saturating_mul(batch)
+            .min(cache_tokens.unwrap_or(usize::MAX))
+            .max(longest)
+            .min(MOST_CACHED_TOKENS);
         let sizes = [batch, capacity, chunk, PAGE_SIZE, usize::from(window.is_some())];
         let recipe =
             (model.function("create_tir_paged_kv_cache")?, sizes.map(|size| Shape::new([size])));
@@ -176,7 +188,7 @@ impl Network {
     }
 }
 
-fn new_cache((create, sizes): &(Function, [Shape; 5])) -> Result<Native<PagedCache>> {
+fn new_cache((create, sizes): &(ModelFunction, [Shape; 5])) -> Result<Native<PagedCache>> {
     let cache: Native<PagedCache> = create.call(sizes.clone())?;
     // `forward` sees to that.
     lock(&cache.0).is_waited_for = true;

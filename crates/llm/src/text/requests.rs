@@ -13,7 +13,6 @@ const REMEMBERED: usize = 4;
 /// What a model holds now, and the work that it has done since it was opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(hidden)]
 pub struct Usage {
     /// The pages of the KV cache that unfinished generations hold. A page has 16 tokens.
     pub pages: usize,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use packrt::{Result, Tensor};
+use serde::Deserialize;
 
 use super::folder::Config;
 use super::network::Network;
@@ -12,7 +13,8 @@ use crate::probability::{COLDEST, draw, inverse, likeliest, penalize_repetition,
 /// How tokens are chosen, and when to stop. `None` takes the model's own setting.
 ///
 /// A model that does not sample by itself does so once it gets a temperature, a top-p or a top-k.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Sampling {
     /// The most tokens to make. Without it, the model or its context ends the text.
@@ -29,6 +31,16 @@ pub struct Sampling {
     pub seed: Option<u64>,
     /// The text ends before the first of these to appear.
     pub stop: Vec<String>,
+}
+
+impl Sampling {
+    /// From a JSON object whose keys are the names of these fields.
+    ///
+    /// # Errors
+    /// [`INPUT`](packrt::ErrorKind::INPUT), for an unknown key or a value of another type.
+    pub fn from_json(text: &str) -> Result<Self> {
+        serde_json::from_str(text).map_err(|cause| error!(INPUT, "the settings: {cause}"))
+    }
 }
 
 pub(super) struct Sampler {

@@ -54,7 +54,7 @@ pub(super) fn named_tokens(settings: &Map<String, Value>) -> Map<String, Value> 
 impl Template {
     /// `settings` is the folder's `tokenizer_config.json`.
     pub(super) fn find(
-        folder: &Folder,
+        folder: &Folder<'_>,
         settings: &Map<String, Value>,
         mlc: &Conversation,
     ) -> Result<Option<Self>> {

@@ -9,9 +9,13 @@ For example::
     scores = model["main"](images).numpy()
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ._classes import get_class
 from ._containers import Dict, List
 from ._native import (
+    Cancellation,
     Device,
     Function,
     Generation,
@@ -38,19 +42,45 @@ from ._native import (
     use_raw_stream,
 )
 from ._registry import register_global_func
-from ._values import InputError, Shape, Weights, dtype
+from ._session import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    InferenceSession,
+    RunOptions,
+    SessionOptions,
+    disable_telemetry_events,
+    get_available_providers,
+    get_device,
+)
+from ._values import CancelledError, InputError, Shape, Weights, dtype
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """These two import their frameworks, so they wait until they are used."""
+        if name in ("jax", "torch"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
+    "Cancellation",
+    "CancelledError",
     "Device",
     "Dict",
+    "ExecutionMode",
     "Function",
     "Generation",
+    "GraphOptimizationLevel",
+    "InferenceSession",
     "InputError",
     "LanguageModel",
     "List",
     "Model",
     "Module",
     "Object",
+    "RunOptions",
+    "SessionOptions",
     "Shape",
     "Stream",
     "Tensor",
@@ -58,10 +88,13 @@ __all__ = [
     "__version__",
     "device",
     "devices",
+    "disable_telemetry_events",
     "dtype",
     "empty",
     "from_dlpack",
+    "get_available_providers",
     "get_class",
+    "get_device",
     "get_global_func",
     "list_global_func_names",
     "load_module",

@@ -60,7 +60,10 @@ def reduce_model(
     graph: str | None,
     weights: dict[str, Tensor] | None,
     bytecode: bytes | None,
+    limits: tuple[int | None, int | None],
 ) -> _Reduced:
+    if limits != (None, None):
+        return restore_limited_model, (_VERSION, module, device, graph, weights, bytecode, *limits)
     if bytecode is not None:
         return restore_relay_model, (_VERSION, module, device, bytecode, weights)
     return restore_model, (_VERSION, module, device, graph, weights)
@@ -90,12 +93,18 @@ def restore_relay_model(version: int, *fields: Any) -> Model:
     return Model(module, device, bytecode=bytecode, weights=weights)
 
 
-def reduce_weights(
-    tensors: dict[str, Tensor], metadata: dict[str, str], order_warning: str | None
-) -> _Reduced:
-    return restore_weights, (_VERSION, tensors, metadata, order_warning)
+def restore_limited_model(version: int, *fields: Any) -> Model:
+    _check("model", version)
+    module, device, *values = fields
+    names = "graph_json", "weights", "bytecode", "threads", "memory_limit"
+    return Model(module, device, **dict(zip(names, values, strict=True)))
+
+
+def reduce_weights(tensors: dict[str, Tensor], metadata: dict[str, str]) -> _Reduced:
+    return restore_weights, (_VERSION, tensors, metadata, None)
 
 
 def restore_weights(version: int, *fields: Any) -> Weights:
     _check("set of weights", version)
-    return Weights._of(*fields)
+    tensors, metadata, _ = fields
+    return Weights(tensors, metadata)

@@ -1,6 +1,5 @@
 """Subclasses of Python's own types that stand for the runtime's."""
 
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +9,12 @@ if TYPE_CHECKING:
 
 class InputError(TypeError, ValueError):
     """The request is at fault: a model refused the names, types, shapes or values of its inputs."""
+
+    __module__ = "packrt"
+
+
+class CancelledError(RuntimeError):
+    """A `Cancellation` stopped the call."""
 
     __module__ = "packrt"
 
@@ -38,29 +43,16 @@ class Weights(dict[str, "Tensor"]):
     """Tensors by name, as `load_weights` returns them, and their file's `metadata`."""
 
     __module__ = "packrt"
-    _order_warning: str | None = None
 
     def __init__(self, tensors: Any = (), metadata: Mapping[str, str] | None = None) -> None:
         super().__init__(tensors)
         self.metadata: dict[str, str] = dict(metadata or {})
 
-    @classmethod
-    def _of(cls, tensors: Any, metadata: Mapping[str, str], order_warning: str | None) -> "Weights":
-        weights = cls(tensors, metadata)
-        weights._order_warning = order_warning
-        return weights
-
-    def values(self) -> Any:
-        """The tensors in the order of their names, with a warning unless those are numbered."""
-        if self._order_warning:
-            warnings.warn(f"packrt: {self._order_warning}", stacklevel=2)
-        return super().values()
-
     def copy(self) -> "Weights":
         """The same tensors and metadata, in a new dictionary."""
-        return Weights._of(self, self.metadata, self._order_warning)
+        return Weights(self, self.metadata)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from ._pickling import reduce_weights
 
-        return reduce_weights(dict(self), self.metadata, self._order_warning)
+        return reduce_weights(dict(self), self.metadata)

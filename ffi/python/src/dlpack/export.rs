@@ -50,7 +50,8 @@ pub fn to_capsule<'py>(
         true => (tensor.to_dlpack().map_err(refusal)?, VERSIONED),
         false => {
             let remedy = "__dlpack__ without max_version=(1, 0) or copy=True";
-            (tensor.to_dlpack_legacy().map_err(|error| refusal(error.context(remedy)))?, LEGACY)
+            let legacy = tensor.to_managed::<packrt::dlpack_rs::ffi::DLManagedTensor>();
+            (legacy.map_err(|error| refusal(error.context(remedy)))?.cast(), LEGACY)
         }
     };
     // SAFETY: the structure is new, and the capsule's name says which of the two it is.

@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
-use packrt::dlpack_rs::ffi::{DLManagedTensorVersioned, DLPACK_FLAG_BITMASK_IS_COPIED};
-use packrt::{Device, DeviceKind, Tensor};
+use packrt::dlpack_rs::ffi::{DLManagedTensor, DLManagedTensorVersioned, DLPACK_FLAG_BITMASK_IS_COPIED};
+use packrt::{Device, DeviceKind, ManagedTensor, Tensor};
 use pyo3::exceptions::{PyBufferError, PyNotImplementedError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
@@ -190,13 +190,20 @@ fn consume_result(producer: &Bound<'_, PyAny>, result: &Bound<'_, PyAny>) -> PyR
     })?)
 }
 
+/// # Safety
+/// As for [`Tensor::from_managed`].
+unsafe fn take_over<M: ManagedTensor>(managed: NonNull<c_void>) -> packrt::Result<Tensor> {
+    // SAFETY: it has this function's contract.
+    unsafe { Tensor::from_managed::<M>(managed.cast()) }
+}
+
 /// Takes the tensor out of a capsule. After a failure, the capsule still owns it.
 fn consume(capsule: &Bound<'_, PyCapsule>) -> PyResult<Tensor> {
     type Import = unsafe fn(NonNull<c_void>) -> packrt::Result<Tensor>;
     let (name, used, import): (_, _, Import) = if capsule.is_valid_checked(Some(VERSIONED)) {
-        (VERSIONED, c"used_dltensor_versioned", Tensor::from_dlpack)
+        (VERSIONED, c"used_dltensor_versioned", take_over::<DLManagedTensorVersioned>)
     } else if capsule.is_valid_checked(Some(LEGACY)) {
-        (LEGACY, c"used_dltensor", Tensor::from_dlpack_legacy)
+        (LEGACY, c"used_dltensor", take_over::<DLManagedTensor>)
     } else {
         return Err(PyValueError::new_err(format!(
             "expected a DLPack capsule that has not been consumed, got {capsule}"

@@ -44,7 +44,7 @@ fn the_order_comes_from_parameter_names_metadata_or_numbers() {
 fn an_unknown_order_is_an_error_that_says_how_to_give_it() {
     let (model, weights) = (model("weights_as_tuple"), weights(NAMES));
     assert_fails(model.with_weights(&weights), "ValueError", &["in_order", "params:NAME"]);
-    assert_fails(weights.to_tuple(), "ValueError", &["in_order"]);
+    assert_fails(weights.expect_order(), "ValueError", &["in_order"]);
     assert_eq!(result(&model.with_weights(&weights.in_order(NAMES).unwrap()).unwrap()), RIGHT);
     assert_fails(weights.in_order(["fc9"]), "KeyError", &["`fc9`", "fc1.bias"]);
 }
@@ -84,7 +84,15 @@ fn a_weight_that_was_lent_out_before_binding_is_copied() {
     model("mlp_params").with_weights(&weights).unwrap();
     assert_eq!(weights.iter().filter(|(_, tensor)| !tensor.is_frozen()).count(), 1);
     // SAFETY: the export is ours.
-    assert!(!unsafe { Tensor::from_dlpack(exported) }.unwrap().is_read_only());
+    assert!(
+        !unsafe {
+            Tensor::from_managed::<packrt::dlpack_rs::ffi::DLManagedTensorVersioned>(
+                exported.cast(),
+            )
+        }
+        .unwrap()
+        .is_read_only()
+    );
 }
 
 #[test]

@@ -58,7 +58,7 @@ fn empty_tensors_whichever_axis_is_zero() {
 #[test]
 fn weights_as_an_argument() {
     let weights = Weights::load(fixture("modern/mlp_params.params")).unwrap();
-    check_model("modern/mlp_params.so", "mlp_params", &weights.to_tuple().unwrap());
+    check_model("modern/mlp_params.so", "mlp_params", &crate::support::tuple_of(&weights));
 }
 
 #[test]

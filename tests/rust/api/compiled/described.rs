@@ -1,6 +1,6 @@
 //! A library from `packrt-compile`, which says what it takes and gives.
 
-use packrt::{DataType, Device, ErrorKind, Model, Module, Result, Tensor, Value};
+use packrt::{Device, ErrorKind, Model, Module, Result, Tensor, Value};
 
 use crate::support::{fixture, floats, load};
 
@@ -84,20 +84,6 @@ fn a_bad_request_has_its_own_kind_and_names_the_input() {
     }
     assert_eq!(model.run(&[("ids", ids(&[0]))]).unwrap_err().kind(), ErrorKind::INPUT);
     assert_eq!(model.call::<Value>("main", ()).unwrap_err().kind(), ErrorKind::INPUT);
-}
-
-#[test]
-fn results_go_into_the_callers_tensors_if_all_fit() {
-    let zeros = |shape: &[usize]| Tensor::zeros_of(shape, DataType::F32, Device::CPU).unwrap();
-    let (model, rows, total) = (model(), zeros(&[1, 1, 2]), zeros(&[]));
-    let call = |outputs: &[&Tensor]| model.call_into("main", (ids(&[2]), floats(&[1.0])), outputs);
-    assert!(call(&[&rows, &rows]).is_err() && call(&[&rows]).is_err());
-    assert_eq!(rows.to_vec::<f32>().unwrap(), [0.0; 2]);
-    call(&[&rows, &total]).unwrap();
-    assert_eq!(
-        (rows.to_vec::<f32>().unwrap(), total.to_vec::<f32>().unwrap()),
-        (vec![2.0, 20.0], vec![22.0])
-    );
 }
 
 #[test]

@@ -82,7 +82,7 @@ fn nor_can_hand_written_code_wherever_it_finds_one() {
 fn nor_can_a_model() {
     let fixed = protected(&floats(&[1.0; 4]));
     let in_place = Model::new(&load("modern/in_place.so"), Device::CPU).unwrap();
-    assert_refused(in_place.function("main").unwrap().run((&fixed,)));
+    assert_refused(in_place.call("main", (&fixed,)));
 
     let (factory, fixed) = (load("classic/pair_factory.so"), protected(&floats(&[9.0; 2])));
     let graph = Model::new(&factory, Device::CPU).unwrap();
@@ -127,7 +127,7 @@ fn a_caller_can_say_which_arguments_are_only_read() {
             (
                 add.only_reading(&[0, 1]),
                 for_c.call::<Function>((&add, 0, 1)).unwrap(),
-                mlp.unwrap().only_reading(&[0]),
+                packrt::Function::from(mlp.unwrap()).only_reading(&[0]),
                 load("modern/kernels.so").function("add_f32").unwrap().only_reading(&[0, 1]),
             )
         };

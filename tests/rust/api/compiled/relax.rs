@@ -50,7 +50,7 @@ fn inputs_may_be_strided_misaligned_or_named() {
         }
         assert_fails(
             model.call_named::<Value>("main", &[("y", &input)]),
-            "KeyError",
+            "InputError",
             &["\"x\"", "\"y\""],
         );
     }
@@ -137,7 +137,7 @@ fn threads_share_one_model_and_one_copy_of_its_weights() {
         let in_use = || Device::CPU.memory_stats().unwrap().in_use;
         let (model, weights) = (
             model("mlp_params"),
-            Weights::load(fixture("modern/mlp_params.params")).unwrap().to_tuple().unwrap(),
+            crate::support::tuple_of(&Weights::load(fixture("modern/mlp_params.params")).unwrap()),
         );
         let case = cases(&fixture("modern/cases/mlp_params"), &weights).remove(0);
         let before = in_use();

@@ -229,9 +229,12 @@ mod interop {
             (Stream::new(DEVICE).unwrap(), opencl::memory(&tensor).unwrap().handle);
         assert_eq!(plain::read(stream.native_handle(), buffer, 8), [3.0, 4.0]);
         // SAFETY: the export is fresh.
-        let twin =
-            unsafe { Tensor::from_dlpack(tensor.slice(0, 1..).unwrap().to_dlpack().unwrap()) }
-                .unwrap();
+        let twin = unsafe {
+            Tensor::from_managed::<packrt::dlpack_rs::ffi::DLManagedTensorVersioned>(
+                tensor.slice(0, 1..).unwrap().to_managed().unwrap(),
+            )
+        }
+        .unwrap();
         assert_eq!(opencl::memory(&twin).unwrap().handle, buffer);
         twin.copy_from(&tensor.slice(0, ..3).unwrap()).unwrap();
         assert_eq!(tensor.to_vec::<f32>().unwrap(), [1.0, 1.0, 2.0, 3.0]);
