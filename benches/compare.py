@@ -318,9 +318,16 @@ def brought() -> Iterator[Row]:
 
 def language() -> Iterator[Row]:
     """SmolLM2 from packrt-compile, against llama.cpp and TVM's runtime."""
-    output(["cargo", "build", "-q", "--release", "-p", "packrt-benches", "--bin", "generate"])
+    output(["cargo", "build", "-q", "--release", "-p", "packrt-benches", "--bins"])
     with_compiler("language_peer.py", WORK / "language", os.environ["BENCH_LLAMA_CPP"])
     yield from (Row(*fields) for fields in stored("language")["rows"])
+
+
+def large() -> Iterator[Row]:
+    """A billion weights, against llama.cpp on the same GGUF files."""
+    output(["cargo", "build", "-q", "--release", "-p", "packrt-benches", "--bins"])
+    with_compiler("language_large.py", WORK / "language", os.environ["BENCH_LLAMA_CPP"])
+    yield from (Row(*x) for x in json.loads((WORK / "language/large.json").read_text()))
 
 
 def stored(section: str) -> Any:
@@ -349,6 +356,7 @@ def main() -> None:
             onnx,
             brought,
             language,
+            large,
             services,
             calls,
             models,

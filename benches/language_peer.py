@@ -5,6 +5,7 @@ Usage: language_peer.py WORK LLAMA_CPP_PREFIX PACKRT
 
 import json
 import re
+import runpy
 import statistics
 import subprocess
 import sys
@@ -33,22 +34,26 @@ CASES = {
     "first": ("from the start to the first token", 0.8, 0.8),
     "peak": ("peak memory", 1.1, 1.1),
 }
+CHAT_CASES = {
+    "schema": ("a token under a JSON schema, over a free one", 1.1),
+    "gap": ("a reply's longest gap beside a prompt of 1,500, over its usual one", 4),
+    "prompt": ("that prompt, over its time alone", 1.3),
+}
 ROUNDS = 5
 HERE = Path(__file__).resolve().parent
 WORK, PREFIX, PACKRT = map(Path, sys.argv[1:])
-LLAMA, GENERATE = WORK / "llama_cpp", PACKRT.with_name("generate")
+LLAMA, GENERATE, CHAT = WORK / "llama_cpp", *map(PACKRT.with_name, ("generate", "chat"))
 
 Figures = dict[str, float]
 Rounds = dict[str, list[float]]
 
 
-def prepare(model: Any, tokenizer: Any) -> None:
-    WORK.mkdir(exist_ok=True)
-    packages = next(PREFIX.glob("lib/python3*/site-packages"))
-    sys.path.append(str(packages))
-    import language_gguf
+def write_gguf(*parts: Any) -> None:
+    runpy.run_path(str(HERE.parent / "compile/tests/gguf_files.py"))["write"](*parts)
 
-    language_gguf.write(model, tokenizer, WORK / "f32.gguf")
+
+def build_peer() -> None:
+    packages = next(PREFIX.glob("lib/python3*/site-packages"))
     cc, lib = (
         ["cc", "-O2", "-march=native", "-pthread", "-Wno-deprecated-declarations"],
         packages / "llama_cpp/lib",
@@ -56,6 +61,12 @@ def prepare(model: Any, tokenizer: Any) -> None:
     linked = [f"-L{lib}", "-lllama", "-lggml-cpu", "-lggml-base", f"-Wl,-rpath,{lib}"]
     run(*cc, f"-I{packages}/include", HERE / "llama_cpp.c", *linked, "-o", LLAMA)
     run(*cc, HERE / "bandwidth.c", "-o", WORK / "bandwidth")
+
+
+def prepare(model: Any, tokenizer: Any) -> None:
+    WORK.mkdir(exist_ok=True)
+    write_gguf(model, tokenizer, WORK / "f32.gguf")
+    build_peer()
     packrt_compile.compile(MODEL, WORK / "f32", quantize="f32")
     for ours, theirs in KINDS.items():
         packrt_compile.compile(MODEL, WORK / ours, quantize=ours)
@@ -81,14 +92,14 @@ def start_up(*command: str | Path) -> Figures:
         return {"first": first, "peak": int(child.communicate()[1].split()[-1]) << 10}
 
 
-def in_turn(**sides: Callable[[], Figures]) -> dict[str, Rounds]:
-    rounds = [{name: measure() for name, measure in sides.items()} for _ in range(ROUNDS)]
+def in_turn(count: int, /, **sides: Callable[[], Figures]) -> dict[str, Rounds]:
+    rounds = [{name: measure() for name, measure in sides.items()} for _ in range(count)]
     return {
         name: {key: [one[name][key] for one in rounds] for key in rounds[0][name]} for name in sides
     }
 
 
-def speeds(kind: str, prompt: str) -> dict[str, Rounds]:
+def speeds(kind: str, prompt: str, rounds: int = ROUNDS) -> dict[str, Rounds]:
     folder, file = WORK / kind, WORK / f"{kind}.gguf"
     once = ["generate", str(folder), QUESTION, "--max-tokens=1", "--temperature=0"]
 
@@ -101,8 +112,8 @@ def speeds(kind: str, prompt: str) -> dict[str, Rounds]:
     }
     if kind == "f32":
         sides["tvm"] = lambda: figures(sys.executable, HERE / "language_tvm.py", folder)
-        return in_turn(**sides, eight=lambda: figures(GENERATE, folder, "8"))
-    found = in_turn(**sides, flash=lambda: llama("1"), plain=lambda: llama("0"))
+        return in_turn(rounds, **sides, eight=lambda: figures(GENERATE, folder, "8"))
+    found = in_turn(rounds, **sides, flash=lambda: llama("1"), plain=lambda: llama("0"))
     found["llama"] = {
         key: min(found["flash"][key], found["plain"][key], key=statistics.median)
         for key in found["flash"]
@@ -168,6 +179,11 @@ def main() -> None:
         for key, (label, *targets) in CASES.items() if kind != "f32" else ():
             unit, target = "bytes" if key == "peak" else "ns", targets[kind != "f16"]
             rows.append([f"{kind}: {label}", ours[key], found["llama"][key], target, unit])
+        if kind in ("f32", "int8"):
+            lines = [x.split() for _ in range(ROUNDS) for x in run(CHAT, WORK / kind).splitlines()]
+            for key, (label, target) in CHAT_CASES.items():
+                sides = zip(*(map(float, x[1:]) for x in lines if x[0] == key), strict=True)
+                rows.append([f"{kind}: {label}", *sides, target])
         size = sum(shard.stat().st_size for shard in (WORK / kind).glob("*.bin"))
         read = size / statistics.median(ours["token32"]) * 1e9
         used = f"{read / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"

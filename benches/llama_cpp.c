@@ -69,7 +69,7 @@ int main(int count, char** words) {
   if (!strcmp(words[1], "speed")) {
     speed(context, SHORT);  // which warms up
     speed(context, SHORT);
-    speed(context, LONG);
+    if (!getenv("BENCH_ONLY_SHORT")) speed(context, LONG);
   } else if (!strcmp(words[1], "first")) {
     int length = llama_tokenize(vocabulary, words[4], strlen(words[4]), tokens, CONTEXT, true, true);
     printf("%d\n", next(context, tokens, length));

@@ -121,7 +121,7 @@ def _constant(text: str) -> tuple[str, object]:
 def _default_output(model: str, revision: str | None, kind: Kind | None, target: str) -> str:
     repository = Repository.of(model, revision)
     name = Path(repository.name).absolute().name if repository else Path(model).stem
-    is_folder = (kind or usual_kind(repository, None)) == "folder"
+    is_folder = (kind or usual_kind(model, repository, None)) == "folder"
     return name + ("-packrt" if is_folder else choice.resolve(target).system.ending)
 
 

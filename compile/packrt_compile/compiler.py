@@ -89,21 +89,19 @@ def compile(
     encoding, say = ENCODINGS[quantize.lower()] if quantize else None, progress or (lambda _: None)
     machine = choice.resolve(target)
     is_scaled = bool(encoding and encoding.kind == "scaled")
-    narrow = (
-        _narrow_type(precision, machine),
-        is_scaled and (precision or "").lower() != "f32",
-    )
+    may_round = (precision or "").lower() != "f32"
+    narrow = _narrow_type(precision, machine), is_scaled and may_round, may_round
     job = Job(machine, encoding, *narrow, check, tolerance, say, warn, explain)
 
-    if (kind or usual_kind(repository, path)) == "folder":
-        repository = _expect_language_model(model, repository)
+    if (kind or usual_kind(model, repository, path)) == "folder":
+        source = _language_source(model, repository)
         if shapes or constants or weights_apart or dynamic_shapes or example_inputs is not None:
             raise CompileError(
                 f"shapes, constants, examples and weights apart are for a library, and {path} "
                 "would be a language model's folder; for one pass of the model, give --kind library"
             )
         writer = sources.needing_torch("language.folder")
-        difference = writer.write(repository, path, job)
+        difference = writer.write(source, path, job)
         return Report(
             library=path / writer.LIBRARY,
             weights=path / weights.INDEX,
@@ -135,9 +133,13 @@ def _narrow_type(precision: str | None, machine: Machine) -> str | None:
     return None if name == "f32" else ENCODINGS[name].exact_for
 
 
-def usual_kind(repository: Repository | None, output: Path | None) -> Kind:
+def usual_kind(model: Any, repository: Repository | None, output: Path | None) -> Kind:
     """A language model also makes a library, of one pass, if the output is named like one."""
-    if repository is None or (output and output.suffix.lower() in _ENDINGS):
+    if output and output.suffix.lower() in _ENDINGS:
+        return "library"
+    if _gguf_file(model, repository) or (repository and repository.find("adapter_config.json")):
+        return "folder"
+    if repository is None:
         return "library"
     if sentences.modules_of(repository):
         return "library"
@@ -207,14 +209,14 @@ def _expect_room_for_library(path: Path, model: Any) -> None:
             )
 
 
-def _expect_language_model(model: Any, repository: Repository | None) -> Repository:
-    if repository is None:
-        if isinstance(model, str | os.PathLike):
-            sources.first_bytes(Path(model))
-        raise CompileError("only a language model from Hugging Face can be compiled to a folder")
-    if (family := repository.config().get("model_type")) not in FAMILIES:
-        raise CompileError(
-            f"the family {family} is not supported for generating text, only "
-            f"{', '.join(FAMILIES)}; for one pass of the model, give --kind library"
-        )
-    return repository
+def _gguf_file(model: Any, repository: Repository | None) -> Path | None:
+    if repository:
+        return repository.only_gguf()
+    is_file = isinstance(model, str | os.PathLike) and Path(model).is_file()
+    return Path(model) if is_file and sources.first_bytes(Path(model)).startswith(b"GGUF") else None
+
+
+def _language_source(model: Any, repository: Repository | None) -> Repository | Path:
+    if source := _gguf_file(model, repository) or repository:
+        return source
+    raise CompileError("only a language model can be compiled to a folder")

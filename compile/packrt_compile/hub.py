@@ -87,8 +87,8 @@ class Repository:
         if adapter := self.read_json("adapter_config.json"):
             base = adapter.get("base_model_name_or_path", "another model")
             raise CompileError(
-                f"{self.name} is an adapter for {base}; "
-                "merge the two with PEFT's merge_and_unload, save the result, and compile that"
+                f"{self.name} is an adapter for {base}, which compiles only to a language model's "
+                "folder; for a library, merge the two with PEFT's merge_and_unload first"
             )
         try:
             is_there = self._fetch("config.json")
@@ -104,9 +104,19 @@ class Repository:
             ) from error
         if not is_there:
             if gguf := [name for name in self._files() if name.lower().endswith(".gguf")]:
-                raise not_gguf(f"{self.name}/{gguf[0]}")
+                raise CompileError(
+                    f"{self.name} has GGUF files, each of which compiles to a language model's "
+                    f"folder; give the path of one on this machine: {', '.join(gguf[:8])}"
+                )
             raise CompileError(f"expected a model.onnx or a config.json in {self.name}")
         return self.read_json("config.json") or {}
+
+    def only_gguf(self) -> Path | None:
+        """A folder that has nothing else to compile stands for its one GGUF file."""
+        if not self.folder or any(map(self.find, ("config.json", "model.onnx"))):
+            return None
+        found = [name for name in self._files() if name.lower().endswith(".gguf")]
+        return self.folder / found[0] if len(found) == 1 else None
 
     def _files(self) -> list[str]:
         if self.folder:
@@ -141,13 +151,6 @@ class Repository:
             raise CompileError(
                 f"the Hugging Face hub refuses {self.name}: {_brief(error)}"
             ) from error
-
-
-def not_gguf(path: object) -> CompileError:
-    return CompileError(
-        f"{path} is a GGUF file, which cannot be compiled; "
-        "give the Hugging Face name or folder of the model that it was made from"
-    )
 
 
 def _brief(error: BaseException) -> str:

@@ -29,6 +29,7 @@ class Job:
     encoding: Encoding | None
     precision: str | None
     rounds_activations: bool
+    may_round: bool  # whether it would, if the weights were integers
     checks: bool
     tolerance: float | None
     say: Listener

@@ -13,7 +13,7 @@ import onnx
 
 from .conditions import Condition
 from .errors import CompileError
-from .hub import Repository, not_gguf
+from .hub import Repository
 from .importer import reading, tidying
 from .importer.call import dtype_name
 from .shapes import Axis, Port, constant_for
@@ -143,14 +143,14 @@ def first_bytes(path: Path) -> bytes:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise CompileError(f"{path} is a Git LFS pointer; run `git lfs pull` to get the model")
-    if start.startswith(b"GGUF"):
-        raise not_gguf(path)
     return start
 
 
 def _from_file(path: Path, fetch: Callable[[Path], object] = lambda _: None) -> Source:
     if (start := first_bytes(path)).startswith(b"PK"):
         return needing_torch().from_archive(path)
+    if start.startswith(b"GGUF"):
+        raise CompileError(f"{path} is a GGUF file, which compiles to a folder; name one with -o")
     if (found := reading.read(path, fetch)) is None:
         raise CompileError(
             f"expected an ONNX model or a torch.export archive in {path}, got {start[:8]!r}..."

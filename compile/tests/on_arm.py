@@ -8,13 +8,13 @@ import tempfile
 
 import numpy as np
 import torch
-from test_classical import X, ensemble_of
 
 import packrt
 import packrt_compile
 
 from language import compile_model, make
 from support import parse, results
+from test_classical import X, ensemble_of
 
 with tempfile.TemporaryDirectory() as name:
     folder, nn = pathlib.Path(name), torch.nn

@@ -142,7 +142,6 @@ def test_files_that_are_no_model(source, command, tmp_path):
     for content, words in [
         (b"", "expected an ONNX"),
         (b"version https://git-lfs", "LFS pointer"),
-        (b"GGUF\x03", "is a GGUF file"),
         (source.read_bytes()[:999], "expected an ONNX"),
     ]:
         source.write_bytes(content)

@@ -9,12 +9,12 @@ import threading
 
 import numpy as np
 import pytest
-from test_gpu_kernels import on_double  # noqa: F401
 
 import packrt
 import packrt_compile
 
 from support import parse
+from test_gpu_kernels import on_double  # noqa: F401
 
 # A process chooses its driver once, so each function here runs in one of its own, after this.
 PRELUDE = "import ctypes, os, threading, numpy as np, packrt, pytest"

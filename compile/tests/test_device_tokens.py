@@ -2,13 +2,13 @@
 
 import numpy as np
 import torch
-from test_cuda_graphs import count_calls, run_alone
-from test_gpu_kernels import on_double  # noqa: F401
 
 import packrt
 import packrt_compile
 
 from language import make, save
+from test_cuda_graphs import count_calls, run_alone
+from test_gpu_kernels import on_double  # noqa: F401
 
 
 def generating():

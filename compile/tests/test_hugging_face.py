@@ -76,13 +76,13 @@ def test_folders_that_are_not_supported_say_why(tmp_path, command, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     for name, file, content, words in [
         ("lora", "adapter_config.json", '{"base_model_name_or_path": "a/b"}', "adapter for a/b"),
-        ("gguf", "tiny.Q4_0.gguf", "GGUF", "is a GGUF file"),
+        ("gguf", "tiny.Q4_0.gguf", "GGUF", "expected a whole GGUF file"),
         ("empty", "notes.txt", "", "expected a model.onnx or a config.json"),
     ]:
         (tmp_path / name).mkdir()
         (tmp_path / name / file).write_text(content)
         assert words in command(name, *options, status=1)
-    assert "is a GGUF file" in command("gguf/tiny.Q4_0.gguf", *options, status=1)
+    assert "expected a whole GGUF file" in command("gguf/tiny.Q4_0.gguf", *options, status=1)
     assert "family gemma is not supported" in command(
         save(make("gemma"), tmp_path), *options, status=1
     )

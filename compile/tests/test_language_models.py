@@ -1,13 +1,11 @@
 """Compiling language models, and generating from Python."""
 
 import gc
-import itertools
 import json
 import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +16,6 @@ import transformers
 import packrt
 import packrt_compile
 from packrt_compile.ir.encodings import ENCODINGS, Encoding
-from packrt_compile.language.families import FAMILIES, llama
 
 from language import CHAT, VOCABULARY, compile_model, logits_of, make, save
 from support import GPU
@@ -82,25 +79,6 @@ def test_weights_that_fit_their_bits_lose_nothing(tmp_path, family, quantize, ta
     )
 
 
-def test_the_readmes_family(tmp_path, monkeypatch):
-    """Its layers' rotations are then made to differ, so that the cache cannot do them."""
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
-    [code] = (part for part in readme.split("```") if "class Qwen3" in part)
-    monkeypatch.setitem(FAMILIES, "qwen3", None)
-    exec(code.removeprefix("python"), {"__package__": "packrt_compile.language.families"})
-    source = save(make("qwen3", head_dim=16), tmp_path)
-    assert packrt_compile.compile(source, tmp_path / "out").largest_difference < 1e-3
-    real, numbers, said = llama.rotary, itertools.count(), []
-    monkeypatch.setattr(
-        llama, "rotary", lambda given, n: real(given | {"factor": next(numbers)}, n)
-    )
-    assert (
-        packrt_compile.compile(source, tmp_path / "out", explain=said.append).largest_difference
-        < 1e-3
-    )
-    assert "the cache does not turn the keys" in "".join(said)
-
-
 def test_the_model_is_not_built_in_pytorch(tmp_path, monkeypatch):
     source = make("gpt2")
     folder = save(source, tmp_path)
@@ -150,14 +128,14 @@ def test_the_commands(tmp_path):
 
 
 def test_what_cannot_be_compiled(tmp_path):
-    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}
+    dynamic = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     for message, model, output, options in [
-        ("default or llama3, got yarn", make("llama", rope_parameters=yarn), "out", {}),
+        ("longrope, got dynamic", make("llama", rope_parameters=dynamic), "out", {}),
         ("divide the 4 of queries, got 3", make("llama", num_key_value_heads=3), "out", {}),
         ("is_causal", make("llama", is_causal=False), "out", {}),
         ("got mish", make("llama", hidden_act="mish"), "out", {}),
         ("int8, int4, got 'q4'", make("llama"), "out", {"quantize": "q4"}),
-        ("gemma is not supported .* gpt2, llama, qwen2", make("gemma"), "out", {}),
+        ("gemma is not supported .* gpt2, llama, .*qwen2", make("gemma"), "out", {}),
         ("did not write", make("llama"), "source", {}),
         ("lack the weights", make("llama").model, "out", {}),
     ]:

@@ -103,6 +103,7 @@ impl ModuleKind for Library {
             tensors: self.symbols.tensor_parameters(name).into(),
             entry,
             recipient,
+            is_sealed: this.import_table().is_sealed(),
             library: this.clone(),
         })))
     }
@@ -130,6 +131,7 @@ struct Kernel {
     tensors: Box<[usize]>,
     entry: EntryPoint,
     recipient: Recipient<'static>,
+    is_sealed: bool,
     /// Keeps the imports that the code calls.
     library: Module,
 }
@@ -163,16 +165,34 @@ impl Kernel {
 #[inline]
 fn weight_of(arg: &ValueRef<'_>) -> usize {
     let tensor = arg.object().and_then(Tensor::downcast);
-    tensor.map_or(0, |it| it.byte_len() / if it.storage().is_weight { 8 } else { 1 })
+    let other = if arg.kind() == ValueKind::Tensor { 1 << 16 } else { 0 };
+    tensor.map_or(other, |it| it.byte_len() / if it.storage().is_weight { 8 } else { 1 })
 }
 
 impl Callable for Kernel {
     #[inline]
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
-        if cancel::is_possible() {
-            cancel::check()?;
-            parallel::expect_kernel_of(args.iter().map(weight_of).sum());
+        if !(self.is_sealed || cancel::is_possible()) {
+            return self.run(args);
         }
+        self.run_sized(args)
+    }
+
+    fn declare(&self, held: &mut Holdings) {
+        self.library.declare(held);
+    }
+}
+
+impl Kernel {
+    #[inline(never)]
+    fn run_sized(&self, args: &[ValueRef<'_>]) -> Result<Value> {
+        cancel::check()?;
+        let bytes = args.iter().fold(0, |sum: usize, arg| sum.saturating_add(weight_of(arg)));
+        parallel::with_kernel_of(bytes, self.is_sealed, || self.run(args))
+    }
+
+    #[inline(always)]
+    fn run(&self, args: &[ValueRef<'_>]) -> Result<Value> {
         let _span = are_kernels_traced()
             .then(|| tracing::debug_span!("kernel", name = &*self.name).entered());
         let check = || self.expect_tensors(args);
@@ -190,10 +210,6 @@ impl Callable for Kernel {
             }
             other => adapt::call_checking(args, other, check, native),
         }
-    }
-
-    fn declare(&self, held: &mut Holdings) {
-        self.library.declare(held);
     }
 }
 

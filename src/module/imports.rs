@@ -47,6 +47,10 @@ impl Imports {
         self.sealed.get_or_init(|| Box::new(self.list()));
     }
 
+    pub(crate) fn is_sealed(&self) -> bool {
+        self.sealed.get().is_some()
+    }
+
     /// Replaces what everything else sees.
     pub(super) fn show(&self, shown: Vec<Module>) {
         let _hidden = between_forks(&self.modules, |modules| std::mem::replace(modules, shown));

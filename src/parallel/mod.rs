@@ -18,9 +18,9 @@
 
 mod barrier;
 mod float_mode;
+mod grain;
 mod job;
 mod signal;
-mod stoppable;
 mod team;
 mod threads;
 mod workers;
@@ -38,9 +38,9 @@ mod sync {
     pub(super) const LINGER: std::time::Duration = std::time::Duration::from_micros(400);
 }
 
+pub(crate) use grain::with_kernel_of;
 pub(crate) use job::Split;
 pub use job::Task;
-pub(crate) use stoppable::expect_kernel_of;
 pub(crate) use threads::{Crew, OwnCrew, default_thread_count};
 pub use threads::{set_thread_count, thread_count};
 
@@ -68,12 +68,7 @@ pub(crate) fn run(split: Split, task: Body<'_>) -> Result<()> {
             "parallel launch: expected at most {limit} tasks, got {count}"
         );
     }
-    if let Split::Fine = split
-        && let Some(count) = stoppable::task_count(Crew::current().team().threads())
-    {
-        return stoppable::run(count, task);
-    }
-    on_crew(split, task)
+    if let Split::Fine = split { grain::run(task) } else { on_crew(split, task) }
 }
 
 /// In a model's call, the workers keep to that model's threads and memory too.

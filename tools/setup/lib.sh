@@ -115,7 +115,7 @@ use_qemu() {
     export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$prefix/usr/lib/x86_64-linux-gnu
 }
 
-# need_llama_cpp   llama.cpp, built for this machine, and the writer of its files.
+# need_llama_cpp   llama.cpp, built for this machine.
 need_llama_cpp() {
     CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' \
         need_venv llama-cpp "$PACKRT_SETUP/requirements/llama-cpp.txt"

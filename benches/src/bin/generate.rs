@@ -45,7 +45,8 @@ fn main() -> Result<()> {
 
     time(model, 0, 256, 1, &alone)?;
     if callers == 1 {
-        for (variant, prompt) in [(1, 32), (2, 256), (3, 3000)] {
+        let count = if std::env::var_os("BENCH_ONLY_SHORT").is_some() { 2 } else { 3 };
+        for (variant, prompt) in [(1, 32), (2, 256), (3, 3000)].into_iter().take(count) {
             let start = Instant::now();
             let [first, last] = time(model, variant, prompt, 1 + DECODED, &alone)?;
             println!("prompt{prompt} {}", (first - start).as_nanos());

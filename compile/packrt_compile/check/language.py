@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 
 from ..errors import CompileError, Unchecked
-from ..hub import Repository
 from ..ir.program import Program, Rounding
 from ..job import Job
+from ..language.families import FAMILIES
+from ..language.origin import Origin
+from ..language.stored import spelling
 from ..pytorch import failing_as
 from . import rounding, running
 from .judging import Comparison
@@ -22,18 +25,14 @@ _NOISE = 2.0**-20
 
 
 def compare(
-    library: Path, source: Repository, config: Any, dtype: str, program: Program, job: Job
+    library: Path, origin: Origin, context: int, program: Program, job: Job
 ) -> tuple[float, float | None]:
-    """See `Job.check`. `dtype` holds every weight. Only one model is in memory at a time."""
-    count = min(_TOKENS, config.max_position_embeddings)
-    tokens = np.random.default_rng(0).integers(config.vocab_size, size=count).tolist()
+    """See `Job.check`. Only one model is in memory at a time."""
+    count, vocabulary = min(_TOKENS, context), origin.config.vocab_size
+    tokens = np.random.default_rng(0).integers(vocabulary, size=count).tolist()
     logits = _run(running.load(library, library.parent, job.machine), tokens)
-    with failing_as(f"loading {source.name} with Transformers"):
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            source.name, dtype=dtype, **source.options
-        ).eval()
     step = max(job.product_step, _NOISE)
-    logits_of_rows = _reference(model, tokens, program.rounded, _SHAKEN_ROWS, step)
+    logits_of_rows = _reference(origin, tokens, program.rounded, _SHAKEN_ROWS, step)
     want, *shaken = np.delete(logits_of_rows, -3, axis=1)
     comparison = Comparison(logits, want, job.tolerance)
     for other in shaken:
@@ -44,7 +43,7 @@ def compare(
         raise Unchecked(f"`logits` {excuse}")
     if not (program.rounded or job.precision):
         return comparison.largest, None
-    exact = np.delete(_reference(model, tokens, {})[0], -3, axis=0)
+    exact = np.delete(_reference(origin, tokens, {})[0], -3, axis=0)
     # Only the differences between a token's logits matter.
     return comparison.largest, rounding.loss(
         *(x - x.mean(1, keepdims=True) for x in (logits, exact))
@@ -67,38 +66,44 @@ def _run(loaded: running.Loaded, tokens: list[int]) -> np.ndarray:
 
 
 def _reference(
-    model: Any, tokens: list[int], rounded: Mapping[str, Rounding], shaken: int = 0, step: float = 0
+    origin: Origin,
+    tokens: list[int],
+    rounded: Mapping[str, Rounding],
+    shaken: int = 0,
+    step: float = 0,
 ) -> np.ndarray:
     """The logits after each token; and again with noise in the last digits.
 
-    One module at a time is in float32, so that a large model takes no more memory than its files.
+    One module at a time has its weights, so that a large model takes little memory.
     """
-    random = torch.Generator().manual_seed(0)
-    named = model.named_parameters(remove_duplicate=False)
-    names = {id(parameter): name for name, parameter in named if name in rounded}
-    saved: list[Any] = []
+    with failing_as("Transformers cannot build the model"), no_init_weights():
+        model = transformers.AutoModelForCausalLM.from_config(origin.config, dtype="float32").eval()
+    family, random = FAMILIES[origin.config.model_type], torch.Generator().manual_seed(0)
+    tables = [f"{family.embedding}.weight", "lm_head.weight"]
+    prefixes = {module: name for name, module in model.named_modules()}
 
-    def widen(module: Any, _: Any) -> None:
-        for parameter in module.parameters(recurse=False):
-            saved.append((parameter, parameter.data))
-            parameter.data = parameter.data.float()
-            if name := names.get(id(parameter)):
-                turn = np.transpose if type(module).__name__ == "Conv1D" else np.asarray
-                held = rounding.checked(name, turn(parameter.data.numpy()), rounded[name].encoding)
-                parameter.data = torch.from_numpy(turn(held))
+    def weights_of(name: str, turn: Any) -> np.ndarray:
+        is_tied = origin.config.tie_word_embeddings and name in tables
+        names = [name, *tables * is_tied]
+        found = next(filter(None, (spelling(x, origin.weights, family.prefix) for x in names)))
+        values = origin.weights[found].read().astype("float32")
+        if change := next(filter(None, map(rounded.get, names)), None):
+            return turn(rounding.checked(name, turn(values), change.encoding))
+        return values
 
-    def restore(_module: Any, _inputs: Any, result: Any) -> None:
+    def load(module: Any, _: Any) -> None:
+        turn = np.transpose if type(module).__name__ == "Conv1D" else np.asarray
+        for name, parameter in module.named_parameters(prefixes[module], recurse=False):
+            parameter.data = torch.from_numpy(weights_of(name, turn))
+
+    def unload(module: Any, _inputs: Any, result: Any) -> None:
         noise = torch.rand(result[1:].shape, generator=random) * 2 - 1
         result[1:] += noise * step * (result[1:].abs() + result.abs().mean())
-        while saved:
-            parameter, parameter_data = saved.pop()
-            parameter.data = parameter_data
+        for parameter in module.parameters(recurse=False):
+            parameter.data = torch.empty(0)
 
-    leaves = [module for module in model.modules() if hasattr(module, "weight")]
-    hooks = [module.register_forward_pre_hook(widen) for module in leaves]
-    hooks += [module.register_forward_hook(restore) for module in leaves]
+    for module in (module for module in model.modules() if hasattr(module, "weight")):
+        module.register_forward_pre_hook(load)
+        module.register_forward_hook(unload)
     with torch.no_grad(), failing_as("Transformers cannot run the model"):
-        logits = model(torch.tensor([tokens] * (1 + shaken)), use_cache=False).logits.numpy()
-    for hook in hooks:
-        hook.remove()
-    return logits
+        return model(torch.tensor([tokens] * (1 + shaken)), use_cache=False).logits.numpy()

@@ -12,6 +12,8 @@ def checked(name: str, matrix: np.ndarray, encoding: Encoding) -> np.ndarray:
     """What a library holds for (columns, depth), once it is seen to be as close as it can be."""
     if encoding.kind != "scaled":
         return matrix.astype(encoding.exact_for).astype("float32")
+    if added := encoding.padding(matrix.shape[1]):
+        return checked(name, np.pad(matrix, [(0, 0), (0, added)]), encoding)[:, :-added]
     held, total, worst = np.empty(matrix.shape, "float32"), 0.0, 0.0
     rows, block = max(_WEIGHTS_AT_ONCE // matrix.shape[1], 1), encoding.block_for(matrix.shape[1])
     for part in (slice(first, first + rows) for first in range(0, len(matrix), rows)):

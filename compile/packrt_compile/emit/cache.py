@@ -17,7 +17,7 @@ def add_constructor(builder: Any, kernels: Kernels, cache: Cache) -> None:
     own, number = kernels.for_cache(cache), relax.prim_value
     sizes = {name: extent(name) for name in _SIZES.split()}
     inputs = [relax.Var(f"{name}_", relax.ShapeType([value])) for name, value in sizes.items()]
-    theta = dict(cache.rotary.settings).get("rope_theta", 1) if cache.rotary else 1
+    theta = cache.rotary.theta if cache.rotary else 1
     arguments = [
         relax.ShapeExpr([*sizes.values(), 1024]),  # and the window of local layers
         relax.ShapeExpr([0, cache.layers]),

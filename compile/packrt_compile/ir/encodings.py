@@ -16,8 +16,8 @@ from ..errors import CompileError
 TABLE_BITS = 8  # the least for an embedding and for the logits, which suffer most from rounding
 
 
-# For each weight that a model has as (digit - zero) * scale. Both integers fit int8.
-PARTS = np.dtype([("scale", "float32"), ("digit", "int16"), ("zero", "int16")])
+# For each weight that a model has as (digit - zero) * scale. The digit fits int8.
+PARTS = np.dtype([("scale", "float32"), ("digit", "int16"), ("zero", "float32")])
 
 
 def top_mask(bits: int) -> int:
@@ -53,6 +53,10 @@ class Encoding:
     def depth_unit(self) -> int:
         """What must divide the number of weights in a column."""
         return 8 if self.kind == "scaled" else self.per_word
+
+    def padding(self, depth: int) -> int:
+        """The zeros that a column needs, which make whole blocks if it needs any."""
+        return -depth % self.block if depth % self.depth_unit else 0
 
     def block_for(self, depth: int) -> int:
         return math.gcd(depth, self.block)

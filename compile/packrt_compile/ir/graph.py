@@ -400,7 +400,10 @@ def as_array(view: View, elements: np.ndarray | None = None) -> np.ndarray:
     assert isinstance(view.base, nodes.Constant)
     flat = np.ascontiguousarray(view.base.read() if elements is None else elements).reshape(-1)
     # NumPy's strides know only its own types.
-    bits, strides = flat.view(f"u{flat.itemsize}"), [n * flat.itemsize for n in view.strides]
+    bits, strides = (
+        flat.view(f"{'V' if flat.dtype.names else 'u'}{flat.itemsize}"),
+        [n * flat.itemsize for n in view.strides],
+    )
     return np.lib.stride_tricks.as_strided(bits[view.offset :], view.shape, strides).view(
         flat.dtype
     )

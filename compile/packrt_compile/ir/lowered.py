@@ -70,4 +70,4 @@ class CacheStep(Node):
     """Has a cache attend, for (tokens, the heads of queries, keys and values, width)."""
 
     layer: int
-    scale: float
+    scale: float  # it is negated in a layer that has the cache's window

@@ -162,7 +162,8 @@ class Rotary:
     """How far each position turns each pair of a head's elements."""
 
     frequencies: tuple[float, ...]
-    settings: tuple[tuple[str, Any], ...]  # from which they come, by Transformers' names
+    theta: float  # from which they come
+    gain: float  # by which what is turned is also multiplied
 
 
 @dataclass(eq=False)
@@ -192,6 +193,7 @@ class PagedAttention(Layer):
 
     layer: int
     scale: float
+    window: int | None  # how many tokens a query sees, with its own
 
 
 @dataclass(eq=False)

@@ -32,6 +32,7 @@ class Cache:
     width: int  # of a head
     rotary: nodes.Rotary | None  # if the cache itself turns the queries and keys
     precision: str | None
+    window: int | None  # of the layers that have one
     dtype: str  # of its pages, and of what it takes and gives
 
 

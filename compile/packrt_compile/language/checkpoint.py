@@ -1,8 +1,6 @@
 """Reads a Hugging Face model's weights by name, one at a time."""
 
 import zipfile
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,21 +12,16 @@ import torch
 from ..errors import CompileError
 from ..hub import Repository
 from ..pytorch import failing_as
+from .stored import Stored
 
 _USUAL_FILES, _INDEX = ("model.safetensors", "pytorch_model.bin"), ".index.json"
+ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
 _TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
-@dataclass(frozen=True)
-class Stored:
-    shape: tuple[int, ...]
-    dtype: str
-    read: Callable[[], np.ndarray]
-
-
-def read(repository: Repository) -> dict[str, Stored]:
-    named = repository.config().get("transformers_weights")
-    usual = (f"{name}{index}" for name in _USUAL_FILES for index in ("", _INDEX))
+def read(repository: Repository, files: tuple[str, str] = _USUAL_FILES) -> dict[str, Stored]:
+    named = files == _USUAL_FILES and repository.config().get("transformers_weights")
+    usual = (f"{name}{index}" for name in files for index in ("", _INDEX))
     for name in [str(named)] if named else usual:
         if not (path := repository.find(_inside(name))):
             continue
@@ -44,17 +37,7 @@ def read(repository: Repository) -> dict[str, Stored]:
                 raise CompileError(f"{repository.name} lacks {shard}, which its index lists")
             weights |= listed(path)
         return weights
-    raise CompileError(f"expected a {named or ' or a '.join(_USUAL_FILES)} in {repository.name}")
-
-
-def common_type(weights: dict[str, Stored]) -> str:
-    """One that holds them all. Some files also have masks, which are called biases."""
-    first, *others = {
-        x.dtype
-        for name, x in weights.items()
-        if name.endswith("weight") or (name.endswith("bias") and len(x.shape) == 1)
-    }
-    return "float32" if others or first == "float64" else first
+    raise CompileError(f"expected a {named or ' or a '.join(files)} in {repository.name}")
 
 
 def _inside(name: str) -> str:

@@ -3,41 +3,42 @@
 import importlib.util
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import transformers
 
 from .. import output
 from ..check import language as checking
 from ..emit import description, weights
-from ..errors import CompileError
 from ..hub import Repository
 from ..ir.program import Cache
 from ..job import Job
 from ..pytorch import failing_as
-from . import checkpoint, functions, generation, replacing
+from . import functions, generation, origin, replacing
 from .replacing import LIBRARY
 
 _CHUNK, _BATCH = 512, 16  # the most tokens, and the most sequences, in a step
-_TOKENIZER_SETTINGS = (*replacing.TEXT_FILES, "special_tokens_map.json", "added_tokens.json")
 
 
-def write(source: Repository, folder: Path, job: Job) -> float | None:
+def write(source: Repository | Path, folder: Path, job: Job) -> float | None:
     """Gives the largest difference from Transformers, if they were compared."""
     replacing.earlier_config(folder)
     job.say("reading the model")
-    config, tokenizer, given = _load(source)
-    stored, context = checkpoint.read(source), config.max_position_embeddings
-    program = functions.build(config, stored)
+    model = origin.read(source)
+    config, tokenizer, context = model.config, model.tokenizer, model.config.max_position_embeddings
+    if not job.encoding and any(weight.parts for weight in model.weights.values()):
+        job = replace(job, rounds_activations=job.may_round)
+    program, long_from = functions.build(config, model.weights, job.encoding)
     if not job.machine.device.shares_memory:
         functions.add_candidates(program, config.vocab_size)
     ends = [config.eos_token_id, tokenizer and tokenizer.eos_token_id]
-    choosing = generation.settings(given, context, config.vocab_size, ends, job.warn)
+    choosing = generation.settings(model.generation, context, config.vocab_size, ends, job.warn)
     job.lower(program)
     assert program.cache
     shared, apart = _settings(config, job), weights.by_name(program)
-    link = job.build(program, apart, shared | _engine_settings(program.cache))
+    link = job.build(
+        program, apart, shared | _engine_settings(program.cache) | {"long_from": long_from}
+    )
 
     # A folder that exists may be on another disk than its parent.
     with output.staging(folder if folder.exists() else folder.parent, folder) as staged:
@@ -52,9 +53,7 @@ def write(source: Repository, folder: Path, job: Job) -> float | None:
         (staged / replacing.CONFIG).write_text(json.dumps(settings))
 
         def compare() -> tuple[float, float | None]:
-            outcome = checking.compare(
-                staged / LIBRARY, source, config, checkpoint.common_type(stored), program, job
-            )
+            outcome = checking.compare(staged / LIBRARY, model, long_from or context, program, job)
             _expect_to_open(staged, job.machine.device.name)
             return outcome
 
@@ -74,28 +73,6 @@ def _expect_to_open(folder: Path, device: str) -> None:
 
         with failing_as("packrt cannot open the compiled model"):
             packrt.LanguageModel(folder, device)
-
-
-def _load(source: Repository) -> tuple[Any, Any, dict[str, Any]]:
-    """Its configuration, any tokenizer, and its settings for generating."""
-    transformers.logging.disable_progress_bar()
-    with failing_as(f"loading {source.name} with Transformers"):
-        config = transformers.AutoConfig.from_pretrained(source.name, **source.options)
-        if getattr(config, "quantization_config", None):
-            raise CompileError(
-                f"expected {source.name} to be in floating point, got a quantization_config"
-            )
-        if (given := source.read_json("generation_config.json")) is None:
-            given = transformers.GenerationConfig.from_model_config(source.config()).to_diff_dict()
-        # Without any such file, Transformers makes up an empty tokenizer.
-        if not any(map(source.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
-            return config, None, given
-        for name in _TOKENIZER_SETTINGS:  # Transformers would pass over one that fails to arrive
-            source.find(name)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, **source.options)
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise ValueError(f"its {type(tokenizer).__name__} cannot be saved as a tokenizer.json")
-        return config, tokenizer, given
 
 
 def _write_tokenizer(tokenizer: Any, folder: Path) -> None:

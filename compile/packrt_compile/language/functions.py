@@ -7,27 +7,33 @@ import numpy as np
 
 from ..errors import CompileError
 from ..ir import control, nodes
-from ..ir.encodings import TABLE_BITS
+from ..ir.encodings import TABLE_BITS, Encoding
 from ..ir.graph import Graph
 from ..ir.program import Program
 from ..ir.view import View
-from .checkpoint import Stored
 from .families import FAMILIES, Family
 from .network import Network
+from .settings import Watched
+from .stored import Stored
 
 _CACHE, _HEAD = "paged_kv_cache", "lm_head.weight"
+LONG = "_long"  # ends the names of the functions for sequences past LongRoPE's original context
 _LANES = 1024
 
 
-def build(config: Any, weights: Mapping[str, Stored]) -> Program:
-    family, program, width = FAMILIES[config.model_type](config), Program(), config.hidden_size
+def build(
+    config: Any, weights: Mapping[str, Stored], encoding: Encoding | None
+) -> tuple[Program, int | None]:
+    """Also gives the length past which a sequence needs the functions that end in `LONG`."""
+    config, program = Watched(config), Program()
+    family, width = FAMILIES[config.model_type](config), config.hidden_size
     if config.num_hidden_layers < 1 or not getattr(config, "is_causal", True):
         raise CompileError(
             "expected one or more causal layers; see num_hidden_layers and is_causal"
         )
 
     def network(graph: Graph) -> Network:
-        return Network(graph, weights, family.prefix)
+        return Network(graph, weights, family.prefix, encoding)
 
     def on_rows(name: str) -> tuple[Network, View]:
         graph = Graph(program, name)
@@ -39,19 +45,22 @@ def build(config: Any, weights: Mapping[str, Stored]) -> Program:
     embedding, head = _tables(net, family)
     graph.operation = f"Embedding `{family.embedding}`"
     ids = graph.input("input_ids", [graph.axis("length", "axis 0 of input `input_ids`")], "int32")
-    graph.output("embeddings", net.rows(embedding, ids, "a token"))
-
-    body, x = on_rows("layers")
-    body.cache = body.graph.input(_CACHE, (), nodes.OPAQUE)
-    body.graph.output("x", family.layers(body, x))
+    rows = net.rows(embedding, ids, "a token").slice(1, 0, width)
+    graph.output("embeddings", family.embedded(net, rows))
 
     last, x = on_rows("logits")
     normed, last.graph.operation = family.last_norm(last, x), "Linear `lm_head`"
-    last.graph.output("logits", last.times(normed, head))
+    last.graph.output("logits", family.last_step(last, last.times(normed, head)))
 
-    for name in ("prefill", "decode", "batch_prefill", "batch_decode", "batch_verify"):
-        _forward(network(program.function(name)), body.graph, last.graph, width)
-    return program
+    long_from = family.long_from()
+    for ending in ("", LONG) if long_from else ("",):
+        body, x = on_rows(f"layers{ending}")
+        body.cache, body.is_long = body.graph.input(_CACHE, (), nodes.OPAQUE), bool(ending)
+        body.graph.output("x", family.layers(body, x))
+        for name in ("prefill", "decode", "batch_prefill", "batch_decode", "batch_verify"):
+            _forward(network(program.function(name + ending)), body.graph, last.graph, width)
+    config.expect_all_read()
+    return program, long_from
 
 
 def add_candidates(program: Program, vocabulary: int) -> None:
@@ -73,12 +82,14 @@ def _tables(net: Network, family: Family) -> tuple[View, View]:
         if not other or np.array_equal(first.read(), other[0].read()):
             names = [next(iter(found))] * 2
     shape = config.vocab_size, config.hidden_size
-    embedding, head = (net.weight({name: shape}, least_bits=TABLE_BITS) for name in names)
+    embedding, head = (
+        net.weight({name: shape}, least_bits=TABLE_BITS, is_product=True) for name in names
+    )
     return embedding, head
 
 
 def _forward(net: Network, layers: Graph, logits: Graph, width: int) -> None:
-    graph, name = net.graph, net.graph.name
+    graph, name = net.graph, net.graph.name.removesuffix(LONG)
     graph.operation = f"the function `{name}`"
     count = 1 if name == "decode" else graph.axis("tokens", "the tokens of input `input_embeds`")
     leading = (count, 1) if name == "batch_decode" else (1, count)

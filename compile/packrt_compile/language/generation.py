@@ -10,6 +10,7 @@ from ..errors import CompileError
 _NUMBERS = {
     "temperature": (1.0, 0, math.inf),
     "top_p": (1.0, 0, 1),
+    "min_p": (0.0, 0, 1),
     "top_k": (50, -math.inf, 2**31),
     "repetition_penalty": (1.0, 1e-9, math.inf),
 }

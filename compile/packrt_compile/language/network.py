@@ -1,22 +1,18 @@
 """What a family's description is written in: layers that get their weights by name."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..errors import CompileError
-from ..ir import layers, nodes
+from ..ir import joining, layers, nodes
+from ..ir.encodings import Encoding
 from ..ir.graph import Graph
 from ..ir.view import View
+from .stored import Stored, spelling
 
-if TYPE_CHECKING:
-    from .checkpoint import Stored
-
-_ROPE_SETTINGS = """rope_type rope_theta factor low_freq_factor high_freq_factor
-    original_max_position_embeddings""".split()
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 
@@ -25,35 +21,56 @@ class Network:
     """The tokens of all sequences are the rows of one matrix."""
 
     graph: Graph
-    weights: Mapping[str, "Stored"]
+    weights: Mapping[str, Stored]
     prefix: str  # of the body's names, which a body that was saved alone lacks
+    encoding: Encoding | None  # that the user asks for
     cache: View | None = None
+    is_long: bool = False
+    has_one_rotation: bool = False  # which the cache can then apply
     _layers: int = 0
+    _turns: dict[nodes.Rotary, list[View]] = field(default_factory=dict)
 
-    def find(self, name: str) -> "Stored | None":
-        spellings = name, name.removeprefix(f"{self.prefix}."), f"{self.prefix}.{name}"
-        return next(filter(None, map(self.weights.get, spellings)), None)
+    def find(self, name: str) -> Stored | None:
+        return self.weights.get(spelling(name, self.weights, self.prefix) or name)
 
     def weight(
-        self, shapes: Mapping[str, tuple[int, ...]], axis: int = 0, least_bits: int = 0
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        axis: int = 0,
+        least_bits: int = 0,
+        is_product: bool = False,
     ) -> View:
-        """One tensor, or several that are joined along `axis`."""
+        """One tensor, or several that are joined along `axis`.
+
+        A product's matrix gets zeros along its other axis, if its encoding needs a greater depth.
+        """
         parts = {name: self._expect(name, shape) for name, shape in shapes.items()}
         first, *others = {part.dtype for part in parts.values()}
         stored = "float32" if others or first == "float64" else first
 
+        shape, names = [*next(iter(shapes.values()))], tuple(shapes)
+        shape[axis], added = sum(own[axis] for own in shapes.values()), [(0, 0)] * len(shape)
+        if is_product and self.encoding:
+            added[1 - axis] = 0, self.encoding.padding(shape[1 - axis])
+            shape[1 - axis] += added[1 - axis][1]
+
+        def joined(arrays: list[np.ndarray]) -> np.ndarray:
+            whole = np.concatenate(arrays, axis) if arrays[1:] else arrays[0]
+            return np.pad(whole, added) if np.any(added) else whole
+
         def read() -> np.ndarray:
-            arrays = [
-                _finite(name, part.read().astype(stored, copy=False))
-                for name, part in parts.items()
-            ]
-            return np.concatenate(arrays, axis) if arrays[1:] else arrays[0]
+            return joined(
+                [_finite(n, x.read().astype(stored, copy=False)) for n, x in parts.items()]
+            )
 
-        shape = [*next(iter(shapes.values()))]
-        shape[axis], names = sum(own[axis] for own in shapes.values()), tuple(shapes)
-        return self.graph.program.lazy(names, shape, "float32", read, stored, names, least_bits)
+        view = self.graph.program.lazy(names, shape, "float32", read, stored, names, least_bits)
+        given = [part.parts for part in parts.values() if part.parts]
+        if is_product and not self.encoding and len(given) == len(parts):
+            assert isinstance(view.base, nodes.Constant)
+            view.base.parts = lambda: joined([make() for make in given])
+        return view
 
-    def _expect(self, name: str, shape: tuple[int, ...]) -> "Stored":
+    def _expect(self, name: str, shape: tuple[int, ...]) -> Stored:
         if (found := self.find(name)) is None:
             raise CompileError(f"the model's files lack the weights `{name}`")
         if found.shape != shape or found.dtype not in _FLOATS:
@@ -70,7 +87,7 @@ class Network:
         self.graph.operation = f"Linear `{'`, `'.join(columns)}`"
         step = -1 if is_transposed else 1
         shapes = {f"{name}.weight": (count, x.shape[1])[::step] for name, count in columns.items()}
-        matrix = self.weight(shapes, axis=int(is_transposed))
+        matrix = self.weight(shapes, axis=int(is_transposed), is_product=True)
         result = self.times(x, matrix.permute([1, 0]) if is_transposed else matrix)
         if has_bias:
             biases = self.weight({f"{name}.bias": (count,) for name, count in columns.items()})
@@ -79,14 +96,19 @@ class Network:
 
     def times(self, x: View, matrix: View) -> View:
         """`matrix` has a row for each column of the result."""
+        if added := matrix.shape[1] - x.shape[1]:
+            x = joining.pad(self.graph, x, (0, 0), (0, added), 0)
         return layers.multiply(self.graph, x, matrix.permute([1, 0]), 0, is_mostly_one_row=True)
 
-    def norm(self, x: View, name: str, epsilon: float, is_centred: bool = False) -> View:
-        """Along the last axis. A centred one has a bias."""
+    def norm(
+        self, x: View, name: str, epsilon: float, is_centred: bool = False, offset: int = 0
+    ) -> View:
+        """Along the last axis. A centred one has a bias. `offset` is added to the weights."""
         graph, shape = self.graph, x.shape[-1:]
         graph.operation = f"{'LayerNorm' if is_centred else 'RMSNorm'} `{name}`"
         result = layers.norm(graph, x, [x.rank - 1], epsilon, is_centred)
-        result = graph.map("mul", result, self.weight({f"{name}.weight": shape}))
+        gains = self.weight({f"{name}.weight": shape})
+        result = graph.map("mul", result, graph.map("add", gains, offset) if offset else gains)
         return (
             graph.map("add", result, self.weight({f"{name}.bias": shape})) if is_centred else result
         )
@@ -115,10 +137,18 @@ class Network:
         return self.graph.reshape(x, (x.shape[0], x.shape[1] // width, width))
 
     def rope(self, x: View, rotary: nodes.Rotary) -> View:
-        operands = x, self.positions(x).insert(1, 1, 1)
-        return self.graph.add(nodes.Rope, x.shape, x.dtype, operands, False, rotary)
+        graph = self.graph
+        if self.has_one_rotation and rotary.gain == 1:
+            operands = x, self.positions(x).insert(1, 1, 1)
+            return graph.add(nodes.Rope, x.shape, x.dtype, operands, False, rotary)
+        if rotary not in self._turns:
+            positions = graph.cast(self.positions(x).insert(1, 1, 1), x.dtype)
+            angles = graph.map("mul", positions, np.array(rotary.frequencies, x.dtype))
+            turns = (graph.map("mul", graph.map(op, angles), rotary.gain) for op in ("cos", "sin"))
+            self._turns[rotary] = [*turns]
+        return graph.add(nodes.Rope, x.shape, x.dtype, (x, *self._turns[rotary]), False, None)
 
-    def attend(self, q: View, k: View, v: View, scale: float) -> View:
+    def attend(self, q: View, k: View, v: View, scale: float, window: int | None = None) -> View:
         """Each call takes the next layer of the cache. The result's heads are joined again."""
         graph, self._layers = self.graph, self._layers + 1
         graph.operation = f"Attention `{self._layers - 1}`"
@@ -126,9 +156,13 @@ class Network:
             raise CompileError(
                 f"expected key heads that divide the {q.shape[1]} of queries, got {k.shape[1]}"
             )
+        if not scale > 0 or (window is not None and window < 1):
+            raise CompileError(
+                f"expected a scale and a sliding_window above 0, got {scale} and {window}"
+            )
         operands = q, k, v, self.cache
         mixed = graph.add(
-            nodes.PagedAttention, q.shape, q.dtype, operands, self._layers - 1, float(scale)
+            nodes.PagedAttention, q.shape, q.dtype, operands, self._layers - 1, float(scale), window
         )
         return graph.reshape(mixed, (q.shape[0], q.shape[1] * q.shape[2]))
 
@@ -141,22 +175,3 @@ def _finite(name: str, array: np.ndarray) -> np.ndarray:
     if not (is_finite := np.isfinite(array)).all():
         raise CompileError(f"expected finite weights in `{name}`, got {array[~is_finite][0]}")
     return array
-
-
-def rotary(settings: Mapping[str, Any], width: int) -> nodes.Rotary:
-    """From Transformers' `rope_parameters`, in float32 as it does."""
-    if settings["rope_type"] != "default" and settings.get("partial_rotary_factor", 1) != 1:
-        raise CompileError(
-            f"expected a partial_rotary_factor of 1, got {settings['partial_rotary_factor']}"
-        )
-    settings = {name: settings[name] for name in _ROPE_SETTINGS if name in settings}
-    kind, steps = settings["rope_type"], np.arange(0, width, 2, dtype="float32") / np.float32(width)
-    frequencies = 1 / (float(settings["rope_theta"]) ** steps.astype("float64")).astype("float32")
-    if kind == "llama3":
-        low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-        turns = settings["original_max_position_embeddings"] / (2 * np.pi / frequencies)
-        kept = np.clip((turns - low) / (high - low), 0, 1)
-        frequencies = (1 - kept) * frequencies / settings["factor"] + kept * frequencies
-    elif kind != "default":
-        raise CompileError(f"expected the RoPE type default or llama3, got {kind}")
-    return nodes.Rotary(tuple(frequencies.tolist()), tuple(settings.items()))

@@ -24,7 +24,10 @@ def run(program: Program) -> None:
         program.remark(layers[0], "the cache does not turn the keys: the layers' rotations differ")
     # Beside weights of 8 bits or fewer, float16 loses next to nothing.
     dtype = "float16" if program.rounds_activations else "float32"
-    program.cache = Cache(len(layers), *heads.pop(), rotary, program.precision, dtype)
+    if len(windows := {node.window for node in layers if node.window}) > 1:
+        raise CompileError(f"expected one size of sliding window, got {sorted(windows)}")
+    count, window = 1 + max(node.layer for node in layers), min(windows, default=None)
+    program.cache = Cache(count, *heads.pop(), rotary, program.precision, window, dtype)
 
     def rule(graph: Graph, node: Node) -> View | None:
         if not isinstance(node, nodes.PagedAttention):
@@ -32,7 +35,9 @@ def run(program: Program) -> None:
         q, k, v, cache = node.operands
         q, k = (view.base.operands[0] if rotary else view for view in (q, k))
         operands = _cast(graph, _joined(graph, [q, k, v]), dtype), cache
-        mixed = graph.add(lowered.CacheStep, node.shape, dtype, operands, node.layer, node.scale)
+        # The scale is all that a cache tells its kernels of a layer.
+        scale = -node.scale if node.window else node.scale
+        mixed = graph.add(lowered.CacheStep, node.shape, dtype, operands, node.layer, scale)
         return graph.cast(mixed, node.dtype)
 
     rewrite(program, "page", rule)

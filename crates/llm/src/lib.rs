@@ -38,7 +38,8 @@ mod text;
 pub use builtins::register;
 #[cfg(feature = "text")]
 pub use text::{
-    Files, Finish, Generation, LanguageModel, Message, Options, Prompt, Sampling, Usage, library_in,
+    Chat, Constraint, Files, Finish, Generation, LanguageModel, Logprobs, Message, Options, Piece,
+    PieceStream, Prompt, Sampling, ToolCall, Usage, library_in,
 };
 
 #[cfg(all(doctest, feature = "text"))]

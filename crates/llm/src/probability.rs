@@ -39,6 +39,13 @@ pub(crate) fn softmax(logits: &mut [f32], temperature: f64) -> Result<()> {
     Ok(())
 }
 
+/// What is taken from logits to make logarithms of probabilities.
+#[cfg(feature = "text")]
+pub(crate) fn log_total(logits: &[f32]) -> f32 {
+    let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    largest + sum(logits.iter().map(|logit| (logit - largest).exp())).ln() as f32
+}
+
 pub(crate) fn penalize_repetition(logit: &mut f32, penalty: f32) {
     *logit = if *logit <= 0.0 { *logit * penalty } else { *logit / penalty };
 }
@@ -50,6 +57,17 @@ fn sum(numbers: impl Iterator<Item = f32>) -> f64 {
 /// The token at `uniform`, from 0 to 1, among the fewest likeliest ones that reach `top_p` of the
 /// `top_k` likeliest.
 pub(crate) fn draw(chances: &[f32], top_k: usize, top_p: f64, uniform: f64) -> Result<usize> {
+    draw_above(chances, top_k, top_p, 0.0, uniform)
+}
+
+/// Likewise, and of those only among the ones whose chance is at least `least`.
+pub(crate) fn draw_above(
+    chances: &[f32],
+    top_k: usize,
+    top_p: f64,
+    least: f32,
+    uniform: f64,
+) -> Result<usize> {
     ensure!((0.0..=1.0).contains(&top_p), VALUE, "expected a top-p from 0 to 1, got {top_p}");
     ensure!((0.0..=1.0).contains(&uniform), VALUE, "expected a sample from 0 to 1, got {uniform}");
     let order = |a: &(usize, f32), b: &(usize, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
@@ -57,6 +75,9 @@ pub(crate) fn draw(chances: &[f32], top_k: usize, top_p: f64, uniform: f64) -> R
     if top_k < tokens.len() {
         tokens.select_nth_unstable_by(top_k, order);
         tokens.truncate(top_k);
+    }
+    if top_p == 1.0 && least > 0.0 {
+        tokens.retain(|token| token.1 >= least);
     }
     let total = sum(tokens.iter().map(|token| token.1));
     // The draw lies within this share. Tokens that cannot add up to the rest need no sorting.
@@ -73,7 +94,8 @@ pub(crate) fn draw(chances: &[f32], top_k: usize, top_p: f64, uniform: f64) -> R
         reached >= top_p * total
     });
     tokens.truncate(last.map_or(usize::MAX, |last| last + 1));
-    Ok(pick(&tokens, uniform * reached))
+    tokens.retain(|token| token.1 >= least);
+    Ok(pick(&tokens, uniform * sum(tokens.iter().map(|token| token.1))))
 }
 
 /// The first token at which the chances, in their own order, add up to more than `uniform`.

@@ -165,9 +165,14 @@ pub unsafe extern "C" fn packrt_run(
         let Some(function) = model.functions.iter().find(|function| function.name() == name) else {
             return model.model.function(name).map(drop);
         };
+        // The kinds of model that record their inputs' axes neither write to an input nor return one.
+        let may_write = function.signature().inputs.iter().any(|port| port.axes.is_none());
         let mut given = SmallVec::<[_; 4]>::new();
         for input in items(inputs, input_count, "inputs")? {
-            given.push((need(text(input.name)?, "an input's name")?, borrow(input.tensor, true)?));
+            given.push((
+                need(text(input.name)?, "an input's name")?,
+                borrow(input.tensor, may_write)?,
+            ));
         }
         let mut wanted = SmallVec::<[_; 4]>::new();
         for output in items(outputs, output_count, "outputs")? {

@@ -2,21 +2,27 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use packrt::{Function, Module, Tensor};
-use packrt_llm::{Finish, Generation, LanguageModel, Message, Prompt, Sampling, library_in};
+use packrt::{Cancellation, ErrorKind, Function, Module, Tensor};
+use packrt_llm::{
+    Chat, Constraint, Files, Finish, Generation, LanguageModel, Message, Options, Prompt, Sampling,
+    library_in,
+};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping, PyString};
 use pyo3::{PyTraverseError, PyVisit};
 
+use crate::classes::class;
 use crate::device::DeviceLike;
 use crate::error::{OrRaise, class_of};
 use crate::{from_python, signals, warnings};
 
 /// A language model's folder, from `packrt-compile` or MLC-LLM. It holds native code, so open only
-/// what you trust. `library` names that code if the folder has none, or several.
+/// what you trust. `library` names that code if the folder has none, or several. `threads` gives
+/// it that many of its own, and `cache_tokens` limits the KV cache.
 ///
 /// Threads may share one, and their generations then advance together.
 #[pyclass(name = "LanguageModel", module = "packrt", frozen)]
@@ -29,6 +35,8 @@ pub struct PyGeneration {
     /// Python's collector sees this reference. The generation has it only while it runs.
     adjust: Option<Py<PyAny>>,
     lent: Lent,
+    cancellation: Cancellation,
+    is_closed: AtomicBool,
 }
 
 type Lent = Arc<Mutex<Option<Function>>>;
@@ -37,8 +45,17 @@ fn lock(lent: &Lent) -> MutexGuard<'_, Option<Function>> {
     lent.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+type Optional<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+
+/// A text is JSON already.
+fn to_json(value: &Bound<'_, PyAny>) -> PyResult<String> {
+    value
+        .extract()
+        .or_else(|_| value.py().import("json")?.call_method1("dumps", (value,))?.extract())
+}
+
 enum OwnedPrompt {
-    Chat(Vec<Message>),
+    Chat(Chat),
     Text(String),
     Tokens(Vec<u32>),
 }
@@ -48,36 +65,67 @@ impl OwnedPrompt {
         if prompt.is_instance_of::<PyString>() {
             let text: String = prompt.extract()?;
             return Ok(if is_chat {
-                Self::Chat(vec![Message::new("user", text)])
+                Self::Chat(Chat::new([Message::new("user", text)]))
             } else {
                 Self::Text(text)
             });
         }
-        let message = |item: &Bound<'_, PyAny>| {
-            let fields = PyDict::new(item.py());
-            fields.update(item.cast::<PyMapping>().ok()?).ok()?;
-            let json = item.py().import("json").ok()?.call_method1("dumps", (fields,)).ok()?;
-            Message::from_json(json.extract().ok()?).ok()
-        };
         let items = prompt.extract::<Vec<Bound<'_, PyAny>>>().ok();
         let items = items.filter(|_| prompt.extract::<&[u8]>().is_err());
-        let parsed =
-            items.and_then(|items| match items.iter().map(|item| item.extract().ok()).collect() {
-                Some(tokens) => Some(Self::Tokens(tokens)),
-                None => items.iter().map(message).collect::<Option<_>>().map(Self::Chat),
-            });
-        parsed.ok_or_else(|| {
+        if let Some(tokens) =
+            items.as_ref().and_then(|items| items.iter().map(|it| it.extract().ok()).collect())
+        {
+            return Ok(Self::Tokens(tokens));
+        }
+        let wrong = |cause: String| {
             PyTypeError::new_err(format!(
-                "expected a text, a list of token ids, or a list of messages that JSON can hold, with a text as role and content, got this {}: {:.80}",
+                "expected a text, a list of token ids, or a list of messages that JSON can hold, with a text as role and content, got this {}: {:.80}{cause}",
                 class_of(prompt),
                 prompt.to_string()
             ))
-        })
+        };
+        let message = |item: &Bound<'_, PyAny>| {
+            let fields = PyDict::new(item.py());
+            let json = item
+                .cast::<PyMapping>()
+                .ok()
+                .and_then(|it| fields.update(it).and_then(|()| to_json(&fields)).ok());
+            Message::from_json(&json.ok_or_else(|| wrong(String::new()))?)
+                .map_err(|cause| wrong(format!(" ({})", cause.message())))
+        };
+        let messages = items
+            .ok_or_else(|| wrong(String::new()))?
+            .iter()
+            .map(message)
+            .collect::<PyResult<Vec<_>>>()?;
+        Ok(Self::Chat(Chat::new(messages)))
+    }
+
+    fn with_settings(
+        self,
+        tools: Optional<'_, '_>,
+        variables: Optional<'_, '_>,
+        continues: bool,
+    ) -> PyResult<Self> {
+        let Self::Chat(mut chat) = self else {
+            let is_plain = tools.is_none() && variables.is_none() && !continues;
+            let refusal =
+                "tools, variables and continue_final_message need a chat, and a chat template";
+            return if is_plain { Ok(self) } else { Err(PyValueError::new_err(refusal)) };
+        };
+        chat.continues = continues;
+        if let Some(tools) = tools {
+            chat = chat.with_tools(&to_json(tools)?).or_raise(tools.py())?;
+        }
+        if let Some(variables) = variables {
+            chat = chat.with_variables(&to_json(variables)?).or_raise(variables.py())?;
+        }
+        Ok(Self::Chat(chat))
     }
 
     fn borrow(&self) -> Prompt<'_> {
         match self {
-            Self::Chat(messages) => Prompt::Chat(messages),
+            Self::Chat(chat) => Prompt::Conversation(chat),
             Self::Text(text) => Prompt::Text(text),
             Self::Tokens(tokens) => Prompt::Tokens(tokens),
         }
@@ -88,20 +136,25 @@ impl OwnedPrompt {
 impl PyLanguageModel {
     #[new]
     #[pyo3(
-        signature = (folder, device = DeviceLike::CPU, *, library = None),
-        text_signature = "(folder, device='cpu', *, library=None)"
+        signature = (folder, device = DeviceLike::CPU, *, library = None, threads = None, cache_tokens = None),
+        text_signature = "(folder, device='cpu', *, library=None, threads=None, cache_tokens=None)"
     )]
     fn new(
         py: Python<'_>,
         folder: PathBuf,
         device: DeviceLike,
         library: Option<PathBuf>,
+        threads: Option<usize>,
+        cache_tokens: Option<usize>,
     ) -> PyResult<Self> {
         warnings::detached(py, || {
             let library = library.map_or_else(|| library_in(&folder), Ok)?;
             // SAFETY: the docstring has the user vouch for the folder's code.
             let module = unsafe { Module::load(library) }?;
-            LanguageModel::new(&module, &folder, device.0).map(Self)
+            let mut options = Options::default();
+            (options.device, options.threads, options.cache_tokens) =
+                (Some(device.0), threads, cache_tokens);
+            LanguageModel::with_options(&module, Files::Folder(&folder), &options).map(Self)
         })
     }
 
@@ -116,9 +169,13 @@ impl PyLanguageModel {
     /// A text is a user's message, unless `raw` is set or the model has no chat template. Settings
     /// that are `None` are the model's own. `adjust_logits(tokens, logits)` gets the reply's tokens
     /// so far and a NumPy array, which it may change or replace; `-inf` rules a token out.
+    /// The manual's page on language models has the other settings.
     #[pyo3(signature = (
         prompt, *, raw = false, max_tokens = None, temperature = None, top_p = None, top_k = None,
-        repetition_penalty = None, seed = None, stop = None, adjust_logits = None
+        repetition_penalty = None, seed = None, stop = None, adjust_logits = None, min_p = None,
+        frequency_penalty = None, presence_penalty = None, logit_bias = None, logprobs = None,
+        json_schema = None, regex = None, grammar = None, tools = None, variables = None,
+        continue_final_message = false
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords")]
     fn generate(
@@ -133,18 +190,48 @@ impl PyLanguageModel {
         seed: Option<u64>,
         stop: Option<&Bound<'_, PyAny>>,
         adjust_logits: Option<&Bound<'_, PyAny>>,
+        min_p: Option<f64>,
+        frequency_penalty: Option<f64>,
+        presence_penalty: Option<f64>,
+        logit_bias: Option<BTreeMap<u32, f32>>,
+        logprobs: Optional<'_, '_>,
+        json_schema: Optional<'_, '_>,
+        regex: Option<String>,
+        grammar: Option<String>,
+        tools: Optional<'_, '_>,
+        variables: Optional<'_, '_>,
+        continue_final_message: bool,
     ) -> PyResult<PyGeneration> {
         let mut sampling = Sampling::default();
         (sampling.max_tokens, sampling.seed) = (max_tokens, seed);
         (sampling.temperature, sampling.top_p, sampling.top_k) = (temperature, top_p, top_k);
         sampling.repetition_penalty = repetition_penalty;
+        (sampling.frequency_penalty, sampling.presence_penalty) =
+            (frequency_penalty, presence_penalty);
+        (sampling.min_p, sampling.logit_bias) = (min_p, logit_bias.unwrap_or_default());
+        if let Some(count) = logprobs {
+            sampling.logprobs =
+                count.extract().map(|flag: bool| flag.then_some(0)).or_else(|_| count.extract())?;
+        }
+        let schema = json_schema.map(to_json).transpose()?.map(Constraint::JsonSchema);
+        let mut constraints =
+            [schema, regex.map(Constraint::Regex), grammar.map(Constraint::Grammar)]
+                .into_iter()
+                .flatten();
+        sampling.constraint = constraints.next();
+        if constraints.next().is_some() {
+            return Err(PyValueError::new_err(
+                "generate: expected one of json_schema, regex and grammar, got several",
+            ));
+        }
         if let Some(stop) = stop {
             sampling.stop = stop.extract().map(|one| vec![one]).or_else(|_| stop.extract())?;
         }
         let (py, prompt) =
             (prompt.py(), OwnedPrompt::new(prompt, self.0.has_chat_template() && !raw)?);
+        let prompt = prompt.with_settings(tools, variables, continue_final_message)?;
         let mut generation =
-            py.detach(|| self.0.generate(prompt.borrow(), &sampling)).or_raise(py)?;
+            warnings::detached(py, || self.0.generate(prompt.borrow(), &sampling))?;
         let wrap = |adjust| py.import("packrt._logits")?.call_method1("in_place", (adjust,));
         let (adjust, lent) =
             (adjust_logits.map(wrap).transpose()?.map(Bound::unbind), Lent::default());
@@ -154,14 +241,23 @@ impl PyLanguageModel {
                 lock(&lent).as_ref().map_or(Ok(()), |adjust| call(adjust, tokens, logits))
             });
         }
-        Ok(PyGeneration { generation: Mutex::new(generation), adjust, lent })
+        let (cancellation, generation) = (generation.cancellation(), Mutex::new(generation));
+        Ok(PyGeneration { generation, adjust, lent, cancellation, is_closed: false.into() })
     }
 
     /// The token ids that `generate` would start from.
-    #[pyo3(signature = (prompt, *, raw = false))]
-    fn encode(&self, prompt: &Bound<'_, PyAny>, raw: bool) -> PyResult<Vec<u32>> {
+    #[pyo3(signature = (prompt, *, raw = false, tools = None, variables = None, continue_final_message = false))]
+    fn encode(
+        &self,
+        prompt: &Bound<'_, PyAny>,
+        raw: bool,
+        tools: Optional<'_, '_>,
+        variables: Optional<'_, '_>,
+        continue_final_message: bool,
+    ) -> PyResult<Vec<u32>> {
         let (py, prompt) =
             (prompt.py(), OwnedPrompt::new(prompt, self.0.has_chat_template() && !raw)?);
+        let prompt = prompt.with_settings(tools, variables, continue_final_message)?;
         py.detach(|| self.0.encode(prompt.borrow())).or_raise(py)
     }
 
@@ -201,7 +297,7 @@ impl PyGeneration {
 
 impl Drop for PyGeneration {
     fn drop(&mut self) {
-        Python::try_attach(|py| self.close(py).is_ok());
+        Python::try_attach(|py| self.close(py));
     }
 }
 
@@ -211,28 +307,79 @@ impl PyGeneration {
         this
     }
 
-    fn __next__(&self, py: Python<'_>) -> PyResult<Option<String>> {
+    fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         // `"".join` never returns to the interpreter, which would do this.
         py.check_signals()?;
-        let generation = &mut *self.idle()?;
+        if self.is_closed.load(SeqCst) {
+            return Ok(None);
+        }
+        let mut generation = self.idle()?;
+        let running = &mut *generation;
         *lock(&self.lent) =
             self.adjust.as_ref().map(|adjust| from_python::from_callable(adjust.bind(py)));
-        let piece =
-            warnings::detached(py, || signals::interruptible(|| generation.next().transpose()));
+        let piece = warnings::detached(py, || {
+            match signals::interruptible(|| running.pieces().next().transpose()) {
+                Err(error)
+                    if error.kind() == ErrorKind::CANCELLED && self.is_closed.load(SeqCst) =>
+                {
+                    Ok(None)
+                }
+                outcome => outcome,
+            }
+        });
         *lock(&self.lent) = None;
-        piece
+        drop(generation);
+        if self.is_closed.load(SeqCst) {
+            self.close(py);
+        }
+        // Only one who reads the figures wants a last piece that has no text.
+        let Some(piece) = piece?.filter(|it| !it.text.is_empty() || !it.logprobs.is_empty()) else {
+            return Ok(None);
+        };
+        let (chosen, top): (Vec<_>, Vec<_>) =
+            piece.logprobs.into_iter().map(|it| (it.chosen, it.top)).unzip();
+        class!(py, "packrt._values", "Piece")?
+            .call1((piece.text, piece.tokens, chosen, top))
+            .map(Some)
+    }
+
+    fn __aiter__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        this.py().import("packrt._stream")?.call_method1("pieces", (this,))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         visit.call(&self.adjust)
     }
 
-    /// End it early.
-    fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let generation = &mut *self.idle()?;
-        // The thread that has the model's lock may be waiting for the GIL, to look for Ctrl-C.
-        py.detach(|| generation.close());
-        Ok(())
+    /// End it early. Another thread may do so while it runs, even in the middle of its prompt.
+    fn close(&self, py: Python<'_>) {
+        self.is_closed.store(true, SeqCst);
+        self.cancellation.cancel();
+        if let Ok(mut generation) = self.generation.try_lock() {
+            let generation = &mut *generation;
+            // The thread that has the model's lock may be waiting for the GIL, to look for Ctrl-C.
+            py.detach(|| generation.close());
+        }
+    }
+
+    /// The reply so far as the next message of its chat: a dictionary, with any `tool_calls` parsed.
+    #[getter]
+    fn message<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let message = self.idle()?.message().to_json();
+        py.import("json")?.call_method1("loads", (message,))
+    }
+
+    /// The tools that the reply asks to have run, each with an `id`, and a `function` that has a
+    /// `name` and `arguments`.
+    #[getter]
+    fn tool_calls<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.message(py)?.call_method1("get", ("tool_calls", Vec::<()>::new()))
+    }
+
+    /// How many of the chat's oldest messages were left out to make it fit the context.
+    #[getter]
+    fn dropped_messages(&self) -> PyResult<usize> {
+        Ok(self.idle()?.dropped_messages())
     }
 
     /// The token ids of the prompt.

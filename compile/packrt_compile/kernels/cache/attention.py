@@ -8,7 +8,7 @@ from tvm import tirx
 
 from ...ir.program import PAGE, Cache
 from .. import scalar
-from ..code import Code, Expr, Index, greatest, index, load, splat
+from ..code import Code, Expr, Index, greatest, index, least, load, splat
 from ..softmax import Softmax, share
 from . import rotation
 from .declared import Array, Declared, Pages, extent
@@ -71,8 +71,15 @@ class Given:
         self.is_causal = not (kind.is_decode or kind.is_tree) and declared.scalar("int32") > 0
         self.rotates = declared.scalar("int32") > 0
         *_, self.scale = (declared.scalar("float32") for _ in range(3))
+        self._last_scale = self.scale
+        if cache.window:
+            self.scale = tirx.Max(self.scale, splat(0, 1) - self.scale)
         if kind.is_paged and kind.is_tree:
             self._declare_tree()
+
+    @property
+    def has_window(self) -> Expr:
+        return self._last_scale < splat(0, 1)
 
     def _declare_tree(self) -> None:
         """A node's first number is its place in a walk, and its second is past its descendants."""
@@ -139,6 +146,21 @@ class Sequence:
             return keys
         return self._given.code.let(tirx.Select(is_causal, keys - self.tokens + token + 1, keys))
 
+    def start(self, token: Index) -> Index:
+        """The first key that the token may see."""
+        given, window = self._given, self._given.cache.window
+        if not window:
+            return 0
+        is_bare = given.kind.is_tree and not given.kind.is_paged
+        first = (
+            given.positions.number(self.first)
+            if is_bare
+            else given.first_positions.number(self._number)
+        )
+        start = given.positions.number(self.first + token) - first - (window - 1)
+        start = greatest(least(start, self.limit(token)), 0)
+        return given.code.let(tirx.Select(given.has_window, start, index(0)))
+
     def hide(self, score: Expr, token: Index, key: Index) -> Expr:
         """In a tree, a token sees only its ancestors among the last keys."""
         given = self._given
@@ -194,7 +216,9 @@ def write_plainly(kind: Kind, code: Code, cache: Cache) -> Any:
         )
         with code.loop(width) as at:
             code.store(mixed, at, splat(0, 1))
-        with code.loop(sequence.limit(token - sequence.first)) as key:
+        start = sequence.start(token - sequence.first)
+        with code.loop(sequence.limit(token - sequence.first) - start) as step:
+            key = start + step
             score = code.let(sequence.score(token - sequence.first, head, key))
             fading, weight = softmax.raise_peak(score), softmax.weigh(score)
             value = sequence.row(key, 1, code.split(head, given.group)[0])

@@ -152,8 +152,12 @@ def weigh_few(
     keys: Index,
     scale: Expr,
     lowest: float,
+    hidden: Index | None = None,
 ) -> Weights:
-    """Keys lie together in runs of a vector's lanes. Those that fill the last may hold anything."""
+    """Keys lie together in runs of a vector's lanes. Those that fill the last may hold anything.
+
+    The first `hidden` get no weight.
+    """
     lanes, count = math.gcd(depth, code.lanes), len(queries)
     runs, places = code.let(ceiling(keys, lanes)), range(0, count * lanes, lanes)
     scores, tops = (code.scratch(n * count * lanes, "float32") for n in (runs, 1))
@@ -170,7 +174,10 @@ def weigh_few(
                 dots = reduce(tirx.Add, (x * load(own, n, lanes) for n, x in parts.items()))
                 code.store(sums, ramp((at + row) * lanes, lanes), dots)
         left = spread(tirx.Cast("int32", least(keys - run * lanes, lanes)), lanes)
-        is_key = tirx.Ramp(splat(0, 1, "int32"), splat(1, 1, "int32"), lanes) < left
+        is_key = (own_lanes := tirx.Ramp(splat(0, 1, "int32"), splat(1, 1, "int32"), lanes)) < left
+        if hidden is not None:
+            first = spread(tirx.Cast("int32", hidden - run * lanes), lanes)
+            is_key = tirx.And(is_key, own_lanes >= first)
         for at in places:
             each = [code.let(load(sums, (at + row) * lanes, lanes)) for row in range(lanes)]
             dots = _sum_each(code, each) * spread(scale, lanes)

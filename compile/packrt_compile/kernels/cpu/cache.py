@@ -77,8 +77,13 @@ def _split(code: Code, cache: Cache) -> Any:
     return declared.function()
 
 
-def _rows(sequence: Sequence, head: Index, which: int) -> Callable[[Index], Row]:
-    return lambda key: sequence.row(key, which, head).load
+def _rows(sequence: Sequence, head: Index, which: int, first: Index) -> Callable[[Index], Row]:
+    return lambda key: sequence.row(first + key, which, head).load
+
+
+def _page_of(code: Code, key: Index) -> Index:
+    """The first key of its page."""
+    return 0 if isinstance(key, int) else code.let(key - (key & (PAGE - 1)))
 
 
 class _Paged(Given):
@@ -87,9 +92,13 @@ class _Paged(Given):
         sequence: Sequence,
         places: list[Index],
         keys: tuple[Index, Index],
+        start: Index,
         to: Callable[[Index], Index],
     ) -> None:
-        """For queries that share a head of keys, over a count of `keys` from a page's start."""
+        """For queries that share a head of keys, over a count of `keys` from a page's start.
+
+        Any before `start` are hidden.
+        """
         code, width, (first, count) = self.code, self.cache.width, keys
         head = code.let(quotient(code.split(places[0], self.cache.query_heads)[1], self.group))
 
@@ -108,7 +117,14 @@ class _Paged(Given):
 
         queries = [self.queries.at(place * width).load for place in places]
         weights = attention.weigh_few(
-            code, queries, width, partial(rows, 0), count, self.scale, _LOWEST
+            code,
+            queries,
+            width,
+            partial(rows, 0),
+            count,
+            self.scale,
+            _LOWEST,
+            start - first if self.cache.window else None,
         )
         self._finish(weights, len(places), partial(rows, 1), to)
 
@@ -117,16 +133,23 @@ class _Paged(Given):
         sequence: Sequence,
         head: Index,
         count: Index,
-        locate: Callable[[Index], tuple[Index, Index]],
+        locate: Callable[[Index], tuple[Index, Index, Index]],
     ) -> None:
-        """`locate` gives a query's place and how many keys it sees. The last sees the most."""
+        """`locate` gives a query's place, and the keys that it sees from and to. Both rise."""
         code, width = self.code, attention.block_width(self.code)
-        limits = Array(code, code.scratch(width, "int32"))
+        starts, limits = (Array(code, code.scratch(width, "int32")) for _ in range(2))
+        first = locate(0)[1]
         with code.loop(width) as lane:
-            limits.store(lane, tirx.Cast("int32", locate(least(lane, count - 1))[1]))
+            _, start, limit = locate(least(lane, count - 1))
+            limits.store(lane, tirx.Cast("int32", limit - first))
+            if self.cache.window:
+                starts.store(lane, tirx.Cast("int32", start - first))
 
         def hide(score: Expr, key: Index, lane: int) -> Expr:
-            is_seen = spread(tirx.Cast("int32", key), code.lanes) < limits.load(lane, code.lanes)
+            keys = spread(tirx.Cast("int32", key), code.lanes)
+            is_seen = keys < limits.load(lane, code.lanes)
+            if self.cache.window:
+                is_seen = tirx.And(is_seen, keys >= starts.load(lane, code.lanes))
             return tirx.Select(
                 is_seen, score * spread(self.scale, code.lanes), splat(-math.inf, code.lanes)
             )
@@ -134,20 +157,24 @@ class _Paged(Given):
         def query(row: Index) -> Row:
             return self.queries.at(locate(row)[0] * self.cache.width).load
 
-        keys, rows = code.let(greatest(locate(count - 1)[1], 0)), self._widened(sequence, head)
+        keys = code.let(greatest(locate(count - 1)[2] - first, 0))
+        rows = self._widened(sequence, head, first)
         weights = attention.weigh(code, query, count, self.cache.width, rows, keys, hide, _LOWEST)
-        self._finish(weights, count, _rows(sequence, head, 1), lambda row: locate(row)[0])
+        self._finish(weights, count, _rows(sequence, head, 1, first), lambda row: locate(row)[0])
 
-    def _widened(self, sequence: Sequence, head: Index) -> Callable[[Index], Row]:
+    def _widened(self, sequence: Sequence, head: Index, first: Index) -> Callable[[Index], Row]:
         """Keys whose elements are then read one at a time."""
         code, width = self.code, self.cache.width
 
         def row(key: Index) -> Row:
-            stored, wide = sequence.row(key, 0, head), Array(code, code.scratch(width, "float32"))
+            stored, wide = (
+                sequence.row(first + key, 0, head),
+                Array(code, code.scratch(width, "float32")),
+            )
             sweep(code, width, code.lanes, lambda at, lanes: wide.store(at, stored.load(at, lanes)))
             return wide.load
 
-        return _rows(sequence, head, 0) if self.cache.dtype == "float32" else row
+        return _rows(sequence, head, 0, first) if self.cache.dtype == "float32" else row
 
     def _finish(
         self,
@@ -197,12 +224,14 @@ def _decode(code: Code, cache: Cache) -> Any:
         key_head, part = code.split(rest, _PARTS)
         place = code.let(key_head * paged.group + member * together)
         sequence = Sequence(paged, code.split(place, cache.query_heads)[0])
-        each = code.let(ceiling(sequence.keys, _PARTS * PAGE) * PAGE)
-        count = code.let(greatest(least(sequence.keys - part * each, each), 0))
+        first = _page_of(code, start := sequence.start(0))
+        each = code.let(ceiling(sequence.keys - first, _PARTS * PAGE) * PAGE)
+        count = code.let(greatest(least(sequence.keys - first - part * each, each), 0))
         paged.attend_few(
             sequence,
             [place + n for n in range(together)],
-            (code.let(part * each), count),
+            (code.let(first + part * each), count),
+            start,
             lambda row: (place + row) * _PARTS + part,
         )
     code.each_row(places, cache.width, partial(_join, code, cache.width, parts, whole))
@@ -238,13 +267,15 @@ def _prefill(code: Code, cache: Cache) -> Any:
         sequence = Sequence(paged, number)
         queries = code.let(sequence.tokens * paged.group)
 
-        def locate(head: Index, query: Index) -> tuple[Index, Index]:
+        def locate(head: Index, query: Index) -> tuple[Index, Index, Index]:
             token, place = sequence.locate(head, query)
-            return place, sequence.limit(token)
+            return place, sequence.start(token), sequence.limit(token)
 
         with code.when(queries < _FEWEST_QUERIES), code.evenly(cache.key_heads * queries) as task:
-            place, seen = locate(*code.split(task, queries))
-            paged.attend_few(sequence, [place], (0, code.let(greatest(seen, 0))), lambda _: place)
+            place, start, limit = locate(*code.split(task, queries))
+            first = _page_of(code, start)
+            keys = first, code.let(greatest(limit - first, 0))
+            paged.attend_few(sequence, [place], keys, start, lambda _: place)
         blocks = code.let(ceiling(queries, width))
         with code.when(queries >= _FEWEST_QUERIES), code.evenly(cache.key_heads * blocks) as task:
             head, block = code.split(task, blocks)

@@ -40,11 +40,12 @@ def _one_query(kind: Kind, code: Code, cache: Cache) -> Any:
         token, head = code.split(place, cache.query_heads)
         sequence, key_head = given.sequence_of(token), code.split(head, given.group)[0]
         token, (part, lane) = code.let(token - sequence.first), code.split(thread, across)
-        keys, softmax = sequence.limit(token), Softmax(code)
+        start, softmax = sequence.start(token), Softmax(code)
+        keys = sequence.limit(token) - start
         weights, starts = code.shared(_THREADS, "float32"), code.shared(_THREADS, "int64")
         mixed = code.zeros(run, "float32")
         with code.loop(ceiling(greatest(keys, 0), _THREADS)) as number:
-            key = code.let(least(number * _THREADS + thread, keys - 1))
+            key = code.let(start + least(number * _THREADS + thread, keys - 1))
             if cache.rotary and kind.may_turn:
                 score = sequence.score(token, head, key)
             else:
@@ -117,11 +118,13 @@ def _prefill(code: Code, cache: Cache) -> Any:
         def values(column: Index, key: Index) -> Line:
             column = code.let(least(first_column + column, width - 1))
             return lines.Scalars(
-                code, "float32", lambda n: sequence.row(key + n, 1, head).load(column)
+                code, "float32", lambda n: sequence.row(start + key + n, 1, head).load(column)
             )
 
         def adjust(score: Expr, row: Index, key: Index) -> Expr:
-            is_seen = key < sequence.limit(locate(row)[0])
+            is_seen = start + key < sequence.limit(token := locate(row)[0])
+            if cache.window:
+                is_seen = tirx.And(is_seen, start + key >= sequence.start(token))
             return tirx.Select(is_seen, score * given.scale, splat(-math.inf, 1))
 
         def take(row: Index, column: Index, mixed: Expr, outcome: attention.Outcome) -> None:
@@ -132,7 +135,8 @@ def _prefill(code: Code, cache: Cache) -> Any:
                 with code.when(column < 1):
                     given.store_log_sum(place, load(outcome.peaks, row), total)
 
-        keys = greatest(sequence.limit(locate(block.rows - 1)[0]), 0)
+        start = sequence.start(greatest(locate(0)[0], 0)) if cache.window else 0
+        keys = greatest(sequence.limit(locate(block.rows - 1)[0]) - start, 0)
         inputs = attention.Inputs(
             code.let(tirx.Select(first < queries, keys, keys * 0)),
             width,
@@ -141,7 +145,7 @@ def _prefill(code: Code, cache: Cache) -> Any:
                 lambda n: _line(code, cache, given.queries.at(locate(n)[1] * width)),
                 True,
             ),
-            lambda key: _line(code, cache, sequence.row(key, 0, head)),
+            lambda key: _line(code, cache, sequence.row(start + key, 0, head)),
             True,
             values,
             adjust,

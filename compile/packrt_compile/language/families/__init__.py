@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+from ...errors import CompileError
 from ...ir.view import View
 from ..network import Network
 
@@ -14,7 +15,7 @@ FAMILIES: dict[str, type["Family"]] = {}  # by `model_type`
 
 @dataclass
 class Family(ABC):
-    config: Any  # Transformers', which has filled in the defaults
+    config: Any  # a `Watched` one
 
     prefix = "model"  # of the names of the body's weights
     embedding = "model.embed_tokens"
@@ -28,6 +29,24 @@ class Family(ABC):
 
     @abstractmethod
     def last_norm(self, net: Network, x: View) -> View: ...
+
+    def embedded(self, net: Network, x: View) -> View:
+        return x
+
+    def last_step(self, net: Network, logits: View) -> View:
+        return logits
+
+    def long_from(self) -> int | None:
+        """The length past which a sequence needs the layers that `Network.is_long` gives."""
+        return None
+
+
+def expect_family(name: object) -> None:
+    if name not in FAMILIES:
+        raise CompileError(
+            f"the family {name} is not supported for generating text, only "
+            f"{', '.join(sorted(FAMILIES))}; for one pass of the model, give --kind library"
+        )
 
 
 for _found in pkgutil.iter_modules(__path__):

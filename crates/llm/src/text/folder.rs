@@ -192,6 +192,7 @@ pub(super) struct Config {
     pub(super) top_p: Option<f64>,
     /// Below 1, it is off.
     pub(super) top_k: Option<i64>,
+    pub(super) min_p: Option<f64>,
     pub(super) repetition_penalty: Option<f64>,
     pub(super) bos_token_id: Option<i64>,
     pub(super) conv_template: Conversation,

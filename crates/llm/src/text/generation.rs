@@ -2,31 +2,23 @@
 
 use std::fmt;
 
-use packrt::Result;
+use packrt::{Cancellation, Result};
+use serde_json::json;
 
+use super::constraint::Guide;
 use super::message::Message;
 use super::model::LanguageModel;
+use super::piece::{Logprobs, Piece};
+use super::prompt::Prompt;
 use super::sampling::{Sampler, Sampling};
+use super::tool_calls::{self, ToolCall};
 use super::transcript::Transcript;
-use crate::checks::{ensure, error};
-
-/// What a model is to reply to, or continue.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub enum Prompt<'a> {
-    /// A conversation, which goes through the model's chat template.
-    Chat(&'a [Message]),
-    /// Text to continue. Any special tokens that it spells count as those tokens.
-    Text(&'a str),
-    /// Tokens to continue.
-    Tokens(&'a [u32]),
-}
 
 /// Why a generation ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finish {
-    /// The model ended its text.
+    /// The model ended its text, or its constraint allows no more.
     End,
     /// One of the stop strings came.
     Stop,
@@ -52,7 +44,7 @@ type Adjust<'a> = dyn FnMut(&[u32], &mut [f32]) -> Result<()> + Send + 'a;
 
 /// An iterator over the pieces of a reply. A piece is never empty, and never half a character.
 ///
-/// An error ends it, such as that of a [`Cancellation`](packrt::Cancellation). Ending or dropping it
+/// An error ends it, such as that of a [`Cancellation`]. Ending or dropping it
 /// frees its pages.
 pub struct Generation<'a> {
     model: LanguageModel,
@@ -62,10 +54,21 @@ pub struct Generation<'a> {
     max_tokens: usize,
     sampler: Sampler,
     transcript: Transcript,
+    /// What has been given out of the reply.
+    text: String,
+    guide: Option<Guide>,
+    logprobs: Option<usize>,
+    /// The start of a message that is continued, and the tools that were offered.
+    opening: String,
+    tools: Vec<String>,
+    dropped_messages: usize,
+    /// How many messages the chat had, which keeps the ids of calls apart.
+    turn: usize,
     /// Stop strings that are special tokens, and so never reach the text.
     stop_tokens: Vec<u32>,
     adjust: Option<Box<Adjust<'a>>>,
-    end_of_turn: Option<u32>,
+    ends: Vec<u32>,
+    cancellation: Cancellation,
     /// Its process and its request there, from its first step to its end.
     id: Option<(u32, i64)>,
     finish: Option<Finish>,
@@ -73,24 +76,9 @@ pub struct Generation<'a> {
 }
 
 impl LanguageModel {
-    /// The tokens that the model sees for a prompt.
-    ///
-    /// # Errors
-    /// If a chat does not fit the model's template, or it has none.
-    pub fn encode(&self, prompt: Prompt<'_>) -> Result<Vec<u32>> {
-        match (prompt, &self.0.template) {
-            (Prompt::Chat(messages), Some(template)) => {
-                template.encode(messages, &self.0.tokenizer)
-            }
-            (Prompt::Chat(_), None) => {
-                Err(error!(INPUT, "the model has no chat template; give it a text to continue"))
-            }
-            (Prompt::Text(text), _) => self.0.tokenizer.encode(text),
-            (Prompt::Tokens(tokens), _) => Ok(tokens.to_vec()),
-        }
-    }
-
     /// Prepares a reply. The model runs as the iterator is advanced.
+    ///
+    /// A chat that is too long for the context [loses its oldest turns](Generation::dropped_messages).
     ///
     /// ```
     /// # use packrt::{Device, Module, Result};
@@ -122,40 +110,39 @@ impl LanguageModel {
 
 impl Generation<'_> {
     fn new(model: &LanguageModel, prompt: Prompt<'_>, sampling: &Sampling) -> Result<Self> {
-        let (mut tokens, config) = (model.encode(prompt)?, &model.0.config);
-        if tokens.is_empty() {
-            let start = config.bos_token_id.and_then(|id| id.try_into().ok());
-            tokens.push(start.ok_or_else(|| error!(INPUT, "the prompt is empty"))?);
-        }
-        let (length, context, count) = (tokens.len(), model.context_length(), config.vocab_size);
-        ensure!(
-            length <= context,
-            INPUT,
-            "the prompt has {length} tokens, and the context holds {context}"
-        );
-        if let Some(odd) = tokens.iter().find(|token| **token as usize >= count) {
-            return Err(error!(INPUT, "expected tokens below {count}, got {odd}"));
-        }
-        let mut stops = sampling.stop.clone();
-        let continued = match prompt {
-            Prompt::Chat(_) => {
-                stops.extend(
-                    config.conv_template.stop_str.iter().filter(|stop| !stop.is_empty()).cloned(),
-                );
-                &[][..]
-            }
-            Prompt::Text(_) | Prompt::Tokens(_) => &tokens,
-        };
+        let (parts, chat, max_tokens) =
+            (&*model.0, prompt.chat(), sampling.max_tokens.unwrap_or(usize::MAX));
+        let (tokens, dropped_messages) = model.fit(prompt, max_tokens)?;
+        let of_format = parts
+            .config
+            .conv_template
+            .stop_str
+            .iter()
+            .filter(|stop| chat.is_some() && !stop.is_empty());
+        let stops = Vec::from_iter(sampling.stop.iter().chain(of_format).cloned());
+        let open =
+            chat.as_ref().filter(|chat| chat.continues).and_then(|chat| chat.messages.last());
+        let continued = if chat.is_some() && open.is_none() { &[][..] } else { &tokens };
+        let guide = sampling.constraint.as_ref().map(|it| Guide::new(it, parts.vocabulary()?));
+        let end_of_turn = parts.end_of_turn.filter(|_| chat.is_some());
         let mut generation = Self {
             model: model.clone(),
-            prompt_length: length,
-            max_tokens: sampling.max_tokens.unwrap_or(usize::MAX),
-            sampler: Sampler::new(sampling, config, &tokens)?,
+            prompt_length: tokens.len(),
+            max_tokens,
+            sampler: Sampler::new(sampling, &parts.config, &tokens)?,
+            text: String::new(),
+            guide: guide.transpose()?,
+            logprobs: sampling.logprobs,
+            opening: open.map(|message| message.content.clone()).unwrap_or_default(),
+            tools: chat.as_ref().map(|chat| chat.tool_names()).unwrap_or_default(),
+            dropped_messages,
+            turn: chat.as_ref().map_or(0, |chat| chat.messages.len()),
             stop_tokens: stops.iter().filter_map(|stop| model.0.tokenizer.special(stop)).collect(),
             transcript: Transcript::new(continued, stops, &model.0.tokenizer)?,
             tokens,
             adjust: None,
-            end_of_turn: model.0.end_of_turn.filter(|_| matches!(prompt, Prompt::Chat(_))),
+            ends: parts.ends.iter().copied().chain(end_of_turn).collect(),
+            cancellation: Cancellation::new(),
             id: None,
             finish: None,
             is_closed: false,
@@ -173,7 +160,7 @@ impl Generation<'_> {
 }
 
 impl<'a> Generation<'a> {
-    /// Has `adjust` change the logits before each choice, after the repetition penalty.
+    /// Has `adjust` change the logits before each choice, after the penalties and the constraint.
     ///
     /// It also gets the reply's tokens so far. Minus infinity rules a token out.
     #[must_use]
@@ -200,31 +187,111 @@ impl<'a> Generation<'a> {
         self.finish
     }
 
+    /// How many of a chat's oldest messages were left out to make it fit. System messages at its start
+    /// stay, and so does its last turn.
+    pub fn dropped_messages(&self) -> usize {
+        self.dropped_messages
+    }
+
+    /// Lets another thread stop it, even in the middle of its prompt.
+    pub fn cancellation(&self) -> Cancellation {
+        self.cancellation.clone()
+    }
+
+    /// The tools that the reply so far asks to have run.
+    pub fn tool_calls(&self) -> Vec<ToolCall> {
+        self.split_calls().1
+    }
+
+    /// The reply so far as the next message of its chat, with any tool calls apart from its text.
+    pub fn message(&self) -> Message {
+        let (text, calls) = self.split_calls();
+        if calls.is_empty() {
+            return Message::new("assistant", self.opening.clone() + &self.text);
+        }
+        let call = |ToolCall { id, name, arguments }: &ToolCall| {
+            format!(
+                r#"{{"id": "{id}", "type": "function", "function": {{"name": {}, "arguments": {arguments}}}}}"#,
+                json!(name)
+            )
+        };
+        let (text, calls) =
+            (self.model.0.tokenizer.without_specials(text), Vec::from_iter(calls.iter().map(call)));
+        let whole = format!(
+            r#"{{"role": "assistant", "content": {}, "tool_calls": [{}]}}"#,
+            json!(text.trim()),
+            calls.join(", ")
+        );
+        Message::from_json(&whole).unwrap_or_else(|_| Message::new("assistant", &self.text))
+    }
+
+    fn split_calls(&self) -> (String, Vec<ToolCall>) {
+        let said =
+            Vec::from_iter(self.tokens().iter().copied().filter(|it| !self.ends.contains(it)));
+        let reply = self.model.0.tokenizer.spell(&said).unwrap_or_else(|_| self.text.clone());
+        let (text, mut calls) = tool_calls::split(&(self.opening.clone() + &reply), &self.tools);
+        // Mistral's templates take only ids of nine letters and digits.
+        for (number, call) in calls.iter_mut().enumerate() {
+            call.id = format!("c{:05}{number:03}", self.turn % 100_000);
+        }
+        (text, calls)
+    }
+
+    /// Like iterating over it, with each piece's tokens.
+    pub fn pieces(&mut self) -> impl Iterator<Item = Result<Piece>> + use<'_, 'a> {
+        std::iter::from_fn(|| {
+            let mut piece = Piece::default();
+            while self.finish.is_none() && !self.is_closed && piece.text.is_empty() {
+                // It stays set if `adjust` panics.
+                self.is_closed = true;
+                if let Err(error) = self.cancellation().run(|| self.advance(&mut piece)) {
+                    self.release();
+                    return Some(Err(error));
+                }
+                self.is_closed = false;
+            }
+            self.text += &piece.text;
+            (!piece.tokens.is_empty()).then_some(Ok(piece))
+        })
+    }
+
     /// Ends it early, as dropping it does, but keeps its tokens at hand.
     pub fn close(&mut self) {
         self.is_closed = true;
         self.release();
     }
 
-    /// Makes one token, and gives the text that it settles.
-    fn advance(&mut self) -> Result<String> {
+    /// Makes one token, and adds it to `piece` with the text that it settles.
+    fn advance(&mut self, piece: &mut Piece) -> Result<()> {
         let parts = &*self.model.0;
         let scheduler = parts.scheduler.here()?;
         self.id.take_if(|(process, _)| *process != scheduler.process);
         let start = || (scheduler.process, scheduler.start(self.tokens.clone()));
         let (_, id) = *self.id.get_or_insert_with(start);
         let reply = &self.tokens[self.prompt_length..];
-        let adjust = self.adjust.as_mut().map(|adjust| |logits: &mut [f32]| adjust(reply, logits));
-        let token = self.sampler.choose(&scheduler.logits(id)?, &scheduler.network, adjust)?;
+        let adjust =
+            (self.guide.is_some() || self.adjust.is_some()).then_some(|logits: &mut [f32]| {
+                self.guide.as_mut().map_or(Ok(()), |guide| guide.restrict(logits, &self.ends))?;
+                self.adjust.as_mut().map_or(Ok(()), |adjust| adjust(reply, logits))
+            });
+        let logits = scheduler.logits(id)?;
+        let token = self.sampler.choose(&logits, &scheduler.network, adjust)?;
         self.tokens.push(token);
+        piece.tokens.push(token);
+        if let Some(count) = self.logprobs {
+            piece.logprobs.push(Logprobs::of(&logits.to_vec()?, token, count));
+        }
 
-        let is_end = parts.ends.contains(&token) || self.end_of_turn == Some(token);
+        let is_end = self.ends.contains(&token);
+        let guide = self.guide.as_mut().filter(|_| !is_end);
+        let is_whole = guide.map_or(Ok(is_end), |guide| guide.accept(token))?;
         let (text, is_stopped) = if is_end {
             Default::default()
         } else {
             self.transcript.push(token, &parts.tokenizer)?
         };
-        self.finish = if is_end {
+        piece.text += &text;
+        self.finish = if is_whole && !is_stopped {
             Some(Finish::End)
         } else if is_stopped || self.stop_tokens.contains(&token) {
             Some(Finish::Stop)
@@ -233,10 +300,11 @@ impl<'a> Generation<'a> {
         };
         if self.finish.is_none() {
             scheduler.submit(id, token);
-            return Ok(text);
+            return Ok(());
         }
         self.release();
-        Ok(text + &self.transcript.finish())
+        piece.text += &self.transcript.finish();
+        Ok(())
     }
 
     fn release(&mut self) {
@@ -252,16 +320,8 @@ impl Iterator for Generation<'_> {
     type Item = Result<String>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while self.finish.is_none() && !self.is_closed {
-            // It stays set if `adjust` panics.
-            self.is_closed = true;
-            let piece = self.advance().inspect_err(|_| self.release());
-            self.is_closed = piece.is_err();
-            if !piece.as_ref().is_ok_and(String::is_empty) {
-                return Some(piece);
-            }
-        }
-        None
+        let piece = self.pieces().next()?.map(|piece| piece.text);
+        Some(piece).filter(|text| !text.as_ref().is_ok_and(String::is_empty))
     }
 }
 

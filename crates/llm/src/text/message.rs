@@ -14,7 +14,7 @@ const THOUGHTS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
-    /// Who speaks: `system`, `user` or `assistant`.
+    /// Who speaks: `system`, `user`, `assistant` or `tool`.
     pub role: String,
     /// It stays text, even where it spells one of the model's special tokens.
     pub content: String,
@@ -32,13 +32,17 @@ impl Message {
     ///
     /// # Errors
     /// [`INPUT`](packrt::ErrorKind::INPUT), unless it is an object with a text as `role`, and either
-    /// a text as `content` or other fields.
+    /// `content` or other fields. The content is a text, or a list of parts of the type `text`.
     pub fn from_json(text: &str) -> Result<Self> {
         let given = json(text).map_err(|cause| error!(INPUT, "a message: {}", cause.message()))?;
         let mut message = Self { fields: entries(&given), ..Self::new("", "") };
         message.fields.retain(|(_, value)| !value.is_none());
         let [role, content] = ["role", "content"].map(|name| message.field(name).cloned());
         let content = content.or((message.fields.len() > 1).then(|| "".into()));
+        let content = match content {
+            Some(parts) if parts.kind() == ValueKind::Seq => Some(joined(&parts)?.into()),
+            other => other,
+        };
         let texts = [&role, &content].map(|field| field.as_ref().and_then(Value::as_str));
         let [Some(role), Some(content)] = texts else {
             return Err(error!(INPUT, "expected a text as role and content, got {text:.80}"));
@@ -51,26 +55,49 @@ impl Message {
         Ok(message)
     }
 
+    /// As [`from_json`](Self::from_json) takes it.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(&self.to_value(true, &mut str::to_owned)).expect("it came from JSON")
+    }
+
     pub(super) fn field(&self, name: &str) -> Option<&Value> {
         self.fields.iter().find(|(key, _)| key.as_str() == Some(name)).map(|(_, value)| value)
     }
 
     /// As a template sees it, with `change` applied to each of its texts.
-    pub(super) fn to_value(&self, change: &mut dyn FnMut(&str) -> String) -> Value {
+    pub(super) fn to_value(
+        &self,
+        takes_parts: bool,
+        change: &mut dyn FnMut(&str) -> String,
+    ) -> Value {
         let mut fields = self.fields.clone();
-        let has_content =
-            fields.is_empty() || !self.content.is_empty() || self.field("content").is_some();
+        let parts = self.field("content").filter(|it| takes_parts && it.kind() == ValueKind::Seq);
+        let keeps_parts =
+            parts.is_some_and(|parts| joined(parts).is_ok_and(|text| text == self.content));
+        let has_content = !keeps_parts
+            && (fields.is_empty() || !self.content.is_empty() || self.field("content").is_some());
         fields.push(("role".into(), self.role.as_str().into()));
         fields.extend(has_content.then(|| ("content".into(), self.content.as_str().into())));
         with_texts(&Value::from_pairs(fields), change)
     }
 }
 
-fn entries(map: &Value) -> Vec<(Value, Value)> {
+fn joined(parts: &Value) -> Result<String> {
+    let text = |part: Value| {
+        let [kind, text] = ["type", "text"].map(|name| part.get_attr(name).unwrap_or_default());
+        let text = text.as_str().filter(|_| kind.as_str() == Some("text")).map(str::to_owned);
+        text.ok_or_else(|| {
+            error!(INPUT, "expected a part of the type text, got {:.80}", part.to_string())
+        })
+    };
+    parts.try_iter().into_iter().flatten().map(text).collect()
+}
+
+pub(super) fn entries(map: &Value) -> Vec<(Value, Value)> {
     map.as_object().and_then(|map| map.try_iter_pairs()).into_iter().flatten().collect()
 }
 
-fn with_texts(value: &Value, change: &mut dyn FnMut(&str) -> String) -> Value {
+pub(super) fn with_texts(value: &Value, change: &mut dyn FnMut(&str) -> String) -> Value {
     let mut inner = |value: &Value| with_texts(value, change);
     match value.kind() {
         ValueKind::Map => {

@@ -5,8 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, thread};
 
+use once_cell::race::OnceBox;
 use packrt::{Device, Model, Module, Result};
 
+use super::constraint::Vocabulary;
 use super::folder::{Config, Files, Folder, json};
 use super::network::Network;
 use super::requests::Usage;
@@ -42,6 +44,15 @@ pub(super) struct Parts {
     pub(super) ends: Vec<u32>,
     pub(super) end_of_turn: Option<u32>,
     pub(super) scheduler: Scheduler,
+    vocabulary: OnceBox<Vocabulary>,
+}
+
+impl Parts {
+    /// It is built for the first reply that has a constraint.
+    pub(super) fn vocabulary(&self) -> Result<&Vocabulary> {
+        let build = || Vocabulary::new(&self.tokenizer.json, self.config.vocab_size).map(Box::new);
+        self.vocabulary.get_or_try_init(build)
+    }
 }
 
 impl LanguageModel {
@@ -82,7 +93,15 @@ impl LanguageModel {
             named_tokens(&settings).get("eos_token").and_then(|it| tokenizer.token(it.as_str()?));
         let ends = listed.chain(own).collect();
         let end_of_turn = template.as_ref().and_then(|it| it.end_of_turn(&tokenizer));
-        Ok(Self(Arc::new(Parts { config, tokenizer, template, ends, end_of_turn, scheduler })))
+        Ok(Self(Arc::new(Parts {
+            config,
+            tokenizer,
+            template,
+            ends,
+            end_of_turn,
+            scheduler,
+            vocabulary: OnceBox::new(),
+        })))
     }
 
     /// The most tokens that a prompt and its reply can have together.

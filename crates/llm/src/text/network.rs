@@ -28,6 +28,7 @@ struct Metadata {
     prefill_chunk_size: usize,
     max_batch_size: usize,
     tensor_parallel_shards: usize,
+    long_from: Option<usize>,
     #[serde(default)]
     packrt: Description,
 }
@@ -59,8 +60,11 @@ pub(super) struct Network {
     pub(super) batch: usize,
     pub(super) device: packrt::Device,
     embed: ModelFunction,
-    prefill: ModelFunction,
-    decode: ModelFunction,
+    /// Past this length, all of a sequence is computed with other positions.
+    long_from: Option<usize>,
+    /// For sequences up to that length, and for longer ones.
+    prefill: [ModelFunction; 2],
+    decode: [ModelFunction; 2],
     /// Present if graphs may stand in for `decode`.
     graphs: Option<Recordings>,
     /// Present if it is worth summarizing the logits where they are.
@@ -105,15 +109,20 @@ impl Network {
             (model.function("create_tir_paged_kv_cache")?, sizes.map(|size| Shape::new([size])));
         let is_on_gpu = !model.device().is_host();
         let is_replayed = is_on_gpu && metadata.packrt.replayed.iter().any(|name| name == DECODE);
+        let both = |name: &str| -> Result<_> {
+            let ending = if metadata.long_from.is_some() { "_long" } else { "" };
+            Ok([model.function(name)?, model.function(&format!("{name}{ending}"))?])
+        };
         Ok(Self {
+            long_from: metadata.long_from,
             context,
             window,
             chunk,
             batch,
             device: model.device(),
             embed: model.function("embed")?,
-            prefill: model.function("batch_prefill")?,
-            decode: model.function(DECODE)?,
+            prefill: both("batch_prefill")?,
+            decode: both(DECODE)?,
             graphs: is_replayed.then(Recordings::default),
             candidates: model.function("candidates").ok().filter(|_| is_on_gpu),
             weights: in_order(&weights.to_device(model.device())?, &metadata.params)?,
@@ -130,10 +139,19 @@ impl Network {
         lock(&self.cache.0)
     }
 
+    pub(super) fn is_long(&self, length: usize) -> bool {
+        self.long_from.is_some_and(|most| length > most)
+    }
+
     /// Runs the step that is open in the cache, and gives the logits after each sequence's tokens.
-    pub(super) fn forward(&self, tokens: &[u32], lengths: &[usize]) -> Result<Vec<Tensor>> {
+    pub(super) fn forward(
+        &self,
+        tokens: &[u32],
+        lengths: &[usize],
+        is_long: bool,
+    ) -> Result<Vec<Tensor>> {
         let stream = Stream::current(self.device)?;
-        let outcome = self.enqueue(tokens, lengths);
+        let outcome = self.enqueue(tokens, lengths, is_long.into());
         // Even after a failure, since other threads have other streams.
         let waited = stream.synchronize();
         let logits = outcome.and_then(|logits| waited.map(|()| logits))?;
@@ -142,12 +160,12 @@ impl Network {
         (0..lengths.len()).map(|row| rows.slice(0, row * width..(row + 1) * width)).collect()
     }
 
-    fn enqueue(&self, tokens: &[u32], lengths: &[usize]) -> Result<Tensor> {
+    fn enqueue(&self, tokens: &[u32], lengths: &[usize], variant: usize) -> Result<Tensor> {
         let ids = upload_list(tokens.iter().map(|token| *token as i32), self.device)?;
         let embedded: Tensor = self.embed.call((ids, &self.weights))?;
         let (rows, width) = (tokens.len(), embedded.len() / tokens.len());
         if rows == lengths.len() {
-            return self.decode(embedded.reshape([rows, 1, width])?);
+            return self.decode(embedded.reshape([rows, 1, width])?, variant);
         }
         let lasts = lengths.iter().scan(-1, |last, length| {
             *last += *length as i32;
@@ -156,15 +174,15 @@ impl Network {
         let (input, lasts) =
             (embedded.reshape([1, rows, width])?, upload_list(lasts, self.device)?);
         let (logits, _): (Tensor, Value) =
-            self.prefill.call((input, lasts, &self.cache, &self.weights))?;
+            self.prefill[variant].call((input, lasts, &self.cache, &self.weights))?;
         Ok(logits)
     }
 
     #[expect(unsafe_code, reason = "a graph has addresses built in")]
-    fn decode(&self, embedded: Tensor) -> Result<Tensor> {
+    fn decode(&self, embedded: Tensor, variant: usize) -> Result<Tensor> {
         let decode = |embedded: &Tensor| {
             let (logits, _): (Tensor, Value) =
-                self.decode.call((embedded, &self.cache, &self.weights))?;
+                self.decode[variant].call((embedded, &self.cache, &self.weights))?;
             Ok(logits)
         };
         let Some(graphs) = &self.graphs else { return decode(&embedded) };
@@ -173,7 +191,8 @@ impl Network {
         // SAFETY: the library says that `decode` only enqueues work, and it changes no input. With
         // one token for each sequence and no trees, the cache's part of that depends only on the
         // tensors in `state`. Whatever shares `graphs` keeps the kernels and the weights.
-        unsafe { graphs.call(self.device, 0, &[embedded.as_ref(), state.as_ref()], &body) }?.get()
+        unsafe { graphs.call(self.device, variant, &[embedded.as_ref(), state.as_ref()], &body) }?
+            .get()
     }
 
     pub(super) fn can_summarize(&self, logits: &Tensor) -> bool {

@@ -1,10 +1,12 @@
 //! Which generations go into the next step, and which of them keep their pages.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use packrt::{Error, ErrorKind, Result, Tensor};
 
 use super::network::{Network, PAGE_SIZE};
+use super::pace::Pace;
 use crate::state::State;
 
 /// How many ended generations stay in the cache, for prompts that start as they did.
@@ -43,6 +45,10 @@ pub(super) struct Request {
     pub(super) is_awaited: bool,
     /// How many of its tokens are in the cache. `None` if it has no sequence there.
     cached: Option<usize>,
+    /// Whether they are there with the positions of a long sequence.
+    is_long: bool,
+    /// Whether its reply has begun.
+    has_reply: bool,
 }
 
 impl Request {
@@ -55,6 +61,7 @@ pub(super) struct Batch {
     ids: Vec<i64>,
     pub(super) lengths: Vec<usize>,
     pub(super) tokens: Vec<u32>,
+    pub(super) is_long: bool,
 }
 
 #[derive(Default)]
@@ -62,6 +69,7 @@ pub(super) struct Requests {
     all: BTreeMap<i64, Request>,
     clock: u64,
     usage: Usage,
+    pace: Pace,
 }
 
 fn common_prefix(a: &[u32], b: &[u32]) -> usize {
@@ -74,13 +82,28 @@ impl Requests {
         let (phase, since) = (Phase::Pending, self.clock);
         self.all.insert(
             since as i64,
-            Request { tokens, phase, since, is_awaited: false, cached: None },
+            Request {
+                tokens,
+                phase,
+                since,
+                is_awaited: false,
+                cached: None,
+                is_long: false,
+                has_reply: false,
+            },
         );
         since as i64
     }
 
     pub(super) fn get(&mut self, id: i64) -> &mut Request {
         self.all.get_mut(&id).expect("a request stays until it has ended")
+    }
+
+    pub(super) fn extend(&mut self, id: i64, token: u32) {
+        self.get(id).tokens.push(token);
+        self.get(id).has_reply = true;
+        self.pace.note_reply();
+        self.enter(id, Phase::Pending);
     }
 
     pub(super) fn enter(&mut self, id: i64, phase: Phase) {
@@ -132,7 +155,8 @@ impl Requests {
 
     fn gather(&mut self, leader: i64, network: &Network) -> Result<Batch> {
         let mut others = self.oldest_first(|request| matches!(request.phase, Phase::Pending));
-        others.retain(|id| *id != leader);
+        let is_long = network.is_long(self.all[&leader].tokens.len());
+        others.retain(|id| *id != leader && network.is_long(self.all[id].tokens.len()) == is_long);
         let mut ids = Vec::new();
         for id in [leader].into_iter().chain(others) {
             if ids.len() == network.batch {
@@ -151,23 +175,35 @@ impl Requests {
                 ids.push(id);
             }
         }
-        // Each gets one token, so that a long prompt does not hold up the replies.
-        let mut spare = network.chunk - ids.len();
+        // Each gets one token, and prompts only as many more as do not hold up the replies.
+        let is_replying = |it: &Request| it.has_reply && !matches!(it.phase, Phase::Ended);
+        let is_read = |(id, it): (&i64, &Request)| {
+            is_replying(it) && (it.tokens.len() <= it.done() + 1 || !ids.contains(id))
+        };
+        let allowance = self.pace.allowance().filter(|_| self.all.iter().any(is_read));
+        let most =
+            allowance.map_or(network.chunk, |tokens| tokens.max(2 * ids.len()).min(network.chunk));
+        let mut spare = most - ids.len();
         let lengths = ids.iter().map(|id| {
             let more = (self.all[id].tokens.len() - self.all[id].done() - 1).min(spare);
             spare -= more;
             1 + more
         });
-        Ok(Batch { lengths: lengths.collect(), ids, tokens: Vec::new() })
+        Ok(Batch { lengths: lengths.collect(), ids, tokens: Vec::new(), is_long })
     }
 
     /// Gives a request a sequence, with the longest prefix of its tokens that the cache has.
     fn place(&mut self, id: i64, network: &Network) -> Result<()> {
+        let is_long = network.is_long(self.all[&id].tokens.len());
+        if std::mem::replace(&mut self.get(id).is_long, is_long) != is_long {
+            self.evict(id, network);
+        }
         let own = &self.all[&id];
         let (done, wanted) = (own.done(), &own.tokens[..own.tokens.len() - 1]);
         if done < wanted.len() && network.window.is_none() {
             let shared = |other: &Request| common_prefix(&other.tokens[..other.done()], wanted);
-            let best = self.all.iter().map(|(id, other)| (shared(other), *id)).max();
+            let alike = self.all.iter().filter(|(_, other)| other.is_long == is_long);
+            let best = alike.map(|(id, other)| (shared(other), *id)).max();
             if let Some((length, source)) = best.filter(|(length, _)| *length > done) {
                 self.evict(id, network);
                 // Whole pages are shared, so only the last part of one can lack room.
@@ -216,7 +252,13 @@ impl Requests {
     }
 
     /// Closes a step, and hands out its logits. Without any, it is undone.
-    pub(super) fn end(&mut self, batch: &Batch, logits: Option<Vec<Tensor>>, network: &Network) {
+    pub(super) fn end(
+        &mut self,
+        batch: &Batch,
+        logits: Option<Vec<Tensor>>,
+        time: Duration,
+        network: &Network,
+    ) {
         network.cache().end();
         let members = batch.ids.iter().copied().zip(batch.lengths.iter().copied());
         let Some(logits) = logits else {
@@ -228,6 +270,7 @@ impl Requests {
             }
             return;
         };
+        self.pace.note_step(batch.tokens.len(), batch.ids.len(), time);
         self.usage.steps += 1;
         self.usage.computed_tokens += batch.tokens.len() as u64;
         for ((id, length), logits) in members.zip(logits) {

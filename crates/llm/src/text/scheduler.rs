@@ -58,8 +58,7 @@ impl Scheduler {
     /// From now on any caller's step may compute what follows `token`.
     pub(super) fn submit(&self, id: i64, token: u32) {
         let mut shared = lock(&self.shared);
-        shared.requests.get(id).tokens.push(token);
-        shared.requests.enter(id, Phase::Pending);
+        shared.requests.extend(id, token);
         self.announce(&shared);
     }
 
@@ -111,7 +110,11 @@ impl Scheduler {
         shared.is_running = true;
         drop(shared);
         let mut step = Running { scheduler: self, batch, logits: None, start: Instant::now() };
-        step.logits = Some(self.network.forward(&step.batch.tokens, &step.batch.lengths)?);
+        step.logits = Some(self.network.forward(
+            &step.batch.tokens,
+            &step.batch.lengths,
+            step.batch.is_long,
+        )?);
         Ok(())
     }
 }
@@ -128,7 +131,7 @@ impl Drop for Running<'_> {
     fn drop(&mut self) {
         let Scheduler { network, shared, changed, .. } = self.scheduler;
         let mut shared = lock(shared);
-        shared.requests.end(&self.batch, self.logits.take(), network);
+        shared.requests.end(&self.batch, self.logits.take(), self.start.elapsed(), network);
         shared.requests.tidy(network);
         shared.is_running = false;
         let patience = self.start.elapsed().mul_f64(PATIENCE).max(Duration::from_millis(1));

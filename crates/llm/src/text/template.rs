@@ -1,14 +1,16 @@
 //! From a conversation to the tokens that the model was trained on.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use minijinja::value::Serde;
 use packrt::Result;
 use serde_json::{Map, Value};
 
+use super::chat::{Chat, Values};
 use super::folder::{Conversation, Folder};
 use super::jinja::{Jinja, MARKS};
-use super::message::Message;
+use super::message::{Message, entries};
 use super::tokenizer::Tokenizer;
 use crate::checks::{ensure, error};
 
@@ -25,6 +27,8 @@ const SAMPLES: [&[&str]; 7] = [
     &["user", "assistant", "observation"],
     &["user", "assistant", "ipython"],
 ];
+/// Put after a message that is to be continued, to find its end in the text. A template may trim it.
+const END_OF_OPEN_MESSAGE: &str = "QxOpenEndxQ ";
 const SAMPLE_TEXT: &str = "Qx";
 const SAMPLE_CALL: [&str; 3] = [
     r#"{"role": "user", "content": "Qx"}"#,
@@ -85,17 +89,21 @@ impl Template {
         }))
     }
 
-    fn render(&self, messages: Vec<minijinja::Value>, opens_reply: bool) -> Result<String> {
+    fn render(&self, chat: &Chat, values: Values, opens_reply: bool) -> Result<String> {
         let jinja = self.jinja.as_ref();
         let jinja =
             jinja.map_err(|cause| error!(VALUE, "the chat template cannot be read: {cause}"))?;
-        let own = self.variables.iter().map(|(name, value)| (name.as_str(), Serde(value).into()));
-        let variables = own.chain([
-            ("messages", minijinja::Value::from(messages)),
+        let own =
+            self.variables.iter().map(|(name, value)| (name.as_str().into(), Serde(value).into()));
+        let usual = [
+            ("messages", minijinja::Value::from(values.messages)),
             ("add_generation_prompt", opens_reply.into()),
-            ("tools", ().into()),
-            ("documents", ().into()),
-        ]);
+            ("tools", values.tools.unwrap_or(().into())),
+        ];
+        let variables = own
+            .chain([("documents".into(), ().into())])
+            .chain(chat.variables.iter().flat_map(entries))
+            .chain(usual.map(|(name, value)| (name.into(), value)));
         let text = jinja.render(minijinja::Value::from_pairs(variables));
         text.map_err(|cause| error!(INPUT, "the chat template refused the messages: {cause}"))
     }
@@ -105,8 +113,9 @@ impl Template {
     }
 
     fn try_out(&self, messages: impl Iterator<Item = Message>, opens_reply: bool) -> String {
-        let messages = messages.map(|message| message.to_value(&mut str::to_owned));
-        self.render(messages.collect(), opens_reply).unwrap_or_default()
+        let chat = Chat::new(Vec::from_iter(messages));
+        self.render(&chat, chat.values(false, &mut |_, text| text.into()), opens_reply)
+            .unwrap_or_default()
     }
 
     /// A text that has each token with which the template opens or closes a turn.
@@ -129,17 +138,35 @@ impl Template {
         after.into_iter().flatten().find_map(|text| tokenizer.first_marker(text))
     }
 
-    /// Ends with the opening of the assistant's reply.
-    pub(super) fn encode(&self, messages: &[Message], tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        ensure!(!messages.is_empty(), INPUT, "expected at least one message, got none");
-        let mut used = BTreeSet::new();
-        let plain = messages.iter().map(|message| {
-            message.to_value(&mut |text| {
-                used.extend(text.chars().filter(|letter| MARKS.contains(letter)));
-                text.into()
-            })
+    /// Other templates would drop a list of parts, or print it.
+    fn takes_parts(&self) -> bool {
+        ["['text']", "[\"text\"]", ".text"].iter().any(|access| self.source.contains(access))
+    }
+
+    /// Ends with the opening of the assistant's reply, or inside the message that is continued.
+    pub(super) fn encode(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        let last = chat.messages.last();
+        let role =
+            &last.ok_or_else(|| error!(INPUT, "expected at least one message, got none"))?.role;
+        ensure!(
+            !chat.continues || role == "assistant",
+            INPUT,
+            "expected a last message from the assistant to continue, got one from {role}"
+        );
+        ensure!(
+            chat.tools.is_none() || self.source.contains("tools"),
+            INPUT,
+            "the model's chat template has no place for `tools`"
+        );
+        let mut chat = Cow::Borrowed(chat);
+        if chat.continues {
+            chat.to_mut().messages.last_mut().expect("it has one").content += END_OF_OPEN_MESSAGE;
+        }
+        let (messages, mut used) = (&chat.messages, BTreeSet::new());
+        let plain = chat.values(self.takes_parts(), &mut |_, text| {
+            used.extend(text.chars().filter(|letter| MARKS.contains(letter)));
+            text.into()
         });
-        let plain: Vec<_> = plain.collect();
         let mark = MARKS.into_iter().find(|mark| !used.contains(mark));
         let mark = mark.ok_or_else(|| error!(INPUT, "the messages use every private character"))?;
         for field in ["tool_calls", "function_call"] {
@@ -151,34 +178,42 @@ impl Template {
             );
         }
 
-        let text = self.render_shielded(messages, plain, tokenizer, mark)?;
+        let mut text = self.render_shielded(&chat, plain, tokenizer, mark)?;
+        if chat.continues {
+            let missing = || error!(INPUT, "the chat template leaves out the message to continue");
+            let (before, after) =
+                text.split_at(text.rfind(END_OF_OPEN_MESSAGE.trim()).ok_or_else(missing)?);
+            let is_trimmed = !after.starts_with(END_OF_OPEN_MESSAGE);
+            text = if is_trimmed { before.trim_end() } else { before }.to_owned();
+        }
         Ok([self.first_tokens.clone(), tokenizer.encode_shielded(&text, mark)?].concat())
     }
 
     /// The chat's text, with `mark` inside each marker that comes from a message.
     fn render_shielded(
         &self,
-        messages: &[Message],
-        plain: Vec<minijinja::Value>,
+        chat: &Chat,
+        plain: Values,
         tokenizer: &Tokenizer,
         mark: char,
     ) -> Result<String> {
-        let changed = |change: &dyn Fn(&Message, &str) -> String| {
-            Vec::from_iter(messages.iter().map(|it| it.to_value(&mut |text| change(it, text))))
+        let changed = |mut change: &dyn Fn(&str, &str) -> String| {
+            chat.values(self.takes_parts(), &mut change)
         };
+        let render = |values| self.render(chat, values, !chat.continues);
         let shielded = |spared: &[u32]| {
-            changed(&|it, text| {
-                tokenizer.shield(text, mark, if it.role == "assistant" { spared } else { &[] })
+            changed(&|role, text| {
+                tokenizer.shield(text, mark, if role == "assistant" { spared } else { &[] })
             })
         };
         let render_as = |wanted: &str, messages| {
-            self.render(messages, true).ok().filter(|text| text.replace(mark, "") == wanted)
+            render(messages).ok().filter(|text| text.replace(mark, "") == wanted)
         };
         let (guarded, mut spared) = (shielded(&[]), Vec::new());
-        let mut text = self.render(guarded.clone(), true)?;
+        let mut text = render(guarded.clone())?;
         // A template may look for a marker in the model's own replies, such as the end of a thought.
         if guarded != plain
-            && let Ok(wanted) = self.render(plain.clone(), true)
+            && let Ok(wanted) = render(plain.clone())
             && text.replace(mark, "") != wanted
             && let Some(loosest) = render_as(&wanted, shielded(&tokenizer.unflagged_markers()))
         {
@@ -191,7 +226,7 @@ impl Template {
             }
         }
         // It may also make a marker out of a message's text, by cutting or joining that.
-        let strictest = changed(&|it, text| match it.role == "assistant" && !spared.is_empty() {
+        let strictest = changed(&|role, text| match role == "assistant" && !spared.is_empty() {
             true => tokenizer.shield(text, mark, &spared),
             false => tokenizer.shield_starts(text, mark),
         });

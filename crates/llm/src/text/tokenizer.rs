@@ -16,8 +16,10 @@ pub(super) struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// The tokens that have a meaning of their own, and so must not come from a message.
     markers: Vec<Marker>,
-    /// The file, if a marker is not flagged as special, and a tokenizer in which all of them are.
-    unflagged: Option<(String, OnceBox<tokenizers::Tokenizer>)>,
+    /// Its file, from which what few generations need is built late.
+    pub(super) json: String,
+    /// If a marker is not flagged as special, a tokenizer in which all of them are.
+    unflagged: Option<OnceBox<tokenizers::Tokenizer>>,
 }
 
 struct Marker {
@@ -61,7 +63,7 @@ impl Tokenizer {
             })
             .collect();
         let has_unflagged = markers.iter().any(|marker| !marker.is_special);
-        Ok(Self { inner, markers, unflagged: has_unflagged.then(|| (json.into(), OnceBox::new())) })
+        Ok(Self { inner, markers, json: json.into(), unflagged: has_unflagged.then(OnceBox::new) })
     }
 
     /// With the tokens that the tokenizer puts round any text.
@@ -159,9 +161,9 @@ impl Tokenizer {
 
     /// Only a special token can be read as plain text. Few chats need this, so it is built late.
     fn flagged(&self) -> Result<&tokenizers::Tokenizer> {
-        let Some((json, flagged)) = &self.unflagged else { return Ok(&self.inner) };
+        let Some(flagged) = &self.unflagged else { return Ok(&self.inner) };
         flagged.get_or_try_init(|| {
-            let mut file: Value = folder::json(json)?;
+            let mut file: Value = folder::json(&self.json)?;
             for token in file["added_tokens"].as_array_mut().into_iter().flatten() {
                 if self.markers.iter().any(|marker| token["content"] == *marker.text) {
                     token["special"] = true.into();
@@ -188,6 +190,20 @@ impl Tokenizer {
         found.min_by_key(|(at, it)| (*at, Reverse(it.text.len()))).map(|(_, marker)| marker.id)
     }
 
+    /// With the special tokens.
+    pub(super) fn spell(&self, tokens: &[u32]) -> Result<String> {
+        if tokens.is_empty() { Ok(String::new()) } else { self.decode_skipping(tokens, false) }
+    }
+
+    /// A text from `spell`, less its special tokens.
+    pub(super) fn without_specials(&self, text: String) -> String {
+        let specials = self.markers.iter().filter(|marker| marker.is_special);
+        specials.fold(
+            text,
+            |text, it| if text.contains(&it.text) { text.replace(&it.text, "") } else { text },
+        )
+    }
+
     /// Without the special tokens.
     pub(super) fn decode(&self, tokens: &[u32]) -> Result<String> {
         // One kind of decoder cannot take nothing.
@@ -195,7 +211,11 @@ impl Tokenizer {
         if tokens.iter().all(is_special) {
             return Ok(String::new());
         }
-        let options = DecodeOptions::default().with_skip_special_tokens(true);
+        self.decode_skipping(tokens, true)
+    }
+
+    fn decode_skipping(&self, tokens: &[u32], skips_specials: bool) -> Result<String> {
+        let options = DecodeOptions::default().with_skip_special_tokens(skips_specials);
         self.inner.decode(tokens, &options).map_err(|cause| error!(VALUE, "decoding: {cause}"))
     }
 }

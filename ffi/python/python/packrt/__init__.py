@@ -52,7 +52,7 @@ from ._session import (
     get_available_providers,
     get_device,
 )
-from ._values import CancelledError, InputError, Shape, Weights, dtype
+from ._values import CancelledError, InputError, Piece, Shape, Weights, dtype
 
 if not TYPE_CHECKING:
 
@@ -79,6 +79,7 @@ __all__ = [
     "Model",
     "Module",
     "Object",
+    "Piece",
     "RunOptions",
     "SessionOptions",
     "Shape",

@@ -1,5 +1,5 @@
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from os import PathLike
 from typing import (
     Any,
@@ -15,6 +15,7 @@ from typing import (
 
 from typing_extensions import Buffer, CapsuleType, Self, disjoint_base
 
+from ._values import Piece as _Piece
 from ._values import Weights as _Weights
 from ._values import dtype as _dtype
 
@@ -191,12 +192,18 @@ class Model:
     def __getitem__(self, name: str, /) -> Function: ...
     def __contains__(self, name: str, /) -> bool: ...
 
-_Prompt: TypeAlias = str | Sequence[Mapping[str, str]] | Sequence[int]
+_Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 @final
 class LanguageModel:
     def __new__(
-        cls, folder: _Path, device: _Device = "cpu", *, library: _Path | None = None
+        cls,
+        folder: _Path,
+        device: _Device = "cpu",
+        *,
+        library: _Path | None = None,
+        threads: int | None = None,
+        cache_tokens: int | None = None,
     ) -> Self: ...
     @property
     def context_length(self) -> int: ...
@@ -213,8 +220,27 @@ class LanguageModel:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         adjust_logits: Callable[[list[int], Any], Any] | None = None,
+        min_p: float | None = None,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        logit_bias: dict[int, float] | None = None,
+        logprobs: bool | int | None = None,
+        json_schema: Mapping[str, Any] | str | None = None,
+        regex: str | None = None,
+        grammar: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> Generation: ...
-    def encode(self, prompt: _Prompt, *, raw: bool = False) -> list[int]: ...
+    def encode(
+        self,
+        prompt: _Prompt,
+        *,
+        raw: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> list[int]: ...
     def decode(self, tokens: Sequence[int]) -> str: ...
 
 @final
@@ -227,7 +253,14 @@ class Generation:
     def finish(self) -> Literal["end", "stop", "length", "context"] | None: ...
     def close(self) -> None: ...
     def __iter__(self) -> Self: ...
-    def __next__(self) -> str: ...
+    def __next__(self) -> _Piece: ...
+    def __aiter__(self) -> AsyncIterator[_Piece]: ...
+    @property
+    def message(self) -> dict[str, Any]: ...
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]: ...
+    @property
+    def dropped_messages(self) -> int: ...
 
 def load_module(
     path: _Path | bytes | bytearray | memoryview,

@@ -19,6 +19,24 @@ class CancelledError(RuntimeError):
     __module__ = "packrt"
 
 
+class Piece(str):
+    """Some text of a reply, with the `tokens` that came since the piece before.
+
+    If they were asked for, it has each token's `logprobs`, and the `top_logprobs` of the likeliest.
+    """
+
+    __module__ = "packrt"
+    tokens: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]
+
+    def __new__(cls, text: str, tokens: Any = (), logprobs: Any = (), top: Any = ()) -> "Piece":
+        piece = super().__new__(cls, text)
+        piece.tokens, piece.logprobs = [*tokens], [*logprobs]
+        piece.top_logprobs = [*map(dict, top)]
+        return piece
+
+
 class Shape(tuple[int, ...]):
     """Extents that a function receives as a shape, where a plain tuple would be a tuple."""
 

@@ -49,10 +49,7 @@ fn every_form_gives_tvms_result_and_reports_its_ports() {
         );
         let signature = model.signature("main").unwrap();
         let [input] = &signature.inputs[..] else { panic!("{signature:?}") };
-        assert_eq!(
-            (&*input.name, input.type_name()),
-            ("data", Some("float32[2, 8, 8]".into()))
-        );
+        assert_eq!((&*input.name, input.type_name()), ("data", Some("float32[2, 8, 8]".into())));
         assert_eq!(signature.outputs[1].type_name().unwrap(), "float32[2, 10]");
         assert_fails(
             model.call::<Value>("main", (floats(&[0.0; 128]),)),
