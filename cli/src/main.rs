@@ -36,7 +36,7 @@ enum Command {
     /// Time a library's loading and repeated calls of a function
     Bench(bench::Options),
     /// Have a language model reply to a prompt, or hold a conversation
-    Generate(generate::Options),
+    Generate(Box<generate::Options>),
     /// Show a library's modules, functions and needs
     Inspect(inspect::Options),
     /// Let TVM's RPC clients run and tune models on this machine

@@ -11,11 +11,11 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     };
     let signature = model.signature("main").unwrap();
     let is_small = |shape: &Vec<usize>| shape.iter().product::<usize>() < 1 << 16;
-    if signature.inputs.iter().chain(&signature.outputs).map(shape_of).all(|it| is_small(&it))
-    {
-        let inputs = signature.inputs.iter().map(|port| {
-            Tensor::empty(shape_of(port), port.dtype.unwrap(), Device::CPU)
-        });
+    if signature.inputs.iter().chain(&signature.outputs).map(shape_of).all(|it| is_small(&it)) {
+        let inputs = signature
+            .inputs
+            .iter()
+            .map(|port| Tensor::empty(shape_of(port), port.dtype.unwrap(), Device::CPU));
         let _ = inputs
             .collect::<Result<Vec<_>, _>>()
             .and_then(|inputs| model.call::<Value>("main", inputs.as_slice()));

@@ -56,7 +56,7 @@ python3 -c 'import json, sys; assert json.load(open("llm/greedy.json"))[0]["text
 diff <(sed -n '/^```c$/,/^```$/{/^```/!p}' "$ROOT/docs/c.md") "$ROOT/ffi/c/example/minilm.c"
 "$ROOT/tools/export/real-models" "$PACKRT_TOOLS/models" minilm
 cc -Wall -Werror "${checked[@]}" -I"$prefix/include" "$ROOT/ffi/c/example/minilm.c" "${linked[@]}" -o "$SCRATCH/minilm"
-[[ $(cd "$PACKRT_TOOLS/models" && "$SCRATCH/minilm") == XXX ]]
+[[ $(cd "$PACKRT_TOOLS/models" && "$SCRATCH/minilm") == 0.176 ]] # as ONNX Runtime gives it
 
 cc -O1 -Wall -Werror -Wno-unused -pthread -I"$prefix/include" "$tests/service.c" "${linked[@]}" -o "$SCRATCH/service"
 printed=$(timeout 300 "$SCRATCH/service")

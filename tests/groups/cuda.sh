@@ -12,7 +12,7 @@ DOUBLE_PIP_ONLY=$(need_venv nvrtc-13 "$PACKRT_SETUP/requirements/nvrtc-13.txt")
 export DOUBLE_PIP_ONLY
 
 VENDOR_FLAGS=${headers[*]} VENDOR_LIBRARIES="$stub $nvrtc" \
-    doubles_cargo test --quiet --test vendor -- cuda_
+    filtered doubles_cargo test --quiet --test vendor -- cuda_
 
 # Both libraries are found by their usual names. The spy takes the name that is tried first.
 for release in 13 11; do

@@ -5,7 +5,7 @@ use_opencl
 
 features=(--locked --features "packrt-cli/redis packrt/ndarray")
 cargo build "${features[@]}" --bin packrt --test api --test redis
-cargo test "${features[@]}" --test api ndarray
+filtered cargo test "${features[@]}" --test api -- ndarray
 export PACKRT_TEST_COMMAND=$CARGO_TARGET_DIR/debug/packrt
 
 port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')

@@ -18,9 +18,9 @@ hip7=$(_cached hip-7 triton==3.9.0 unpack_hip_headers triton==3.9.0)
 headers5=(-D__HIP_PLATFORM_AMD__ -isystem "$debian/include")
 headers7=(-D__HIP_PLATFORM_AMD__ -isystem "$hip7" -idirafter "$debian/include")
 
-VENDOR_FLAGS=${headers5[*]} VENDOR_LIBRARIES=$hip5 doubles_cargo test --quiet --test vendor -- hip_5
+VENDOR_FLAGS=${headers5[*]} VENDOR_LIBRARIES=$hip5 filtered doubles_cargo test --quiet --test vendor -- hip_5
 VENDOR_FLAGS=${headers7[*]} VENDOR_LIBRARIES="$hip6/libamdhip64.so.6 $hip6/libhiprtc.so.6" \
-    doubles_cargo test --quiet --test vendor -- recent_hip
+    filtered doubles_cargo test --quiet --test vendor -- recent_hip
 
 build_double "$SCRATCH/hip-5/double.so" hip.c "${headers5[@]}"
 build_double "$SCRATCH/hip-7/libamdhip64.so.7" hip.c "${headers7[@]}"

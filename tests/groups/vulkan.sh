@@ -14,7 +14,7 @@ export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="env LD_LIBRARY_PATH=$vulkan
 
 # The layer prints what it finds and lets the program go on.
 validated() {
-    RUST_TEST_NOCAPTURE=1 cargo test --locked "$@" >"$SCRATCH/output" 2>&1 || {
+    RUST_TEST_NOCAPTURE=1 filtered cargo test --locked "$@" >"$SCRATCH/output" 2>&1 || {
         cat "$SCRATCH/output" >&2
         exit 1
     }
@@ -30,7 +30,7 @@ done
 # The layer then holds every call to the rules of Vulkan 1.1.
 cc -shared -fPIC -Wl,-Bsymbolic tests/rust/devices/drivers/vulkan_1_1.c -o "$SCRATCH/old.so"
 PACKRT_VULKAN_LIBRARY=$SCRATCH/old.so validated --test devices -- conformance exported
-if validated --test vulkan control >/dev/null; then
+if validated --test vulkan -- control >/dev/null; then
     echo "the layer missed an absent barrier, so its silence proves nothing" >&2
     exit 1
 fi

@@ -30,8 +30,8 @@ build_double() {
 # The conformance suite, then the tests that look inside the driver.
 run_on_double() {
     echo "--- the $1 $2 double"
-    PACKRT_TEST_DEVICES=$1:0,$1:1 cargo test --locked --quiet --test devices -- conformance:: exported::
-    DOUBLE_KIND=$1 DOUBLE_RELEASE=$2 doubles_cargo test --quiet --test driver -- common:: sharing:: "$1::" "${@:3}"
+    PACKRT_TEST_DEVICES=$1:0,$1:1 filtered cargo test --locked --quiet --test devices -- conformance:: exported::
+    DOUBLE_KIND=$1 DOUBLE_RELEASE=$2 filtered doubles_cargo test --quiet --test driver -- common:: sharing:: "$1::" "${@:3}"
 }
 
 # Classic TVM made its PTX with LLVM, so the OpenCL form of the same kernels stands in as source.

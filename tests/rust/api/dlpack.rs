@@ -110,12 +110,9 @@ fn read_only_is_honoured_and_passed_on() {
     let tensor = import(&managed).unwrap();
     assert_fails(tensor.copy_from_slice(&[2.0f32]), "ValueError", &["read-only"]);
     assert_fails(tensor.to_managed::<DLManagedTensor>(), "BufferError", &["read-only"]);
+    let exported = tensor.to_managed::<DLManagedTensorVersioned>().unwrap();
     // SAFETY: the export is handed straight back.
-    assert!(
-        unsafe { Tensor::from_managed::<DLManagedTensorVersioned>(tensor.to_managed().unwrap()) }
-            .unwrap()
-            .is_read_only()
-    );
+    assert!(unsafe { Tensor::from_managed(exported) }.unwrap().is_read_only());
 }
 
 #[test]

@@ -83,16 +83,9 @@ fn a_weight_that_was_lent_out_before_binding_is_copied() {
     let exported = lent.to_dlpack().unwrap();
     model("mlp_params").with_weights(&weights).unwrap();
     assert_eq!(weights.iter().filter(|(_, tensor)| !tensor.is_frozen()).count(), 1);
+    let exported = exported.cast::<packrt::dlpack_rs::ffi::DLManagedTensorVersioned>();
     // SAFETY: the export is ours.
-    assert!(
-        !unsafe {
-            Tensor::from_managed::<packrt::dlpack_rs::ffi::DLManagedTensorVersioned>(
-                exported.cast(),
-            )
-        }
-        .unwrap()
-        .is_read_only()
-    );
+    assert!(!unsafe { Tensor::from_managed(exported) }.unwrap().is_read_only());
 }
 
 #[test]
