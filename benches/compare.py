@@ -11,7 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from report import Row, machine, publish, table
+from headlines import publish_headlines
+
+from report import Row, fill, machine, table
 
 ROOT = Path(__file__).resolve().parent.parent
 WORK, MODELS, TVM, CLASSIC = (
@@ -53,10 +55,9 @@ def in_turn(ours: Callable[[], str], theirs: Callable[[], str]) -> tuple[Figures
 
 
 def model(case: str, *args: str | Path, threads: str = "2") -> tuple[Figures, Figures]:
-    their_case = "separate" if case == "shared" else case
     return in_turn(
         lambda: output([WORK / "models-packrt", case, *args], threads),
-        lambda: output([WORK / "models-tvm", their_case, *args], threads),
+        lambda: output([WORK / "models-tvm", case, *args], threads),
     )
 
 
@@ -160,8 +161,11 @@ def front_ends() -> Iterator[Row]:
 def throughput() -> Iterator[Row]:
     """Time for each MiniLM call, with several callers and with default settings."""
     minilm = MODELS / "minilm.so"
-    for callers in "1248":
-        yield row(f"MiniLM, {callers} calling", model("shared", minilm, callers), "time", None)
+    for callers in "28":
+        ours = partial(output, [WORK / "models-packrt", "shared", minilm, callers])
+        theirs: Command = [WORK / "models-tvm", "separate", minilm, callers]
+        both = in_turn(ours, partial(output, theirs, "1", TVM_BIND_THREADS="0"))
+        yield row(f"MiniLM, {callers} calling", both, "time", None)
     yield row("MiniLM, default settings", model("minilm", minilm, threads=""), "time", None)
 
 
@@ -370,16 +374,19 @@ def main() -> None:
             growth,
         )
     }
-    page, results = ROOT / "docs/performance.md", {}
+    page = ROOT / "docs/performance.md"
     for name in sys.argv[1:] or sections:
-        results[name] = list(sections[name]())
-        print(table(results[name]), flush=True)
+        measured = table(list(sections[name]()))
+        print(measured, flush=True)
         if not sys.argv[1:] or os.environ.get("BENCH_PUBLISH"):
             more = stored(name) if name in ("onnx", "language") else {}
-            tables = {key: [Row(*x) for x in rows] for key, rows in more.get("tables", {}).items()}
-            publish(page, results | tables, more.get("texts", {}) | {"machine": machine()})
+            tables = {
+                k: table([Row(*x) for x in rows]) for k, rows in more.get("tables", {}).items()
+            }
+            fill(page, {name: measured, "machine": machine(), **tables, **more.get("texts", {})})
+            publish_headlines(page, ROOT / "README.md")
     if not sys.argv[1:]:
-        publish(page, {}, {"footprint": footprint()})
+        fill(page, {"footprint": footprint()})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Writes measurements into docs/performance.md, as tables and a chart."""
+"""Writes measurements into docs/performance.md, as tables."""
 
 import os
 import re
@@ -6,9 +6,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-from matplotlib import rc_context
-from matplotlib.figure import Figure
 
 _INSTRUCTIONS = {
     "avx2": "AVX2",
@@ -75,20 +72,6 @@ def table(rows: list[Row]) -> str:
     return "\n".join(lines)
 
 
-def chart(rows: list[Row], path: Path) -> None:
-    figure = Figure(figsize=(8, 0.25 * len(rows) + 0.8), layout="constrained")
-    axes = figure.add_subplot()
-    bars = axes.barh([row.label for row in rows], [row.ratio for row in rows], color="#3b7dd8")
-    axes.bar_label(bars, fmt="%.2f", padding=3)
-    axes.axvline(1, color="#888888", linewidth=1)
-    axes.set_xlabel("packrt's cost over TVM's (lower is better)")
-    axes.margins(x=0.08, y=0.01)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "packrt"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
-
-
 def machine() -> str:
     facts = Path("/proc/cpuinfo").read_text()
     processor = re.findall(r"model name\s*: (.*)", facts)[0]
@@ -98,9 +81,8 @@ def machine() -> str:
     return f"Measured on {cores} cores of an {processor}, with {', '.join(has)}."
 
 
-def publish(page: Path, results: dict[str, list[Row]], texts: dict[str, str]) -> None:
+def fill(page: Path, parts: dict[str, str]) -> None:
     """Replaces what stands between each `<!-- name -->` and the next `<!-- end -->`."""
-    parts = {name: table(rows) for name, rows in results.items()} | texts
     page.write_text(
         re.sub(
             r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
@@ -111,6 +93,3 @@ def publish(page: Path, results: dict[str, list[Row]], texts: dict[str, str]) ->
             flags=re.DOTALL,
         )
     )
-    if "calls" in results and "models" in results:
-        targeted = [row for row in results["calls"] + results["models"] if row.target]
-        chart(targeted, page.with_suffix(".svg"))

@@ -28,6 +28,19 @@ jobs:
       - run: tests/run deep
         if: github.event_name == 'push'
 
+  memory-safety:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    container: rust:1.95-bookworm
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [tools/sanitize, fuzz/run 30]
+    steps:
+      - uses: actions/checkout@v4
+      - run: apt-get update && apt-get install -y python3-pip
+      - run: ${{ matrix.command }}
+
   other:
     strategy:
       fail-fast: false

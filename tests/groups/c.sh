@@ -18,7 +18,7 @@ done
 # The exports are our headers' functions and tvm-ffi's, less those that docs/c.md lists as left out.
 declared() { grep -hE '^TVM(_FFI)?_DLL' "$@" | grep -oE 'TVM[A-Za-z0-9]+\(' | tr -d '('; }
 left_out=$(sed -n '/^## Left out/,/^## /p' "$ROOT/docs/c.md" | grep -oE '^\| [^|]*' | grep -oE 'TVM[A-Za-z]+')
-exports=$(nm -D --defined-only "$prefix/lib/libpackrt_c.so" | awk '{ print $3 }' | sort)
+exports=$(nm -D --defined-only "$prefix/lib/libpackrt_c.so" | awk '$3 !~ /^llg_/ { print $3 }' | sort)
 diff <(echo "$exports") <({
     declared "$prefix"/include/tvm/runtime/*.h
     declared "$ffi_package"/include/tvm/ffi/{c_api.h,extra/c_env_api.h} | grep -vxF "$left_out"

@@ -10,7 +10,12 @@ from support import CHAT, DIGITS, MODERN, ROOT, blocks, run_python
 
 
 def test_the_manual(tmp_path: Path) -> None:
-    for file in (DIGITS, *MODERN.glob("mlp_params.*"), MODERN / "kernels.so"):
+    for file in (
+        DIGITS,
+        *MODERN.glob("mlp_params.*"),
+        MODERN / "kernels.so",
+        MODERN / "described.so",
+    ):
         shutil.copy(file, tmp_path)
     run_python("\n".join(blocks("docs/python.md", "python")), cwd=tmp_path)
 

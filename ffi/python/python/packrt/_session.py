@@ -42,6 +42,7 @@ class RunOptions:
 
     @property
     def terminate(self) -> bool:
+        """While it is set, calls fail."""
         return self._terminate
 
     @terminate.setter
