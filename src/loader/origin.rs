@@ -29,6 +29,7 @@ impl Symbols {
     }
 
     /// Whether the library hands the address of its blob to the runtime, as a system library does.
+    #[cfg(not(target_os = "macos"))]
     pub(super) fn registers_blob(&self) -> bool {
         self.imports.iter().any(|name| name.ends_with("RegisterSystemLibSymbol"))
     }

@@ -26,8 +26,8 @@ def _start(work: Callable[[], object]) -> tuple[int, int]:
     """Gives the child, and a pipe from its standard error."""
     reader, writer = os.pipe()
     with warnings.catch_warnings():
-        # The child needs no other thread's lock.
-        warnings.simplefilter("ignore", DeprecationWarning)
+        # Python and JAX warn of other threads, but the child needs none of their locks.
+        warnings.simplefilter("ignore")
         child = os.fork()
     if not child:
         try:
