@@ -15,11 +15,18 @@ _PROVIDERS = {"cuda": "CUDAExecutionProvider", "rocm": "ROCMExecutionProvider"}
 _CPU = "CPUExecutionProvider"
 _TYPES = {"float32": "float", "float64": "double"}
 
-GraphOptimizationLevel = enum.Enum(
-    "GraphOptimizationLevel",
-    "ORT_DISABLE_ALL ORT_ENABLE_BASIC ORT_ENABLE_EXTENDED ORT_ENABLE_LAYOUT ORT_ENABLE_ALL",
-)
-ExecutionMode = enum.Enum("ExecutionMode", "ORT_SEQUENTIAL ORT_PARALLEL")
+
+class GraphOptimizationLevel(enum.Enum):
+    """It has no effect."""
+
+    ORT_DISABLE_ALL, ORT_ENABLE_BASIC, ORT_ENABLE_EXTENDED, ORT_ENABLE_LAYOUT = 0, 1, 2, 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.Enum):
+    """It has no effect."""
+
+    ORT_SEQUENTIAL, ORT_PARALLEL = 0, 1
 
 
 class SessionOptions:
