@@ -88,6 +88,7 @@ def test_texts_and_images(tmp_path):
     close(model["image"](images), want.image_embeds)
 
 
+@pytest.mark.deep
 def test_encoding_and_decoding(tmp_path):
     sizes = {"d_model": 64, "d_kv": 16, "d_ff": 256, "num_layers": 1, "num_heads": 4}
     source = transformers.T5ForConditionalGeneration(
@@ -116,6 +117,7 @@ BART = {"vocab_size": 50, "d_model": 16, "init_std": 0.5} | {
 }
 
 
+@pytest.mark.deep
 def test_a_classifier_keeps_its_decoder(tmp_path):
     config = transformers.BartConfig(eos_token_id=49, pad_token_id=0, **BART)
     source = transformers.BartForSequenceClassification(config).eval()
@@ -129,6 +131,7 @@ def test_a_classifier_keeps_its_decoder(tmp_path):
         model["main"](IDS[:, :4].clone(), torch.ones_like(mixed))
 
 
+@pytest.mark.deep
 def test_a_reader_of_images_that_lacks_its_pooler(tmp_path):
     vision = transformers.ViTConfig(image_size=16, patch_size=8, **TOWER)
     source = transformers.VisionEncoderDecoderModel(

@@ -139,6 +139,7 @@ def test_narrow_weights_stay_narrow_and_exact(tmp_path):
     assert report.weights.stat().st_size < 256 * 256 * 2 + 300
 
 
+@pytest.mark.deep
 def test_compiling_holds_the_weights_about_twice(tmp_path):
     def peak(layers):
         weights = {f"w{n}": np.full((1024, 1024), 1e-4 * (n + 1), "f4") for n in range(layers)}

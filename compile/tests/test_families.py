@@ -65,6 +65,7 @@ def test_greedy_tokens_past_the_window(tmp_path, family):
     np.testing.assert_allclose(np.concatenate(logits), logits_of(model, prompt(45)), atol=2e-3)
 
 
+@pytest.mark.deep
 def test_windows_on_a_gpu(tmp_path):
     model = made("mistral")
     assert_same_tokens(model, compile_model(model, tmp_path, target=GPU, check=False), GPU)

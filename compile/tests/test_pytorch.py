@@ -103,6 +103,7 @@ def test_pytorchs_own_branches_do_not_rule_out_a_size_of_one(tmp_path):
     assert_right_or_refused(main, layer, [(1, 1, 16), (1, 7, 16), (3, 1, 16)], [])
 
 
+@pytest.mark.deep
 def test_nor_do_those_in_an_archive_or_in_generated_code(tmp_path):
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
     axes = {0: Dim("batch"), 1: Dim("n", max=99)}

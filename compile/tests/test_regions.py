@@ -103,6 +103,7 @@ def test_a_loop_whose_value_grows_and_that_collects(tmp_path, target):
     assert (y.shape, z.shape) == ((3,), (0, 3))
 
 
+@pytest.mark.deep
 def test_collecting_allocates_in_proportion(tmp_path):
     path = looping(tmp_path, "float u, float all", "u = Neg(v) all = Abs(v)", "y, z")
     report = packrt_compile.compile(path, tmp_path / "m.so")
