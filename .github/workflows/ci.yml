@@ -21,7 +21,8 @@ jobs:
         with:
           fetch-depth: 0 # the `releases` group reads the released commits
       - run: |
-          apt-get update && apt-get install -y python3-pip
+          apt-get update
+          apt-get install -y python3-pip
           rustup component add clippy rustfmt
           git config --global --add safe.directory "$PWD"
       - run: tests/run

@@ -31,8 +31,9 @@ cmake --build "$SCRATCH/example" >/dev/null
 # shellcheck disable=SC2046
 cc "$ROOT/ffi/c/example/add.c" $(pkg-config --cflags --libs packrt) -Wl,-rpath,"$prefix/lib" -o "$SCRATCH/example/add_pc"
 for program in add add_static add_pc; do
-    [[ $("$SCRATCH/example/$program" classic/kernels.so vector_add) == '2 4 6' ]]
-    [[ $("$SCRATCH/example/$program" modern/kernels.so add_f32) == '2 4 6' ]]
+    classic=$("$SCRATCH/example/$program" classic/kernels.so vector_add)
+    modern=$("$SCRATCH/example/$program" modern/kernels.so add_f32)
+    [[ $classic == '2 4 6' && $modern == '2 4 6' ]]
 done
 
 # The manual's own commands.
@@ -56,7 +57,8 @@ python3 -c 'import json, sys; assert json.load(open("llm/greedy.json"))[0]["text
 diff <(sed -n '/^```c$/,/^```$/{/^```/!p}' "$ROOT/docs/c.md") "$ROOT/ffi/c/example/minilm.c"
 "$ROOT/tools/export/real-models" "$PACKRT_TOOLS/models" minilm
 cc -Wall -Werror "${checked[@]}" -I"$prefix/include" "$ROOT/ffi/c/example/minilm.c" "${linked[@]}" -o "$SCRATCH/minilm"
-[[ $(cd "$PACKRT_TOOLS/models" && "$SCRATCH/minilm") == 0.176 ]] # as ONNX Runtime gives it
+printed=$(cd "$PACKRT_TOOLS/models" && "$SCRATCH/minilm")
+[[ $printed == 0.176 ]] # as ONNX Runtime gives it
 
 cc -O1 -Wall -Werror -Wno-unused -pthread -I"$prefix/include" "$tests/service.c" "${linked[@]}" -o "$SCRATCH/service"
 printed=$(timeout 300 "$SCRATCH/service")
@@ -66,7 +68,8 @@ for library in "$prefix"/lib/libpackrt_c.{so,a}; do
     cc -pthread -I"$prefix/include" "$tests/language.c" "$library" -lm -Wl,-rpath,"$prefix/lib" -o "$SCRATCH/language"
     "$SCRATCH/language"
 done
-[[ $(cd "$ROOT" && cargo tree --locked -p packrt-c --no-default-features | grep -cE 'tokenizers|minijinja') == 0 ]]
+tree=$(cd "$ROOT" && cargo tree --locked -p packrt-c --no-default-features)
+[[ $tree != *tokenizers* && $tree != *minijinja* ]]
 
 # Some test links to each export.
 used=$(nm -Du "$SCRATCH"/{classic_api,backend_api,ffi_api,own_api,service,cpp_host} | awk '{ print $2 }')
@@ -86,7 +89,8 @@ ln -sf libtheirs.so "$prefix/lib/libtvm_runtime.so"
 
 # The same kernels from Rust, where nothing exports their symbols.
 cd "$ROOT"
-diff - <(cargo run -q --locked -p packrt-cli -- run "$SCRATCH/styles.so" --function styles out:float32:4) <<'END'
+cargo run -q --locked -p packrt-cli -- run "$SCRATCH/styles.so" --function styles out:float32:4 >"$SCRATCH/styles"
+diff - "$SCRATCH/styles" <<'END'
 0: float32[4] [0.0, 0.0, 0.0, 0.0]
 1: float32[4] [1.0, 1.0, 1.0, 1.0]
 2: float32[2] [1.0, 1.0]

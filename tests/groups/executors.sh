@@ -11,9 +11,12 @@ cd "$PACKRT_TEST_EXECUTORS"
 expected=$("$packrt" run vm_mlp.so vm_mlp.0.in0.npy)
 [[ $expected == '0: float32[2, 10] '* ]]
 apart=(vm_mlp_apart.so --bytecode vm_mlp_apart.ro)
-[[ $("$packrt" run "${apart[@]}" --params vm_mlp_apart.consts data=vm_mlp.0.in0.npy) == "$expected" ]]
-[[ $("$packrt" inspect "${apart[@]}") == *$'model\n  main(data)\n'* ]]
-[[ $("$packrt" inspect aot_mlp.so) == *'main(data: float32[2, 8, 8]) -> output0: float32[2, 10]'* ]]
+printed=$("$packrt" run "${apart[@]}" --params vm_mlp_apart.consts data=vm_mlp.0.in0.npy)
+[[ $printed == "$expected" ]]
+printed=$("$packrt" inspect "${apart[@]}")
+[[ $printed == *$'model\n  main(data)\n'* ]]
+printed=$("$packrt" inspect aot_mlp.so)
+[[ $printed == *'main(data: float32[2, 8, 8]) -> output0: float32[2, 10]'* ]]
 for library in aot_mlp relax_mlp_compiled vm_attention; do
     "$packrt" bench --runs 2 --profile "$library.so" "$library.0.in0.npy" >/dev/null
 done

@@ -27,8 +27,10 @@ cargo install -q --locked --debug --path cli --root "$SCRATCH/installed"
 (cd "$SCRATCH" && installed/bin/packrt run packaged/examples/assets/digits.so out:float32:2x64 | grep 'float32\[2, 10\]')
 
 reads_the_digits cargo run -q --locked --example quickstart
-[[ $(cargo run -q --locked --example callbacks) == '[0, 1, 4, 9, 16, 25, 36, 49]' ]]
-[[ $(cargo run -q --locked --example extension) == $'[1, 2]\n[3.0, 6.0]' ]]
+printed=$(cargo run -q --locked --example callbacks)
+[[ $printed == '[0, 1, 4, 9, 16, 25, 36, 49]' ]]
+printed=$(cargo run -q --locked --example extension)
+[[ $printed == $'[1, 2]\n[3.0, 6.0]' ]]
 
 # `cargo add packrt` brings the owner's seven packages, and nothing that compiles C.
 tree=$(cargo tree --locked -p packrt --edges normal,build --prefix none | cut -d ' ' -f 1)

@@ -7,7 +7,8 @@ CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS+=' --cfg wine -Aunused'
 
 # The tests find their fixtures by path, so they run in a copy of the tree.
 tree=$PACKRT_TOOLS/windows-tree
-rm -rf "$tree" && mkdir "$tree"
+rm -rf "$tree"
+mkdir "$tree"
 git ls-files -coz --exclude-standard | tar -c --null --ignore-failed-read -T - | tar -x -C "$tree"
 find "$tree/tests/fixtures" -name '*.so' -delete
 cp -R "$fixtures"/{modern,classic,llm} "$tree/tests/fixtures"
@@ -39,8 +40,9 @@ c_program() {
         -L"$SCRATCH/prefix/lib" -lpackrt_c -o "$SCRATCH/program.exe"
 }
 c_program example/add
-[[ $(wine "$SCRATCH/program.exe" classic/kernels.so vector_add) == $'2 4 6\r' ]]
-[[ $(wine "$SCRATCH/program.exe" modern/kernels.so add_f32) == $'2 4 6\r' ]]
+classic=$(wine "$SCRATCH/program.exe" classic/kernels.so vector_add)
+modern=$(wine "$SCRATCH/program.exe" modern/kernels.so add_f32)
+[[ $classic == $'2 4 6\r' && $modern == $'2 4 6\r' ]]
 c_program example/digits
 reads_the_digits wine "$SCRATCH/program.exe" "$tree/examples/assets/digits.dll" <"$tree/examples/assets/digits.txt"
 c_test() { c_program "tests/$1" "${@:2}" && wine "$SCRATCH/program.exe"; }
