@@ -137,6 +137,19 @@ impl DataType {
         (code, bits, lanes)
     }
 
+    /// From the wide integers in which classic TVM passes a type.
+    pub(crate) fn from_classic_numbers(code: i64, bits: i64, lanes: i64) -> Result<Self> {
+        match (code.try_into(), bits.try_into(), lanes.try_into()) {
+            (Ok(code), Ok(bits), Ok(lanes)) => {
+                Self { code, bits, lanes }.out_of_classic().checked()
+            }
+            _ => Err(error!(
+                VALUE,
+                "expected a data type, got code {code} with {bits} bits and {lanes} lanes"
+            )),
+        }
+    }
+
     /// The type that classic TVM means by these numbers.
     #[inline]
     pub(crate) fn out_of_classic(self) -> Self {

@@ -32,6 +32,18 @@ pub(crate) const THREADS: usize = 1024;
 /// Tasks in one parallel launch.
 pub(crate) const TASKS: usize = 1 << 20;
 
+#[inline]
+pub(crate) fn check_depth(depth: usize) -> Result<()> {
+    ensure!(depth <= NESTING, RECURSION, "tuples are nested more than {NESTING} deep");
+    Ok(())
+}
+
+/// An index from a file, which is `what` in a table of `limit` entries.
+pub(crate) fn below(index: i64, limit: usize, what: &str) -> Result<usize> {
+    let checked = usize::try_from(index).ok().filter(|index| *index < limit);
+    checked.ok_or_else(|| super::error!(VALUE, "expected {what} below {limit}, got {index}"))
+}
+
 pub(crate) fn check_name(name: &str) -> Result<()> {
     let len = name.len();
     ensure!(len <= NAME_BYTES, VALUE, "expected a name of at most {NAME_BYTES} bytes, got {len}");

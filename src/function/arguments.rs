@@ -63,12 +63,19 @@ macro_rules! sequences {
 sequences!(<const N> [T; N], <const N> &[T; N], <> &Vec<T>);
 
 impl<T: Argument> sealed::Arguments for &[T] {
+    #[inline]
     fn lend_all(self, call: impl FnOnce(&[ValueRef<'_>]) -> Result<()>) -> Result<()> {
-        let mut temporaries = SmallVec::<[Value; 8]>::from_elem(Value::NONE, self.len());
-        let lent = self.iter().zip(&mut temporaries).enumerate();
-        let lent =
-            lent.map(|(position, (argument, temporary))| lend(argument, temporary, position));
-        call(&lent.collect::<Result<SmallVec<[_; 8]>>>()?)
+        let (mut temporaries, mut lent) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 8]>::new());
+        for (position, argument) in self.iter().enumerate() {
+            let mut temporary = Value::NONE;
+            let raw = lend(argument, &mut temporary, position)?.raw;
+            // SAFETY: the value points to the argument, or to an object that `temporaries` keeps.
+            lent.push(unsafe { ValueRef::from_raw(raw) });
+            if T::BUILDS {
+                temporaries.push(temporary);
+            }
+        }
+        call(&lent)
     }
 }
 

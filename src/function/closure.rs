@@ -79,6 +79,13 @@ struct Typed<F> {
     takes_model: bool,
 }
 
+fn typed(
+    takes_model: bool,
+    body: impl Fn(&[ValueRef<'_>]) -> Result<Value> + Send + Sync + 'static,
+) -> Function {
+    Function::from_callable(Typed { body, takes_model })
+}
+
 impl<F: Callable> Callable for Typed<F> {
     #[inline(always)]
     fn call(&self, args: &[ValueRef<'_>]) -> Result<Value> {
@@ -110,15 +117,14 @@ macro_rules! closure {
                 }
                 // Boxed, the closure may have any alignment.
                 let closure = Box::new(self);
-                let body = move |values: &[ValueRef<'_>]| {
+                typed(false $(|| $name::IS_MODEL)*, #[inline(always)] move |values| {
                     let (least, most) = const { counts(&[$($name::ARITY),*]) };
                     if values.len() < least || values.len() > most && !label.ignores_surplus_arguments {
                         return Err(label.wrong_count(values, (least, most)));
                     }
                     $(let $name = $name::read(values, $index).map_err(|cause| label.at_fault($index, cause))?;)*
                     apply(&*closure, $($name),*).into_value().map_err(|cause| label.failed(cause))
-                };
-                Function::from_callable(Typed { body, takes_model: false $(|| $name::IS_MODEL)* })
+                })
             }
         }
     };

@@ -7,6 +7,7 @@ pub(crate) mod holdings;
 mod packed;
 pub(crate) mod raised;
 pub(crate) mod reading;
+mod recipient;
 pub mod registry;
 mod slot;
 mod staging;

@@ -53,7 +53,9 @@ pub(crate) fn call(
 ) -> Result<Value> {
     let mut replacements = SmallVec::<[_; 4]>::new();
     for (position, arg) in args.iter().enumerate().filter(|(position, _)| is_only_read(*position)) {
-        replacements.extend(vouch(arg, 0)?.map(|view| (position, view)));
+        if let Some(view) = vouch(arg, 0)? {
+            replacements.push((position, view));
+        }
     }
     call_replacing(args, &replacements, callee)
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
-use crate::base::{Device, Error, Result, ensure, error, limits};
+use crate::base::{Device, Error, Result, error, limits};
 use crate::device::DeviceState;
 use crate::device::pool::Purpose;
 use crate::object::{Value, ValueKind, ValueRef};
@@ -175,8 +175,7 @@ impl<'a> Staging<'a> {
             self.staged[at].is_in_result |= view.is_none();
             return Ok(view.map(Value::from));
         }
-        let limit = limits::NESTING;
-        ensure!(depth <= limit, RECURSION, "the result's tuples are nested more than {limit} deep");
+        limits::check_depth(depth)?;
         let (items, mut rebuilt) = (value.view().items().unwrap_or_default(), None);
         for (index, item) in items.iter().enumerate() {
             if let Some(replacement) = self.rebase(item, by_storage, depth + 1)? {

@@ -5,7 +5,7 @@
 use std::cell::RefCell;
 
 use super::Function;
-use crate::base::{Result, catch_panic, ensure, limits};
+use crate::base::{Result, catch_panic, limits};
 use crate::object::{Value, ValueKind, ValueRef};
 use crate::tensor::{OwnedClaim, Tensor, TensorRef, Use};
 
@@ -83,7 +83,6 @@ fn fit_for_kernels(value: &ValueRef<'_>, depth: usize) -> Result<Option<Value>> 
             && !tensor.owner().is_some_and(Tensor::needs_protection);
         return (!fits).then(|| tensor.copy_to(tensor.device()).map(Value::from)).transpose();
     }
-    let limit = limits::NESTING;
-    ensure!(depth <= limit, RECURSION, "the result's tuples are nested more than {limit} deep");
+    limits::check_depth(depth)?;
     value.with_items_replaced(|item| fit_for_kernels(item, depth + 1))
 }

@@ -164,9 +164,13 @@ impl Kernel {
 /// A measure of the work that an argument brings. Weights are often only looked up.
 #[inline]
 fn weight_of(arg: &ValueRef<'_>) -> usize {
-    let tensor = arg.object().and_then(Tensor::downcast);
-    let other = if arg.kind() == ValueKind::Tensor { 1 << 16 } else { 0 };
-    tensor.map_or(other, |it| it.byte_len() / if it.storage().is_weight { 8 } else { 1 })
+    match arg.object().and_then(Tensor::downcast) {
+        Some(tensor) => tensor.byte_len() >> if tensor.storage().is_weight { 3 } else { 0 },
+        None if matches!(arg.raw.type_index, type_index::TENSOR | type_index::TENSOR_POINTER) => {
+            1 << 16
+        }
+        None => 0,
+    }
 }
 
 impl Callable for Kernel {

@@ -119,14 +119,19 @@ pub struct Outputs {
 impl Outputs {
     #[inline]
     pub(super) fn new(entry: &Entry, result: Value) -> Result<Self> {
-        let items = match result.kind() {
-            ValueKind::Tuple => result.get::<&[Value]>()?,
-            ValueKind::None => &[],
-            _ => std::slice::from_ref(&result),
-        };
         let mut tensors = SmallVec::new();
-        for (at, item) in items.iter().enumerate() {
-            tensors.push(item.get().context(|| format!("{}: output {at}", entry.name))?);
+        match Tensor::take(result) {
+            Ok(only) => tensors.push(only),
+            Err(result) => {
+                let items = match result.kind() {
+                    ValueKind::Tuple => result.get::<&[Value]>()?,
+                    ValueKind::None => &[],
+                    _ => std::slice::from_ref(&result),
+                };
+                for (at, item) in items.iter().enumerate() {
+                    tensors.push(item.get().context(|| format!("{}: output {at}", entry.name))?);
+                }
+            }
         }
         Ok(Self { tensors, signature: entry.signature.clone() })
     }

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 
 use crate::object::{RawValue, Value};
+use crate::tensor::Tensor;
 
 /// Buffers with room for more values than this are not kept.
 const LARGEST_KEPT: usize = 1 << 16;
@@ -20,12 +21,16 @@ pub(super) struct Scratch {
     pub(super) values: Vec<Value>,
     pub(super) arguments: Vec<RawValue>,
     pub(super) frames: Vec<Frame>,
+    /// Shape heaps of earlier calls, which stay.
+    pub(super) heaps: Vec<Tensor>,
 }
 
 /// Lends empty buffers. Nested calls get their own.
 #[inline]
 pub(super) fn with<T>(body: impl FnOnce(&mut Scratch) -> T) -> T {
-    thread_local!(static SPARE: RefCell<Vec<Scratch>> = const { RefCell::new(Vec::new()) });
+    #[expect(clippy::vec_box, reason = "each call moves one out and back")]
+    type Spares = Vec<Box<Scratch>>;
+    thread_local!(static SPARE: RefCell<Spares> = const { RefCell::new(Vec::new()) });
     let mut scratch =
         SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten().unwrap_or_default();
     let result = body(&mut scratch);

@@ -9,7 +9,7 @@ use super::{Keeper, Storage, TensorRef, layout};
 use crate::base::Description;
 use crate::base::{DataType, Device, Element, Result};
 use crate::object::convert::{object_conversions, sealed};
-use crate::object::{Body, Object, Ref, ValueRef, type_index};
+use crate::object::{Body, Object, Ref, Value, ValueRef, type_index};
 
 #[repr(C)]
 pub(super) struct TensorBody {
@@ -255,6 +255,18 @@ impl Tensor {
     #[inline]
     pub(crate) fn into_object(self) -> Object {
         self.0.into_object()
+    }
+
+    /// The value's own reference, if it is to a tensor that was made here.
+    #[inline]
+    pub(crate) fn take(value: Value) -> Result<Self, Value> {
+        let Some(tensor) = value.view().object().and_then(Self::downcast) else {
+            return Err(value);
+        };
+        // SAFETY: the value is forgotten, so its reference passes to the copy.
+        let tensor = unsafe { ptr::read(tensor) };
+        std::mem::forget(value);
+        Ok(tensor)
     }
 
     /// The object as a `Tensor`, if it is one that was made here.

@@ -122,13 +122,9 @@ impl TensorRef<'_> {
             .filter(|_| len <= crate::base::limits::RANK)
             .ok_or_else(refuse)?;
         let read = |bytes: &[u8]| {
-            let integer = |item| match decode(item) {
-                Scalar::Bool(flag) => Some(flag.into()),
-                other => other.as_integer(),
-            };
             bytes
                 .chunks(usize::from(dtype.bits() / 8))
-                .map(integer)
+                .map(|item| decode(item).as_integer())
                 .collect::<Option<_>>()
                 .ok_or_else(refuse)
         };

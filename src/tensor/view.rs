@@ -5,7 +5,7 @@ use std::ops::{Bound, RangeBounds};
 use super::layout::{self, Dims};
 use super::owned::Placement;
 use super::{Keeper, Storage, Tensor};
-use crate::base::{Context, DataType, Result, ensure};
+use crate::base::{Context, DataType, Result, ensure, limits};
 use crate::device::{Descriptor, DeviceState, KERNEL_ALIGNMENT};
 
 impl Tensor {
@@ -13,6 +13,7 @@ impl Tensor {
     ///
     /// # Errors
     /// If the number of elements differs, or the tensor is not contiguous.
+    #[inline]
     pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
         let (shape, own) = (shape.as_ref(), self.shape());
         let count = shape.iter().try_fold(1usize, |count, extent| count.checked_mul(*extent));
@@ -21,6 +22,10 @@ impl Tensor {
             VALUE,
             "reshape: cannot view the shape {own:?} as {shape:?}"
         );
+        if self.0.kernel_ready && count != Some(0) && shape.len() <= limits::RANK {
+            // SAFETY: the view has the same elements as this tensor, and no extent is above their number.
+            return Ok(unsafe { self.derive(0, shape, None, self.dtype()) });
+        }
         self.view(shape, self.dtype(), 0)
     }
 

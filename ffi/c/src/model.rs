@@ -198,9 +198,9 @@ fn run(
     wanted: &[(&str, Option<Tensor>)],
 ) -> Result<SmallVec<[(usize, Tensor); 4]>> {
     let places = wanted.iter().filter_map(|(name, into)| Some((*name, into.as_ref()?)));
-    let outputs = match &places.collect::<SmallVec<[_; 4]>>()[..] {
-        [] => function.run(inputs),
-        places => function.run_into(inputs, places),
+    let outputs = match places.clone().next() {
+        None => function.run(inputs),
+        Some(_) => function.run_into(inputs, &places.collect::<SmallVec<[_; 4]>>()),
     }?;
     let mut made = SmallVec::new();
     for (at, (name, _)) in wanted.iter().enumerate().filter(|(_, (_, into))| into.is_none()) {

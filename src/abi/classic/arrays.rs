@@ -11,7 +11,7 @@ use crate::abi::ffi::{Offered, extents};
 use crate::abi::pointers::{Out, entry, need, produce};
 use crate::abi::streams;
 use crate::base::Description;
-use crate::base::{DataType, Device, Result, ensure, error};
+use crate::base::{DataType, Device, Result, ensure};
 use crate::tensor::{Tensor, TensorRef};
 
 /// Null, or the description inside an array object.
@@ -92,26 +92,10 @@ pub unsafe extern "C" fn TVMArrayAlloc(
     out: Out<'_, ArrayHandle>,
 ) -> i32 {
     produce("TVMArrayAlloc", out, || {
-        let dtype = || {
-            Some(DataType::unchecked(
-                code.try_into().ok()?,
-                bits.try_into().ok()?,
-                lanes.try_into().ok()?,
-            ))
-        };
-        let dtype = dtype().ok_or_else(|| {
-            error!(
-                VALUE,
-                "expected a data type, got code {code} with {bits} bits and {lanes} lanes"
-            )
-        })?;
+        let dtype = DataType::from_classic_numbers(code.into(), bits.into(), lanes.into())?;
         // SAFETY: the C caller's `shape` holds `rank` extents, which `allocate_array` copies.
         let shape = unsafe { extents(shape, rank) }?;
-        ArrayHandle::new(allocate_array(
-            shape,
-            dtype.out_of_classic(),
-            Device::from_c(device_type, device_id),
-        )?)
+        ArrayHandle::new(allocate_array(shape, dtype, Device::from_c(device_type, device_id))?)
     })
 }
 

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::base::{Context, Result, ensure, error, fail};
+use crate::base::limits::below;
+use crate::base::{Context, Result, ensure, fail};
 
 const VOID_REGISTER: i64 = 1 << 54;
 const CONTEXT_REGISTER: i64 = VOID_REGISTER + 1;
@@ -49,11 +50,6 @@ pub(super) struct Decoder<'a> {
     pub(super) constants: usize,
     pub(super) functions: usize,
     pub(super) null_value: Option<usize>,
-}
-
-fn below(index: i64, limit: usize, what: &str) -> Result<usize> {
-    let checked = usize::try_from(index).ok().filter(|index| *index < limit);
-    checked.ok_or_else(|| error!(VALUE, "expected {what} below {limit}, got {index}"))
 }
 
 impl Decoder<'_> {

@@ -21,7 +21,7 @@ impl Vm {
         usage: &mut Entered,
         mut destinations: Option<&mut Destinations>,
     ) -> Result<Value> {
-        let Scratch { values: registers, arguments, frames } = scratch;
+        let Scratch { values: registers, arguments, frames, heaps } = scratch;
         let (mut next, mut base, instrument) = (start, 0, self.instrument.get());
         loop {
             let instruction = &self.program.code.instructions[next];
@@ -29,10 +29,11 @@ impl Vm {
             match *instruction {
                 Instruction::Clear(register) => registers[base + register] = Value::NONE,
                 Instruction::Call { result, callee, ref operands } => {
-                    if let Some(Some(allocation)) = self.allocations.get(next - 1)
+                    if let Some(Some(shortcut)) = self.shortcuts.get(next - 1)
                         && instrument.is_none()
-                        && let Some(after) = allocation.run(
+                        && let Some(after) = shortcut.run(
                             &mut registers[base..],
+                            frames.is_empty().then_some(heaps),
                             destinations.as_deref_mut().filter(|_| frames.is_empty()),
                         )
                     {

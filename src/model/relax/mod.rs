@@ -1,6 +1,5 @@
 //! The Relax virtual machine.
 
-mod allocation;
 mod annotations;
 mod binding;
 mod bytecode;
@@ -14,6 +13,7 @@ mod instrument;
 mod interpreter;
 pub(crate) mod replay;
 mod session;
+mod shortcuts;
 mod steady;
 mod vm;
 

@@ -28,10 +28,11 @@ pub(super) fn call(
         // A claim stops packrt's own writes, but not those of a kernel or of the memory's owner.
         let may_change = STEERING.contains(&tensor.dtype())
             && !tensor.owner().is_some_and(Tensor::is_frozen)
-            && given[position].get::<TensorRef<'_>>()?.address() == tensor.address();
-        match may_change {
-            true => copies.push((position, tensor.copy_to(tensor.device())?.into())),
-            false => claims.extend(tensor.claim(Use::CopyOut)?),
+            && given[position].get::<TensorRef<'_>>()?.start() == tensor.start();
+        if may_change {
+            copies.push((position, tensor.copy_to(tensor.device())?.into()));
+        } else if let Some(claim) = tensor.claim(Use::CopyOut)? {
+            claims.push(claim);
         }
     }
     call_replacing(adapted, &copies, program)

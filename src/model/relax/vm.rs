@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, Weak};
 
-use super::allocation::{Allocation, Linked};
 use super::annotations::Annotations;
 use super::bytecode::{Instruction, Operand};
 use super::executable::{Body, Executable, Program};
 use super::instrument::Instrument;
 use super::replay::Replays;
+use super::shortcuts::{Linked, Shortcut};
 use super::{Closure, destinations, steady};
 use crate::abi::classic;
 use crate::base::{Device, FastMap, Result, ensure, error, fail, limits};
@@ -32,7 +32,7 @@ pub(super) struct Vm {
     /// The same, typed.
     pub(super) callees: Vec<Function>,
     /// By the instruction at which each starts.
-    pub(super) allocations: Vec<Option<Box<Allocation>>>,
+    pub(super) shortcuts: Vec<Option<Box<Shortcut>>>,
     pub(super) constants: Vec<Value>,
     context: OwnedContext,
     /// The machine code of compiled functions, by declaration.
@@ -123,7 +123,7 @@ impl Vm {
                 devices: context.devices(),
             };
             Self {
-                allocations: linked.allocations(),
+                shortcuts: linked.shortcuts(),
                 program: program.clone(),
                 annotations: Annotations::among(&constants),
                 classic_lists: classic_constants.map(|constants| {
@@ -199,8 +199,7 @@ impl Vm {
 
     /// A replacement for a result that is one of the model's weights or closures, or holds one.
     fn detach(self: &Arc<Self>, value: &ValueRef<'_>, depth: usize) -> Result<Option<Value>> {
-        let limit = limits::NESTING;
-        ensure!(depth <= limit, RECURSION, "the result's tuples are nested more than {limit} deep");
+        limits::check_depth(depth)?;
         if let Some(tensor) = value.object().and_then(Tensor::downcast) {
             return tensor
                 .stays_in_its_model()
@@ -217,6 +216,7 @@ impl Vm {
         value.with_items_replaced(|item| self.detach(item, depth + 1))
     }
 
+    #[inline]
     pub(super) fn check_arity(&self, index: usize, given: usize) -> Result<()> {
         let function = &self.program.functions[index];
         let (name, arity, names) = (&function.name, function.arity, &function.parameter_names);

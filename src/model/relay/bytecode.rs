@@ -1,7 +1,8 @@
 //! Instructions, decoded and checked once so that running them needs no checks of indices.
 
-use super::format::{Constant, Devices, below};
-use crate::base::{Context, DataType, FastSet, Result, ensure, error, fail, limits};
+use super::format::{Constant, Devices};
+use crate::base::limits::below;
+use crate::base::{Context, DataType, FastSet, Result, ensure, fail, limits};
 use crate::tensor::layout;
 
 /// How far a call's result is followed in search of a return.
@@ -209,14 +210,14 @@ impl Decoder<'_> {
                 storage: self.object(storage)?,
                 offset: self.register(offset)?,
                 shape: Given::Fixed(shape(rank, extents)?.into()),
-                dtype: dtype(code, bits, lanes)?,
+                dtype: DataType::from_classic_numbers(code, bits, lanes)?,
                 to: self.register(to)?,
             },
             (6, &[storage, offset, shape, code, bits, lanes, to]) => Tensor {
                 storage: self.object(storage)?,
                 offset: self.register(offset)?,
                 shape: Given::InRegister(self.object(shape)?),
-                dtype: dtype(code, bits, lanes)?,
+                dtype: DataType::from_classic_numbers(code, bits, lanes)?,
                 to: self.register(to)?,
             },
             (7, &[tag, count, to, ref fields @ ..]) => Record {
@@ -258,7 +259,7 @@ impl Decoder<'_> {
             (16, &[_, _, code, bits, lanes, device, rank, to, ref extents @ ..]) => Storage {
                 bytes: Given::Fixed(layout::byte_len(
                     shape(rank, extents)?,
-                    dtype(code, bits, lanes)?,
+                    DataType::from_classic_numbers(code, bits, lanes)?,
                 )?),
                 device_index: self.devices.index(device)?,
                 to: self.register(to)?,
@@ -297,17 +298,4 @@ fn expect_count(count: i64, items: &[i64]) -> Result<&[i64]> {
 fn shape(rank: i64, extents: &[i64]) -> Result<&[usize]> {
     below(rank, limits::RANK + 1, "a number of axes")?;
     layout::unsigned(expect_count(rank, extents)?)
-}
-
-fn dtype(code: i64, bits: i64, lanes: i64) -> Result<DataType> {
-    let parts = || {
-        Some(DataType::unchecked(
-            code.try_into().ok()?,
-            bits.try_into().ok()?,
-            lanes.try_into().ok()?,
-        ))
-    };
-    let dtype = parts()
-        .ok_or_else(|| error!(VALUE, "expected a data type, got {:?}", [code, bits, lanes]))?;
-    dtype.out_of_classic().checked()
 }

@@ -182,8 +182,7 @@ pub(super) fn place(value: &ValueRef<'_>, device: Device, depth: usize) -> Resul
 
 /// A result in which any of the model's weights is a copy. Algebraic data is done as it is read.
 pub(super) fn detach(value: Value, depth: usize) -> Result<Value> {
-    let limit = limits::NESTING;
-    ensure!(depth <= limit, RECURSION, "the result's tuples are nested more than {limit} deep");
+    limits::check_depth(depth)?;
     match (value.view().object().and_then(Tensor::downcast), value.view().items()) {
         (Some(tensor), _) if tensor.stays_in_its_model() => {
             tensor.copy_to(tensor.device()).map(Value::from)

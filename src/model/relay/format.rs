@@ -3,6 +3,7 @@
 use std::io::Read;
 
 use super::bytecode::{Decoder, Instruction};
+use crate::base::limits::below;
 use crate::base::{
     Context, DataType, DeviceKind, FastMap, Reader, Result, ensure, error, fail, limits,
 };
@@ -40,11 +41,6 @@ pub(super) struct Declaration {
     pub(super) parameters: Vec<(String, usize)>,
     pub(super) registers: usize,
     pub(super) start: usize,
-}
-
-pub(super) fn below(index: i64, limit: usize, what: &str) -> Result<usize> {
-    let checked = usize::try_from(index).ok().filter(|index| *index < limit);
-    checked.ok_or_else(|| error!(VALUE, "expected {what} below {limit}, got {index}"))
 }
 
 impl Constant {
