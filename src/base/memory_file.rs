@@ -60,7 +60,9 @@ fn unmap_file_pages(bytes: &[u8]) -> Option<()> {
         (std::fs::File::open("/proc/self/pagemap").ok()?, whole.as_ptr().addr() / page);
     map.read_exact_at(bytemuck::cast_slice_mut(&mut states), 8 * first as u64).ok()?;
     let can_return = |state: &u64| state & OF_A_FILE != 0 || state & PRESENT_OR_SWAPPED == 0;
-    states.iter().all(can_return).then(|| {
+    // An emulator may say that no page at all is present.
+    let is_mapped = states.iter().any(|state| state & OF_A_FILE != 0);
+    (is_mapped && states.iter().all(can_return)).then(|| {
         // SAFETY: no page holds anything but what its file does, and the borrow keeps it so. A later
         // read therefore finds the same bytes.
         unsafe {

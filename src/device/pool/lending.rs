@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::stack::{Kept, Stack};
 use super::{Arena, Block, Idle, RawBlock, UNPOOLED, size_class};
-use crate::base::THREAD_SLOTS;
+use crate::base::{THREAD_SLOTS, meter};
 use crate::device::MemoryKind;
 use crate::device::queue::Fence;
 
@@ -32,6 +32,7 @@ impl Block {
             arena.pool.credit.fetch_sub(capacity, Relaxed);
             return Err(self);
         };
+        meter::refund(self.charged);
         std::mem::forget(self);
         displaced.into_iter().for_each(|kept| arena.receive(kept));
         Ok(())

@@ -1,8 +1,10 @@
 //! Safe code cannot reach the kernels of a library from `packrt-compile`, nor undo their checks.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 
-use packrt::{Device, ErrorKind, Function, Model, Module, Result, Tensor, Value, registry};
+use packrt::{
+    DataType, Device, ErrorKind, Function, Model, Module, Result, Tensor, Value, registry,
+};
 
 use crate::support::{assert_fails, floats, isolated, load};
 
@@ -129,13 +131,39 @@ fn in_other_models_an_instrument_cannot_call_or_skip_what_only_native_code_may()
 }
 
 #[test]
+fn an_index_in_a_slice_of_foreign_memory_cannot_change_either() {
+    #[repr(align(64))]
+    struct Rows([AtomicI64; 16]);
+    static ROWS: Rows = Rows([const { AtomicI64::new(3) }; 16]);
+    let (model, is_done) = (Model::new(&library(), Device::CPU).unwrap(), AtomicBool::new(false));
+    let data = ROWS.0.as_ptr().cast_mut().cast();
+    // SAFETY: the second row is static. Its owner writes to it, as that of a DLPack tensor may.
+    let ids =
+        unsafe { Tensor::from_raw_parts(data, 64, &[1, 8], None, DataType::I64, Device::CPU, ()) };
+    let are_fair = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for id in [3, 1 << 40].into_iter().cycle().take_while(|_| !is_done.load(Relaxed)) {
+                ROWS.0[8].store(id, Relaxed);
+            }
+        });
+        let are_fair = (0..5000).all(|_| is_fair(total(&model, ids.as_ref().unwrap())));
+        is_done.store(true, Relaxed);
+        are_fair
+    });
+    assert!(are_fair);
+}
+
+fn is_fair(outcome: Result<f32>) -> bool {
+    match outcome {
+        Ok(total) => total == 8.0 * 66.0,
+        Err(error) => [ErrorKind::INPUT, ErrorKind::BORROW].contains(error.kind()),
+    }
+}
+
+#[test]
 fn an_index_cannot_change_between_its_check_and_its_use() {
     let model = Model::new(&library(), Device::CPU).unwrap();
     let (ids, is_done) = (Tensor::from_slice(&[3i64; 8], [1, 8]).unwrap(), AtomicBool::new(false));
-    let is_fair = |outcome: Result<f32>| match outcome {
-        Ok(total) => total == 8.0 * 66.0,
-        Err(error) => [ErrorKind::INPUT, ErrorKind::BORROW].contains(error.kind()),
-    };
     let are_fair = std::thread::scope(|scope| {
         scope.spawn(|| {
             for id in [3i64, 1 << 40].into_iter().cycle().take_while(|_| !is_done.load(Relaxed)) {
