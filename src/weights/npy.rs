@@ -13,9 +13,7 @@
 
 use std::io::{Read, Write};
 
-use serde::Deserialize;
-
-use crate::base::{DataType, Device, Error, Result, ensure, error, fail, json, limits, pages};
+use crate::base::{DataType, Device, Error, Result, ensure, error, fail, limits, pages};
 use crate::device::pool::Purpose;
 use crate::tensor::{Tensor, layout};
 
@@ -26,9 +24,8 @@ const FAMILIES: [(char, &str); 5] =
 /// Data is written in pieces of about this size, so that no copy of the whole is made.
 const PIECE: usize = 1 << 20;
 
-#[derive(Deserialize)]
 struct Header {
-    descr: serde_json::Value,
+    descr: String,
     fortran_order: bool,
     shape: Vec<usize>,
 }
@@ -52,10 +49,7 @@ pub(super) fn read_for(
     purpose: Purpose,
 ) -> Result<Tensor> {
     let Header { descr, fortran_order, mut shape } = read_header(source)?;
-    let Some(descr) = descr.as_str() else {
-        fail!(VALUE, "expected an array of numbers, got records")
-    };
-    let (stored, swapped_bytes) = stored_type(descr, bits_as.is_some())?;
+    let (stored, swapped_bytes) = stored_type(&descr, bits_as.is_some())?;
     if fortran_order {
         shape.reverse();
     }
@@ -90,7 +84,7 @@ pub(super) fn read_for(
         let axes: Vec<_> = (0..shape.len()).rev().collect();
         tensor = tensor.permute(axes)?.as_ref().duplicate(Device::CPU, purpose)?;
     }
-    bits_as.map_or(Ok(tensor.clone()), |dtype| reinterpret(&tensor, dtype, descr))
+    bits_as.map_or(Ok(tensor.clone()), |dtype| reinterpret(&tensor, dtype, &descr))
 }
 
 fn read_header(source: &mut dyn Read) -> Result<Header> {
@@ -114,24 +108,25 @@ fn read_header(source: &mut dyn Read) -> Result<Header> {
         limits::NAME_BYTES,
     );
     ensure!(len <= limit, VALUE, "expected a header of at most {limit} bytes, got {len}");
-    // It is a Python literal, which is JSON but for its punctuation. Python 2 wrote `3L` for 3.
-    let mut text = String::from_utf8_lossy(&take(len)?).replace(char::is_whitespace, "");
-    let spellings = [
-        ("'", "\""),
-        ("(", "["),
-        (")", "]"),
-        ("L,", ","),
-        ("L]", "]"),
-        (",]", "]"),
-        (",}", "}"),
-        ("True", "true"),
-        ("False", "false"),
-    ];
-    for (python, json) in spellings {
-        text = text.replace(python, json);
+    Header::parse(&String::from_utf8_lossy(&take(len)?)).ok_or_else(|| {
+        error!(VALUE, "expected a .npy file of numbers, got records or a damaged header")
+    })
+}
+
+impl Header {
+    /// From a Python dictionary of these three entries, in any order.
+    fn parse(text: &str) -> Option<Self> {
+        const QUOTES: [char; 2] = ['\'', '"'];
+        let entry = |key| Some(text.split_once(key)?.1.split_once(':')?.1.trim_start());
+        let (descr, _) = entry("descr")?.strip_prefix(QUOTES)?.split_once(QUOTES)?;
+        let order = entry("fortran_order")?;
+        let fortran_order = ["False", "True"].iter().position(|word| order.starts_with(word))? == 1;
+        let (extents, _) = entry("shape")?.strip_prefix('(')?.split_once(')')?;
+        // Python 2 wrote `3L` for 3.
+        let extent = |text: &str| text.trim().trim_end_matches('L').parse().ok();
+        let shape = extents.trim().split_terminator(',').map(extent).collect::<Option<_>>()?;
+        Some(Self { descr: descr.into(), fortran_order, shape })
     }
-    json::parse(text.as_bytes())
-        .map_err(|error| error.context("expected a .npy file, got a damaged header"))
 }
 
 /// The type that a description such as `>f4` names, and the length of the runs of bytes to reverse.
