@@ -120,10 +120,10 @@ impl Layout {
         kind.ok_or_else(|| error!(INDEX, "expected a layer below {count}, got {layer}"))
     }
 
-    pub(super) fn allocate_pages(&self, kind: LayerKind, count: usize) -> Result<Tensor> {
+    pub(super) fn shape_of_pages(&self, kind: LayerKind, count: usize) -> Vec<usize> {
         match kind {
-            LayerKind::Latent => self.allocate(&[count, self.page_size, self.key_size]),
-            _ => self.allocate(&[count, 2, self.key_heads, self.page_size, self.key_size]),
+            LayerKind::Latent => vec![count, self.page_size, self.key_size],
+            _ => vec![count, 2, self.key_heads, self.page_size, self.key_size],
         }
     }
 

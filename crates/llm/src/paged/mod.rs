@@ -5,6 +5,7 @@ mod cache;
 mod kernels;
 mod layout;
 mod pages;
+mod reserved;
 mod sequence;
 mod step;
 mod tree;
