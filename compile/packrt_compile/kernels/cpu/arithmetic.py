@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from ...ir import dims, lowered, nodes
+from ...ir import dims, lowered
 from ...ir.packing import PANEL
 from ...ir.view import merged_axes
 from ...targets.hardware import Dot
@@ -24,7 +24,6 @@ from ..code import (
     ceiling,
     constant,
     convert,
-    greatest,
     least,
     load,
     ramp,
@@ -168,19 +167,13 @@ class Arithmetic:
 
     def sum(self, sums: Expr, rows: Sequence[Index], right: Right, number: Index) -> None:
         """`rows` are offsets in the left operand. Tiles share, by `number`, the next fetch."""
-        code, group, panels = self.code, self.dot.group if self.dot else 1, right.panels
-        (extents, locate), ahead = self._loops(group), None
-        if right.unpacked is None and isinstance(panels.node, nodes.Constant):
-            line = LINE_BYTES // np.dtype(panels.node.dtype).itemsize
-            size, part = len(panels.starts) * self.packing.panel_size, self.depth // group * line
-            ahead = code.let(
-                panels.starts[0] + size + least(number * part, greatest(size - part, 0))
-            )
+        code, group = self.code, self.dot.group if self.dot else 1
+        extents, locate = self._loops(group)
+        fetch = right.panels.fetching_next(number, self.depth // group)
 
         def operands(counters: list[Index]) -> tuple[list[Expr], list[Expr]]:
             along, step = locate(counters)
-            if ahead is not None:
-                code.prefetch(code.buffer(panels.node), ahead + step * line)
+            fetch(step)
             return self._columns(right, step), [self._left_at(row + along, group) for row in rows]
 
         sum_tile(code, sums, (len(rows), *self.size), extents, operands, self.dot)
@@ -339,6 +332,7 @@ class Rounded(Bytes):
         (extents, locate), steps = self._loops(self.block), self.block // dot.group
         rows = [code.let(row) for row in rows]
         firsts = [code.let(2 * code.split(row, self.block)[0]) for row in rows]
+        fetch = right.panels.fetching_next(number, self.depth // dot.group)
         with code.apart():
             with code.loop(len(rows)) as row:
                 code.store(sums, ramp(row * width, width), constant(0, "float32"))
@@ -346,6 +340,7 @@ class Rounded(Bytes):
                 along, block = locate(counters)
 
                 def operands(step: list[Index]) -> tuple[list[Expr], list[Expr]]:
+                    fetch(block * steps + step[0])
                     lefts = [
                         self._left_at(row + along + step[0] * dot.group, dot.group) for row in rows
                     ]

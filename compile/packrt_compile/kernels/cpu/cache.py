@@ -158,7 +158,16 @@ class _Paged(Given):
             return self.queries.at(locate(row)[0] * self.cache.width).load
 
         keys = code.let(greatest(locate(count - 1)[2] - first, 0))
-        rows = self._widened(sequence, head, first)
+        widened = self._widened(sequence, head, first)
+
+        def rows(key: Index) -> Row:
+            # Beside a reply, a prompt's chunk is too short to find its keys in the cache.
+            for which in (0, 1):
+                later = sequence.row(code.let(first + least(key + _AHEAD, keys - 1)), which, head)
+                for at in range(0, self.cache.width, LINE_BYTES // np.dtype(later.dtype).itemsize):
+                    code.prefetch(later.buffer, later.first + at)
+            return widened(key)
+
         weights = attention.weigh(code, query, count, self.cache.width, rows, keys, hide, _LOWEST)
         self._finish(weights, count, _rows(sequence, head, 1, first), lambda row: locate(row)[0])
 

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import tirx
 
 from ...ir import dims, lowered
-from ...ir.nodes import Node
+from ...ir.nodes import Constant, Node
 from ...ir.packing import PANEL, Packing
 from ...ir.view import View
 from ..code import (
@@ -16,6 +16,7 @@ from ..code import (
     Index,
     constant,
     convert,
+    greatest,
     least,
     load,
     ramp,
@@ -71,6 +72,15 @@ class Panels:
         for start in self.starts:
             for ahead in range(_AHEAD_BYTES, _AHEAD_BYTES + length * item, LINE_BYTES):
                 self.code.prefetch(self.code.buffer(self.node), start + first + ahead // item)
+
+    def fetching_next(self, tile: Index, steps: Index) -> Callable[[Index], None]:
+        """Asks for a line of the next task's weights at each step. Each tile has its own part."""
+        if not isinstance(self.node, Constant):
+            return lambda _: None
+        line = LINE_BYTES // np.dtype(self.node.dtype).itemsize
+        size, part = len(self.starts) * self.packing.panel_size, steps * line
+        first = self.code.let(self.starts[0] + size + least(tile * part, greatest(size - part, 0)))
+        return lambda step: self.code.prefetch(self.code.buffer(self.node), first + step * line)
 
     def start_block(self, number: Index) -> Index:
         self.prefetch(
