@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import tvm
 from tvm.target import Target, codegen
 
 from ..errors import CompileError
@@ -76,18 +77,14 @@ def present_features() -> set[str]:
     """What this CPU has.
 
     LLVM goes by the model's name. It may not know that, and a virtual machine may hide some of what
-    the name implies. So the CPU's own answer counts, for each feature that NumPy has asked about.
+    the name implies. So the CPU's own answer counts, for each feature that LLVM has asked about.
     """
-    from numpy._core._multiarray_umath import __cpu_features__ as detected
-
-    answers = {name.lower().replace("fma3", "fma"): is_there for name, is_there in detected.items()}
+    answers = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
     architecture, implied = _features(
         Target({"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()})
     )
     names = FEATURES.get(architecture, "").split()
-    return {
-        n for n in names if answers.get(n.replace(".", "").replace("neon", "asimd"), n in implied)
-    }
+    return {name for name in names if answers.get(name, name in implied)}
 
 
 def runs_here(machine: Machine) -> bool:
