@@ -22,7 +22,7 @@ def _options() -> argparse.Namespace:
         prog="packrt-compile", description="Compile a model to a library that packrt and TVM run."
     )
     add = parser.add_argument
-    add("model", help="an ONNX file, a torch.export archive, or a Hugging Face name or folder")
+    add("model", help="an ONNX, GGUF or torch.export file, or a Hugging Face model or adapter")
     add(
         "-o",
         "--output",

@@ -1,4 +1,4 @@
-//! The program cache: entries, whose fields are read before the checksum, and a server's replies.
+//! The program cache: entries, whose fields are read before the checksum.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

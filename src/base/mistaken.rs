@@ -40,7 +40,7 @@ impl Mistaken {
                 "a PyTorch file; compile the model with packrt-compile first (see docs/compiling-models.md)"
             }
             Self::Gguf => {
-                "a GGUF model; compile its Hugging Face original with packrt-compile (see docs/language-models.md)"
+                "a GGUF model; compile it with packrt-compile first (see docs/language-models.md)"
             }
         }
     }

@@ -53,7 +53,7 @@ impl Tensor {
         self.export::<DLManagedTensorVersioned>().map(NonNull::cast)
     }
 
-    /// Like [`to_dlpack`](Self::to_dlpack) and its legacy form, with the types of [`dlpack_rs`].
+    /// Like [`to_dlpack`](Self::to_dlpack), as either of DLPack's structures in [`dlpack_rs`].
     ///
     /// ```
     /// # use packrt::Tensor;
@@ -68,7 +68,7 @@ impl Tensor {
     /// ```
     ///
     /// # Errors
-    /// As for those two.
+    /// As for that, and if the legacy structure is asked for a read-only tensor.
     pub fn to_managed<M: ManagedTensor>(&self) -> Result<NonNull<M>> {
         ensure!(
             M::HAS_FLAGS || !(self.storage().came_read_only || self.is_frozen()),
