@@ -213,6 +213,7 @@ def test_two_compiles_share_a_folder(source):
             packrt_compile.compile(source, "other.so", check=False)
 
     assert packrt_compile.compile(source, "model.so", progress=meanwhile).library.exists()
+    assert (source.parent / "other.so").exists()
 
 
 def test_sigterm_leaves_nothing(source, tmp_path):

@@ -26,7 +26,7 @@ def folders(model, tmp_path_factory):
 
 
 def close(got, want):
-    np.testing.assert_allclose(got, want, atol=2e-3)
+    np.testing.assert_allclose(got, want, atol=2e-3, equal_nan=False)
 
 
 def call(driver, name, *arguments):

@@ -14,11 +14,15 @@ from support import GPU
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:not compared")
 
 
+def same(a, b):
+    return (a == b) | (a != a) & (b != b)
+
+
 def mismatch(got, want, noisy, exact):
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return f"expected {want.dtype}{want.shape}, got {got.dtype}{got.shape}"
     if exact or want.dtype.kind != "f":
-        bad = (got != want) & ~((got != got) & (want != want)) & (want == noisy)
+        bad = ~same(got, want) & same(want, noisy)
     else:
         step, most = (2e-2 if want.dtype == F16 else 1e-4), np.finfo(want.dtype).max / 1e3
         got, want, noisy = (a.astype(F64) for a in (got, want, noisy))

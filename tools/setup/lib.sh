@@ -18,6 +18,11 @@ PACKRT_SETUP=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # shellcheck source=tools/setup/windows.sh
 . "$PACKRT_SETUP/windows.sh"
 
+# compiler_source   Prints all of packrt-compile, for what must be made again when that changes.
+compiler_source() {
+    find "$PACKRT_SETUP/../../compile/packrt_compile" -type f ! -name '*.pyc' -print0 | sort -z | xargs -0 cat
+}
+
 # need_xgrammar   Only its native library is used, so it gets none of its dependencies.
 need_xgrammar() {
     _cached xgrammar 0.2.9 _install_beside_tvm --no-deps xgrammar==0.2.9

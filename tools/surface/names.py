@@ -18,7 +18,10 @@ IN_SOURCE = {
         r'"((?:ffi|relax(?!\.VMExecutable")|runtime|tvm|vm)\.[\w.]+|__tvm\w+)"[,\]]',
     ),
     "language built-in": ("crates/llm/src/builtins", r'\badd(?:_packed)?\(\s*"(\w+)"'),
-    "generate key": ("cli/src", r'"(text|\w*tokens|finish|seconds\w*)"[]:]'),
+    "generate key": (
+        "cli/src",
+        r'"(text|\w*tokens|finish|seconds\w*|\w*messages?|logprobs|chosen|top)"[]:]',
+    ),
     "memory_stats key": ("ffi/python/src", r'figures\.set_item\("(\w+)"'),
 }
 

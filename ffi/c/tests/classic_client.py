@@ -53,6 +53,7 @@ def run_graph(executor: graph_executor.GraphModule, case: str) -> None:
     data = load_case(OUT, case)
     executor.set_input("data", data["data"])
     executor.run()
+    assert executor.get_num_outputs() == sum(name.startswith("out") for name in data)
     for index in range(executor.get_num_outputs()):
         expect(executor.get_output(index), data[f"out{index}"])
 
@@ -149,6 +150,7 @@ def check_introspection() -> None:
 def check_param_dict() -> None:
     params = tvm.runtime.load_param_dict((OUT / "mlp.params").read_bytes())
     again = tvm.runtime.load_param_dict(tvm.runtime.save_param_dict(dict(params.items())))
+    assert len(params) == len(again) > 0
     for name, array in params.items():
         expect(again[name], array.numpy())
 

@@ -3,9 +3,10 @@ releases=(bb571ef a7eb1a0)
 
 # Other groups open the stored samples, so those must be as each release left them.
 for release in "${releases[@]}"; do
+    samples=$(git ls-tree -r "$release" | grep -E '\.(pickle|program)$')
     while read -r _ _ content path; do
         git ls-files -s | grep -F "$content" >/dev/null || { echo "$path of $release has changed" && false; }
-    done < <(git ls-tree -r "$release" | grep -E '\.(pickle|program)$')
+    done <<<"$samples"
 done
 
 . tests/python_packages.sh
@@ -44,7 +45,7 @@ linked=(-Iffi/c/include -pthread -L"$SCRATCH/prefix/lib" -ltvm_runtime -lm "-Wl,
 cc ffi/c/example/digits.c "${linked[@]}" -o digits
 reads_the_digits ./digits examples/assets/digits.so <examples/assets/digits.txt
 cc ffi/c/example/add.c "${linked[@]}" -o add
-[[ $(./add tests/fixtures/classic/kernels.so vector_add) == '2 4 6' ]]
+./add tests/fixtures/classic/kernels.so vector_add | grep -x '2 4 6'
 
 # Its manual, its example, its pickles and its language model's folder.
 cp examples/{released_,}tutorial.rs

@@ -55,7 +55,8 @@ pub fn assert_close(actual: &Tensor, expected: &Tensor, tolerance: f64, label: &
         return assert_eq!(actual.to_bytes().unwrap(), expected.to_bytes().unwrap(), "{label}");
     };
     for (index, (got, want)) in actual.into_iter().zip(expected).enumerate() {
-        let close = got == want || (got - want).abs() <= tolerance * want.abs().max(1.0);
+        let close = got == want
+            || want.is_finite() && (got - want).abs() <= tolerance * want.abs().max(1.0);
         assert!(
             close || got.is_nan() && want.is_nan(),
             "{label}: element {index} is {got}, not {want}"
