@@ -15,7 +15,7 @@ import language_peer as peer
 from language_peer import CASES, KINDS, LLAMA, WORK
 
 
-def prepare() -> None:
+def write_files() -> None:
     """It has the sizes of Llama 3.2 1B, but SmolLM2's tokenizer."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(peer.MODEL)
     config = transformers.AutoConfig.from_pretrained(
@@ -29,10 +29,18 @@ def prepare() -> None:
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
     peer.write_gguf(model, tokenizer, WORK / "large.gguf", "F16")
-    peer.build_peer()
     for ours, theirs in KINDS.items():
         peer.run(LLAMA, "quantize", WORK / "large.gguf", WORK / f"large-{ours}.gguf", theirs)
-        packrt_compile.compile(WORK / f"large-{ours}.gguf", WORK / f"large-{ours}", check=False)
+    (WORK / "large.gguf").unlink()
+
+
+def prepare() -> None:
+    peer.build_peer()
+    # The files depend on nothing of packrt's, so those of an earlier run will do.
+    if (WORK / "large.gguf").exists() or not (WORK / "large-int4.gguf").exists():
+        write_files()
+    for kind in KINDS:
+        packrt_compile.compile(WORK / f"large-{kind}.gguf", WORK / f"large-{kind}", check=False)
 
 
 def main() -> None:

@@ -65,12 +65,14 @@ def _fill(runs: np.ndarray, raw: np.ndarray, kind: Any, block: _Block) -> None:
     halves, at = blocks.view("float16"), block.factor // 2
     scales = halves[:, at].astype("float32").repeat(len(runs) // len(blocks))[:, None]
     offsets = np.zeros_like(scales)
+    # `gguf` takes sixteen rows at a time, so the blocks are given as one.
+    row = blocks.reshape(1, -1)
     if block.has_offset:
         halves[:, at] = 0
-        offsets = gguf.dequantize(blocks, kind).reshape(runs.shape)[:, :1]
+        offsets = gguf.dequantize(row, kind).reshape(runs.shape)[:, :1]
         halves[:, at + 1] = 0
     halves[:, at] = 1
-    digits = gguf.dequantize(blocks, kind).reshape(runs.shape).astype("int16")
+    digits = gguf.dequantize(row, kind).reshape(runs.shape).astype("int16")
     if block.run:
         common = np.maximum(np.gcd.reduce(digits, axis=1, keepdims=True), 1)
         digits, scales = digits // common, scales * common
