@@ -12,10 +12,13 @@ export PIP_ROOT_USER_ACTION=ignore PYO3_PYTHON=$python PYTHONDONTWRITEBYTECODE=1
 
 cargo build --locked --example tutorial --bin packrt
 
-# The `bundle` group tests an optimised wheel, which takes minutes longer to build.
-PATH=$prefix/bin:$PATH MATURIN_PEP517_ARGS='--profile dev' \
-    "${pip[@]}" wheel --no-build-isolation --wheel-dir "$SCRATCH" ./ffi/python
-"${pip[@]}" install --no-index --target "$SCRATCH/site" "$SCRATCH"/packrt-*.whl
+# install_wheel FOLDER [OPTION OF MATURIN...]   The optimised wheel, as `pip install` builds it.
+install_wheel() {
+    PATH=$prefix/bin:$PATH MATURIN_PEP517_ARGS="--locked ${*:2}" \
+        "${pip[@]}" wheel --no-build-isolation --wheel-dir "$1-wheel" "$ROOT/ffi/python"
+    "${pip[@]}" install --no-index --target "$1" "$1"-wheel/packrt-*.whl
+}
+install_wheel "$SCRATCH/site"
 "${pip[@]}" install --no-build-isolation --no-deps --target "$SCRATCH/compiler" ./compile
 
 nvidia=$(need_venv nvrtc "$PACKRT_SETUP/requirements/nvrtc.txt")

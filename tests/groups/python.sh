@@ -8,7 +8,6 @@ PYTHONPATH= MYPYPATH=ffi/python/python "$python" -m mypy --cache-dir target/mypy
 
 cd "$SCRATCH"
 "$python" -m mypy.stubtest packrt
-# Unoptimised frames are too large for Python's thousand levels of recursion.
-(ulimit -s 65536 && "$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests" -k 'not vulkan')
+"$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests" -k 'not vulkan'
 # PoCL and lavapipe each bring their own LLVM, and a process in which both compile kernels crashes.
 (use_vulkan && "$python" -m pytest -q --basetemp "$SCRATCH/tests" "$ROOT/ffi/python/tests/test_devices.py" -k vulkan)

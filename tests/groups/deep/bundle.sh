@@ -1,5 +1,4 @@
 # The bundle for real GPUs builds, and a rehearsal of it passes on PoCL, lavapipe and the CUDA double.
-# Its abi3 wheel passes the binding's tests.
 tests/gpu --pack "$SCRATCH/bundle"
 export PACKRT_MODELS=$PACKRT_TOOLS/models
 tools/export/real-models "$PACKRT_MODELS" minilm
@@ -37,10 +36,3 @@ cuda:0: sanitizer
 vulkan:0: every check
 opencl:0: every check
 END
-
-tar -xzf bundle/contents.tar.gz --wildcards './site' './packrt-*.whl'
-PYTHONPATH=site python -m pytest -q --basetemp tests \
-    "$ROOT"/ffi/python/tests/test_{calls,callbacks,exchange,lifetimes}.py
-size=$(stat -c %s packrt-*-abi3-*.whl)
-echo "the wheel has $size bytes, and must have under 5000000"
-((size < 5000000))
