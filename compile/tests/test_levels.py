@@ -35,10 +35,10 @@ def library(folder, target, text=TEXT, **options):
     ).library
 
 
-def expect_right(got, way):
+def expect_right(got, way, rows=None):
     """Only int8's scales do not hold these weights exactly."""
-    np.testing.assert_allclose(got[0], WANTED[0], atol=70 * (way == "int8") + 0.05)
-    np.testing.assert_array_equal(got[1], WANTED[1])
+    np.testing.assert_allclose(got[0], WANTED[0][:rows], atol=70 * (way == "int8") + 0.05)
+    np.testing.assert_array_equal(got[1], WANTED[1][:rows])
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -50,7 +50,8 @@ def expect_right(got, way):
 def test_a_level_in_plain_arithmetic(tmp_path, machine, way):
     emulated = replace(machine, emulator=choice.this_machine().target)
     main = packrt.Model(packrt.load_module(library(tmp_path, emulated, **WAYS[way])))["main"]
-    expect_right([result.numpy() for result in main(*INPUTS)], way)
+    for rows in None, 1:
+        expect_right([result.numpy() for result in main(*(x[:rows] for x in INPUTS))], way, rows)
 
 
 class Attending(torch.nn.Module):

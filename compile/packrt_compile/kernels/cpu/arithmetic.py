@@ -297,26 +297,59 @@ class Rounded(Bytes):
 
         self._pieces(rows, body)
 
+    def _read_block(
+        self, panels: Panels, number: Index
+    ) -> Iterator[tuple[int, list[Expr], Expr, Expr]]:
+        """For each vector: its offset, its integers, their scale, and the sum of its weights."""
+        code, dot, lanes = self.code, self.instruction, self.code.lanes
+        ones = splat(sum(1 << bit for bit in range(0, 32, dot.bits)), lanes, "int32")
+        first = panels.start_block(number)
+        for at, (scale, _) in zip(panels.offsets, panels.scales(first), strict=True):
+            rows = [code.let(x) for words in panels.words(first, at) for x in self._spread(words)]
+            scale = code.let(scale * splat(2.0 ** (32 - self.weight_bits), lanes))
+            yield at, rows, scale, scale * self._dot([ones] * len(rows), rows)
+
+    def _dot(self, lefts: list[Expr], rows: list[Expr]) -> Expr:
+        total = splat(0, self.code.lanes, "int32")
+        for left, row in zip(lefts, rows, strict=True):
+            total = self.code.let(dots.add_dots(self.code, self.instruction, total, left, row))
+        return self._float(total)
+
+    def _step_and_origin(self, at: Index) -> Iterator[Expr]:
+        return (self.code.let(spread(load(self._steps, at + k), self.code.lanes)) for k in (0, 1))
+
     def prepare_right(self, panels: Panels) -> Right:
         """`more` gets each block's scales, and its sums of weights."""
-        code, dot, lanes, width = self.code, self.instruction, self.code.lanes, self.width
-        unpacked = code.scratch(self.depth // dot.group * width, "int32")
-        more, steps = code.scratch(2 * panels.blocks * width, "float32"), self.block // dot.group
-        ones = splat(sum(1 << bit for bit in range(0, 32, dot.bits)), lanes, "int32")
+        code, lanes, width = self.code, self.code.lanes, self.width
+        unpacked = code.scratch(self.depth // self.instruction.group * width, "int32")
+        more = code.scratch(2 * panels.blocks * width, "float32")
         with code.loop(panels.blocks) as number:
-            first = panels.start_block(number)
-            for at, (scale, _) in zip(panels.offsets, panels.scales(first), strict=True):
-                total = splat(0, lanes, "int32")
-                rows = [x for words in panels.words(first, at) for x in self._spread(words)]
-                for n, own in enumerate(map(code.let, rows)):
-                    code.store(unpacked, ramp((number * steps + n) * width + at, lanes), own)
-                    total = code.let(dots.add_dots(code, dot, total, ones, own))
-                scale = code.let(scale * splat(2.0 ** (32 - self.weight_bits), lanes))
+            for at, rows, scale, total in self._read_block(panels, number):
+                for n, own in enumerate(rows):
+                    code.store(unpacked, ramp((number * len(rows) + n) * width + at, lanes), own)
                 code.store(more, ramp(2 * number * width + at, lanes), scale)
-                code.store(
-                    more, ramp((2 * number + 1) * width + at, lanes), scale * self._float(total)
-                )
+                code.store(more, ramp((2 * number + 1) * width + at, lanes), total)
         return Right(panels, unpacked, more)
+
+    def times_row(self, start: Index, panels: Panels) -> Expr:
+        """A buffer of one row's sums. No weight is kept."""
+        code, lanes, group = self.code, self.code.lanes, self.instruction.group
+        (extents, locate), sums = (
+            self._loops(self.block),
+            code.scratch(panels.offsets.stop, "float32"),
+        )
+        for at in panels.offsets:
+            code.store(sums, ramp(at, lanes), constant(0, "float32"))
+        with code.nest(extents) as counters:
+            along, number = locate(counters)
+            first = code.let(start + along)
+            words = (self._left_at(first + at, group) for at in range(0, self.block, group))
+            lefts = [code.let(spread(dots.as_type(word, "int32"), lanes)) for word in words]
+            step, origin = self._step_and_origin(code.let(2 * code.split(first, self.block)[0]))
+            for at, rows, scale, total in self._read_block(panels, number):
+                so_far = origin * total + load(sums, at, lanes)
+                code.store(sums, ramp(at, lanes), self._dot(lefts, rows) * scale * step + so_far)
+        return sums
 
     def _float(self, total: Expr) -> Expr:
         if self.instruction.sums == "int16":
@@ -349,10 +382,7 @@ class Rounded(Bytes):
                 whole = sum_in_registers(code, (len(rows), *self.size), [(0, steps)], operands, dot)
                 along = code.let(2 * code.split(along, self.block)[0])
                 for n, first in enumerate(firsts):
-                    step, origin = (
-                        code.let(spread(load(self._steps, first + along + k), lanes))
-                        for k in (0, 1)
-                    )
+                    step, origin = self._step_and_origin(first + along)
                     for at in right.panels.offsets:
                         scale, total = (
                             load(right.more, (2 * block + k) * width + at, lanes) for k in (0, 1)

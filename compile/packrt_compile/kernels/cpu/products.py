@@ -8,7 +8,7 @@ from ...ir.stages import Stage
 from .. import scalar
 from ..code import Code, Expr, Index, ceiling, greatest, index, least, load, quotient
 from . import arithmetic
-from .arithmetic import Arithmetic, Matrices, Right
+from .arithmetic import Arithmetic, Matrices, Right, Rounded
 from .needed import Rows
 from .panels import Panels
 from .results import TileResults
@@ -70,8 +70,15 @@ def _write_one_row(code: Code, stage: Stage, node: lowered.Product, rows: Rows) 
         ceiling(code.size(node.shape[-1]), width),
         range(len(node.shape) - 1, left.rank),
     )
+    # Converting each weight to a float would take nearly as long as fetching it.
+    way = arithmetic.choose(code, node)
+    if isinstance(way, Rounded):
+        way.prepare_left(rows)
     with code.evenly(code.count(node.shape[: node.batch_rank]) * across) as step:
         task = _Task(code, stage, rows, width, *code.split(step, across))
+        if isinstance(way, Rounded):
+            task.store(0, 1, [way.times_row(task.start_of(0), panels) for panels in task.panels])
+            return
         start = {left: task.start_of(0)}
 
         def factor(at: Index) -> Expr:
