@@ -166,6 +166,8 @@ impl Function {
         }
     }
 
+    // Out of line, so that a call of a Rust closure takes no jump round it.
+    #[cold]
     fn call_foreign(&self, args: &[ValueRef<'_>], result: &mut Value) -> Result<()> {
         // SAFETY: whoever loaded the function's library vouched that it takes any valid arguments,
         // and `adapt::call` claims their tensors for the call.

@@ -373,14 +373,13 @@ impl Value {
     pub(crate) fn set(&mut self, value: Self) {
         #[cold]
         #[inline(never)]
-        fn release(header: NonNull<super::Header>) {
+        fn release(header: *mut super::Header) {
             // SAFETY: the value that owned this reference has been overwritten.
-            drop(unsafe { Object::from_raw(header) });
+            drop(NonNull::new(header).map(|header| unsafe { Object::from_raw(header) }));
         }
-        let old = self.header();
-        self.0 = value.into_raw();
-        if let Some(header) = old {
-            release(header);
+        let old = std::mem::replace(&mut self.0, value.into_raw());
+        if old.type_index >= ty::OBJECT {
+            release(old.pointer());
         }
     }
 
