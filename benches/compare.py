@@ -374,7 +374,7 @@ def main() -> None:
             growth,
         )
     }
-    page = ROOT / "docs/performance.md"
+    page, own_page = ROOT / "docs/performance.md", ROOT / "benches/README.md"
     for name in sys.argv[1:] or sections:
         measured = table(list(sections[name]()))
         print(measured, flush=True)
@@ -383,10 +383,12 @@ def main() -> None:
             tables = {
                 k: table([Row(*x) for x in rows]) for k, rows in more.get("tables", {}).items()
             }
-            fill(page, {name: measured, "machine": machine(), **tables, **more.get("texts", {})})
+            parts = {name: measured, "machine": machine(), **tables, **more.get("texts", {})}
+            fill(page, parts)
+            fill(own_page, parts)
             publish_headlines(page, ROOT / "README.md")
     if not sys.argv[1:]:
-        fill(page, {"footprint": footprint()})
+        fill(own_page, {"footprint": footprint()})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Writes measurements into docs/performance.md, as tables."""
+"""Writes measurements into Markdown pages, as tables."""
 
 import os
 import re
