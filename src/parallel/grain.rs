@@ -22,9 +22,11 @@ thread_local!(static KERNEL_BYTES: Cell<usize> = const { Cell::new(0) });
 /// Runs a kernel. `is_bounded` says that its work cannot be large unless its tensors are.
 #[inline]
 pub(crate) fn with_kernel_of<T>(bytes: usize, is_bounded: bool, kernel: impl FnOnce() -> T) -> T {
-    let outer = KERNEL_BYTES.replace(bytes.max(if is_bounded { 1 } else { FEWEST_SHARED }));
+    // In a shared library, each use of the variable is a call.
+    let matters = is_bounded || bytes > BYTES_PER_TASK * TASKS_PER_THREAD;
+    let outer = matters.then(|| KERNEL_BYTES.replace(bytes.max(1)));
     let outcome = kernel();
-    KERNEL_BYTES.set(outer);
+    outer.inspect(|outer| KERNEL_BYTES.set(*outer));
     outcome
 }
 
