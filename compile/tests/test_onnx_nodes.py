@@ -20,7 +20,7 @@ from packrt_compile.importer.call import CONVERTERS
 from support import GPU
 
 PASSING = set(pathlib.Path(__file__).with_name("onnx_nodes_passing.txt").read_text().split())
-SAMPLED = 16  # one in so many is not left to the deep group
+SAMPLED = 48  # one in so many is not left to the deep group
 # The expected values of these are one particular random draw.
 RANDOM = re.compile("bernoulli|training_dropout(?!_zero)")
 # ONNX Runtime's results differ from the recorded ones here, and are the ones that we follow.

@@ -66,7 +66,7 @@ def seeds(target, usual, deep):
     return [pytest.param(target, n, marks=[pytest.mark.deep] * (n >= usual)) for n in range(deep)]
 
 
-@pytest.mark.parametrize(("target", "seed"), seeds(None, 24, 1000) + seeds(GPU, 2, 100))
+@pytest.mark.parametrize(("target", "seed"), seeds(None, 12, 1000) + seeds(GPU, 2, 100))
 def test_a_graph(tmp_path, target, seed):
     builder = Builder(seed, 10, STEPS)
     try:
