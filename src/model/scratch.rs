@@ -28,7 +28,7 @@ pub(super) struct Scratch {
 /// Lends empty buffers. Nested calls get their own.
 #[inline]
 pub(super) fn with<T>(body: impl FnOnce(&mut Scratch) -> T) -> T {
-    #[expect(clippy::vec_box, reason = "each call moves one out and back")]
+    // Boxed, since each call moves one out and back.
     type Spares = Vec<Box<Scratch>>;
     thread_local!(static SPARE: RefCell<Spares> = const { RefCell::new(Vec::new()) });
     let mut scratch =
