@@ -23,7 +23,14 @@ unsafe extern "C-unwind" {
     fn Py_DecRef(object: *mut PyObject);
 }
 
-/// Runs `python`, which must only call functions that are declared as `C-unwind`.
+/// Hides which function this is. The optimiser would otherwise go by PyO3's declaration of it.
+#[inline(always)]
+fn unwinding<F: Copy>(function: F) -> F {
+    // SAFETY: it reads a local.
+    unsafe { ptr::read_volatile(&function) }
+}
+
+/// Runs `python`, which must only make calls through pointers that are `C-unwind`.
 #[inline]
 pub fn or_park<T>(python: impl FnOnce() -> T) -> T {
     struct Park;
@@ -49,9 +56,10 @@ pub fn call<'py>(
     keywords: Option<&Bound<'py, PyDict>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let keywords = keywords.map_or(ptr::null_mut(), Bound::as_ptr);
+    let call = unwinding::<unsafe extern "C-unwind" fn(_, _, _) -> _>(PyObject_Call);
     // SAFETY: the GIL is held, the arguments are a tuple and a dictionary, and the result is new.
     unsafe {
-        let result = or_park(|| PyObject_Call(callable.as_ptr(), args.as_ptr(), keywords));
+        let result = or_park(|| call(callable.as_ptr(), args.as_ptr(), keywords));
         Bound::from_owned_ptr_or_err(callable.py(), result)
     }
 }
@@ -72,8 +80,8 @@ pub fn call_with<'py>(
 pub unsafe fn release(object: *mut PyObject) {
     // SAFETY: the GIL is held between the first call and the last.
     or_park(|| unsafe {
-        let state = PyGILState_Ensure();
-        Py_DecRef(object);
+        let state = unwinding::<unsafe extern "C-unwind" fn() -> _>(PyGILState_Ensure)();
+        unwinding::<unsafe extern "C-unwind" fn(_)>(Py_DecRef)(object);
         PyGILState_Release(state);
     });
 }
