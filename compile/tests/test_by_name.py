@@ -75,6 +75,7 @@ def test_a_module_that_is_unknown_is_not_left_out(tmp_path):
         compiled(tmp_path)
 
 
+@pytest.mark.deep
 def test_texts_and_images(tmp_path):
     text = TOWER | {"vocab_size": 50, "bos_token_id": 0, "eos_token_id": 49}
     vision = TOWER | {"image_size": 16, "patch_size": 8}

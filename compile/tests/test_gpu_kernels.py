@@ -100,6 +100,7 @@ def on_double(tmp_path):
     return runner(tmp_path, settings | for_doubles(tmp_path))
 
 
+@pytest.mark.deep
 def test_a_library_holds_source_and_is_compiled_without_fast_math(tmp_path, on_double):
     text = "(float[n] x) => (float y, float z) { y = Relu(x) z = Pow(x, minus) }"
     path = parse(tmp_path, text, minus=np.float32(-1))

@@ -115,6 +115,7 @@ def test_rounding_loses_no_more_than_its_steps(bits, error):
     assert not rounded[3].any()
 
 
+@pytest.mark.deep
 def test_the_commands(tmp_path):
     source = save(make("llama").bfloat16(), tmp_path)
     (tmp_path / "source-packrt").mkdir()

@@ -47,6 +47,7 @@ def test_recurrent_layers(tmp_path, op, options, target):
     assert_agrees(path, cases, target, 1e-4)
 
 
+@pytest.mark.deep
 @pytest.mark.parametrize(
     ("axis", "lengths", "target"),
     [("n", (1, 2, 7, 1000), None), ("n", (7,), GPU), (2048, (2048,), None), (601, (601,), None)],
