@@ -30,6 +30,7 @@ METAL = """#pragma once
 namespace metal {
 using std::isnan, std::max, std::min;
 using half = _Float16;
+struct uint2 { uint2(); uint2(uint, uint); uint x, y; };
 struct uint4 { uint4(); uint4(uint, uint, uint, uint); uint x, y, z, w; };
 enum class mem_flags { mem_threadgroup };
 void threadgroup_barrier(mem_flags);
@@ -130,8 +131,10 @@ def test_cudas_kernels_agree_with_the_source(tmp_path, on_double, precision):
     ("block", "precision", "capability"),
     [
         *((block, "f32", 80) for block in CUDA.blocks),
-        *zip(CUDA.warp_blocks, ("f16", "bf16", "f16"), (80, 90, 75), strict=True),
-        (CUDA.warp_blocks[1], "bf16", 75),  # which has no such instruction
+        *((block, "f16", 90) for block in CUDA.warp_blocks),
+        (CUDA.warp_blocks[0], "bf16", 80),
+        (CUDA.warp_blocks[-1], "f16", 75),
+        (CUDA.warp_blocks[-1], "bf16", 70),  # which has none of the instructions
     ],
     ids=str,
 )
@@ -161,7 +164,9 @@ def cubin(source, capability, path):
         ctypes.c_size_t(),
     )
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
-    options = (ctypes.c_char_p * 2)(b"--std=c++17", f"-arch=sm_{capability}".encode())
+    options = (ctypes.c_char_p * 2)(
+        b"--std=c++17", f"-arch=sm_{capability}{'a' * (capability == 90)}".encode()
+    )
     assert nvrtc.nvrtcCompileProgram(program, 2, options) == 0
     nvrtc.nvrtcGetCUBINSize(program, ctypes.byref(size))
     nvrtc.nvrtcGetCUBIN(program, code := ctypes.create_string_buffer(size.value))
@@ -170,15 +175,15 @@ def cubin(source, capability, path):
 
 
 @pytest.mark.parametrize(
-    ("precision", "capability", "instruction"),
+    ("precision", "capability", "instructions"),
     [
-        ("f32", 80, None),
-        ("f16", 75, "HMMA.1688.F32"),
-        ("f16", 90, "HMMA.16816.F32"),
-        ("bf16", 80, "HMMA.16816.F32.BF16"),
+        ("f32", 80, set()),
+        ("f16", 75, {"HMMA.1688.F32"}),
+        ("f16", 90, {"HMMA.16816.F32", "HGMMA.64x128x16.F32", "HGMMA.64x64x16.F32"}),
+        ("bf16", 80, {"HMMA.16816.F32.BF16"}),
     ],
 )
-def test_the_machine_code(tmp_path, precision, capability, instruction):
+def test_the_machine_code(tmp_path, precision, capability, instructions):
     text = """(float[b, 4, n, 64] x) => (float y) {
         t = Transpose<perm = [0, 1, 3, 2]>(x) s = MatMul(x, t) p = Softmax(s) m = MatMul(p, x)
         h = MatMul(m, w) g = Gelu(h) y = LayerNormalization(g, gain) }"""
@@ -188,6 +193,7 @@ def test_the_machine_code(tmp_path, precision, capability, instruction):
         Path(os.environ["PACKRT_NVIDIA"], "cu13/bin"),
     )
     assert [name.split("_")[0] for name in kernels] == ["attention", *["product"] * 3, "rows"]
+    found = set()
     for name, source in kernels.items():
         file = cubin(source, capability, tmp_path / "kernel.cubin")
         usage = subprocess.check_output([tools / "cuobjdump", "-res-usage", file], text=True)
@@ -198,8 +204,11 @@ def test_the_machine_code(tmp_path, precision, capability, instruction):
         if name.startswith("rows"):
             assert "SHFL.BFLY" in code
         else:
-            assert set(re.findall(r"HMMA\S*", code)) == {instruction} - {None}
-            assert "LDG.E.128" in code
+            own = set(re.findall(r"HG?MMA\S*", code))
+            assert bool(own) == bool(instructions), name
+            assert re.search(r"LDG(STS)?\.E\S*\.128", code), name
+            found |= own
+    assert found == instructions
 
 
 def test_a_call_waits_only_at_its_end(tmp_path, on_double):

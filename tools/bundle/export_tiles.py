@@ -3,26 +3,33 @@
 import json
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import onnx
 
-from packrt_compile.targets.hardware import DEVICES, Block
+from packrt_compile.targets.hardware import DEVICES, Block, WarpBlock
 
 import export_common
 from products import PRODUCTS
 
-Warps = partial(Block, is_by_warps=True)
 # These are tried beside the compiler's own.
 CANDIDATES = {
     "f16": (
-        Warps(128, 128, 8, 4, 32),
-        Warps(128, 64, 4, 4, 64),
-        Warps(64, 128, 4, 4, 64),
-        Warps(64, 64, 4, 4, 64),
-        Warps(64, 32, 4, 4, 128, 4),
-        Warps(32, 32, 4, 4, 128, 4),
+        WarpBlock(128, 256, 8, 64, 4),
+        WarpBlock(128, 192, 8, 64, 4),
+        WarpBlock(128, 128, 4, 64, 3),
+        WarpBlock(128, 128, 8, 64, 6),
+        WarpBlock(128, 96, 8, 64, 4, resident=2),
+        WarpBlock(128, 64, 8, 64, 4, resident=2),
+        WarpBlock(128, 64, 4, 64, 3, resident=3),
+        WarpBlock(64, 128, 4, 64, 4),
+        WarpBlock(64, 64, 4, 64, 3, resident=4),
+        WarpBlock(64, 64, 4, 128, 3, 2),
+        WarpBlock(64, 32, 4, 128, 4, 2),
+        WarpBlock(64, 16, 4, 128, 5, 2),
+        WarpBlock(32, 32, 2, 256, 3, 4),
+        WarpBlock(32, 32, 1, 128, 6, 4),
+        WarpBlock(32, 16, 2, 256, 4, 4),
     ),
     "f32": (Block(128, 64, 8, 4, 16), Block(64, 64, 8, 4, 16), Block(64, 32, 4, 4, 32, 2)),
 }
@@ -64,7 +71,7 @@ def export(source: Path, size: str, precision: str, folder: Path) -> None:
             next(k for k, x in found.items() if x["work"] != 0 and f"`c{n}`" in x["nodes"])
             for n in range(len(PRODUCTS[size]))
         ]
-        numbers = ", ".join(map(str, [*vars(block).values()][:6])) if block else "as chosen today"
+        numbers = ", ".join(map(str, vars(block).values())) if block else "as chosen today"
         libraries.append({"title": numbers + " (in use)" * (block in own), "kernels": kernels})
     (folder / "facts.json").write_text(json.dumps(libraries))
 

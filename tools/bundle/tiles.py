@@ -50,7 +50,7 @@ def compare(device: str, size: str, precision: str, batch: int) -> None:
     pairs = [*zip(products, lefts, strict=True)]
     wanted = [operation(product, x.double())().cpu().numpy() for product, x in pairs]
     title = f"{device}: microseconds for {precision} products at batch {batch}"
-    report.table(title, "rows, columns, own_rows, own_columns, depth, parts", *map(str, products))
+    report.table(title, "Block", *map(str, products))
     best, is_traced = [(math.inf, "")] * len(products), peer.type == "cuda"
     for number, shape in enumerate(json.loads((folder / "facts.json").read_text())):
         report.cells(shape["title"])

@@ -51,11 +51,14 @@ def traced(call: Callable[[], object], calls: int = 10) -> dict[str, float]:
             call()
         torch.cuda.synchronize()
     found: dict[str, float] = defaultdict(float)
-    for event in profile.events():
-        if event.device_type == torch.autograd.DeviceType.CUDA:
-            # The device's kernels of `product_3` are `product_3_0` and so on.
-            name = re.sub(r"(_\d+)_\d+$", r"\1", event.name)
-            found[name] += event.time_range.elapsed_us() / 1e6 / calls
+    events = (x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA)
+    last_end = 0.0
+    for event in sorted(events, key=lambda event: event.time_range.end):
+        # The device's kernels of `product_3` are `product_3_0` and so on.
+        name, span = re.sub(r"(_\d+)_\d+$", r"\1", event.name), event.time_range
+        # A kernel may start early, and then waits for the one before it.
+        found[name] += (span.end - max(span.start, last_end)) / 1e6 / calls
+        last_end = span.end
     return dict(found)
 
 

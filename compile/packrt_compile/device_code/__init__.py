@@ -7,29 +7,45 @@ for ROCm, and changes the arithmetic of floats on the way.
 from dataclasses import dataclass
 from typing import Any
 
-from . import c, dialects, spirv
+from ..targets.hardware import Device
+from . import c, cuda, dialects, spirv
 from .walk import Walk
 from .writer import Unsupported, Writer
 
 __all__ = ["DeviceKernel", "Unsupported", "translate"]
 
+_OVERLAPPING = "tirx.use_programtic_dependent_launch"  # as TVM spells it
+_SHARED_BYTES = "tirx.use_dyn_shared_memory"  # which TVM wants last
+
 
 @dataclass
 class DeviceKernel:
-    """It takes `tensors`, `numbers`, and then an extent for each of `axes`."""
+    """It takes `tensors`, `numbers`, and then a number for each axis and for any `shared_bytes`."""
 
     name: str
     code: bytes
     tensors: list[Any]
     numbers: list[tuple[Any, str]]  # the host's variables, and the types as which they travel
-    axes: list[str]
+    tags: list[str]
+    shared_bytes: int
 
 
 def translate(
-    language: str, name: str, body: Any, axes: dict[str, Any], threads: int, is_wide: bool
+    device: Device, name: str, body: Any, axes: dict[str, Any], size: tuple[int, int], is_wide: bool
 ) -> DeviceKernel:
-    """`axes` has the variable for each of TVM's launch tags. For `is_wide`, see `Walk`."""
-    writer: Writer = spirv.Spirv() if language == "spirv" else c.C(dialects.DIALECTS[language])
+    """`axes` has the variable for each of TVM's launch tags. For `is_wide`, see `Walk`.
+
+    `size` is the threads in a block, and the blocks that should fit a multiprocessor together.
+    """
+    writer = _writer(device.language)
     walk = Walk(writer, axes, is_wide)
     walk.statement(body)
-    return DeviceKernel(name, writer.finish(name, threads), walk.tensors, walk.numbers, [*axes])
+    tags = [*axes, *[_OVERLAPPING] * device.overlaps, *[_SHARED_BYTES] * (walk.shared_bytes > 0)]
+    code = writer.finish(name, *size)
+    return DeviceKernel(name, code, walk.tensors, walk.numbers, tags, walk.shared_bytes)
+
+
+def _writer(language: str) -> Writer:
+    if language == "spirv":
+        return spirv.Spirv()
+    return cuda.Cuda() if language == "cuda" else c.C(dialects.DIALECTS[language])

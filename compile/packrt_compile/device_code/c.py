@@ -10,7 +10,7 @@ import numpy as np
 from .dialects import Dialect
 from .writer import VECTOR_BYTES, Memory, Place, Unsupported, Value, held_as
 
-_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "xor": "^"}
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quick_div": "/", "rem": "%", "xor": "^"}
 _SIGNS |= {"and": "&", "or": "|", "shift_left": "<<", "shift_right": ">>"}
 _SIGNS |= {"equal": "==", "differs": "!=", "less": "<", "less_equal": "<="}
 _OPERATIONS = {op: f"({{0}} {sign} {{1}})" for op, sign in _SIGNS.items()} | {
@@ -32,6 +32,7 @@ class C:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect, self._serials, self._depth = dialect, itertools.count(), 1
         self._lines: list[str] = []
+        self._outermost = 0  # the line at which the outermost open block starts
         self._shared: list[str] = []  # OpenCL allows these only in the outermost block
         self._tensors: list[Memory] = []
         self._numbers: list[str] = []
@@ -99,31 +100,38 @@ class C:
 
     def load(self, place: Place) -> Value:
         stored, held = place[0].dtype, held_as(place[0].dtype)
-        return Value(held, f"({self._type(held)})" * (held != stored) + _element(place))
+        return Value(held, f"({self._type(held)})" * (held != stored) + self._element(place))
 
     def store(self, place: Place, value: Value) -> None:
-        self._say(f"{_element(place)} = {value.handle};")
+        self._say(f"{self._element(place)} = {value.handle};")
 
-    def move(self, to: Place, source: Place) -> None:
+    def _element(self, place: Place) -> str:
+        return f"{place[0].handle}[{place[1].handle}]"
+
+    def move(self, to: Place, source: Place, words: int) -> None:
         is_load = to[0].space == "local"
         (own, at), other = (to, source) if is_load else (source, to)
         first = self.keep(at).handle
-        words = [f"{own.handle}[{first} + {number}]" for number in range(4)]
-        vector = f"*({self._pointer(other[0], 'uint4')})&{_element(other)}"
+        names = [f"{own.handle}[{first} + {number}]" for number in range(words)]
+        vector = f"*({self._pointer(other[0], f'uint{words}')})&{self._element(other)}"
         if is_load:
-            parts = (f"{word} = all.{part};" for word, part in zip(words, "xyzw", strict=True))
-            self._say(f"{{ uint4 all = {vector}; {' '.join(parts)} }}")
+            parts = (f"{name} = all.{part};" for name, part in zip(names, "xyzw", strict=False))
+            self._say(f"{{ uint{words} all = {vector}; {' '.join(parts)} }}")
         else:
-            self._say(f"{vector} = {self._dialect.vector}({', '.join(words)});")
+            self._say(f"{vector} = {self._dialect.vector.format(words)}({', '.join(names)});")
 
-    def multiply(self, dtype: str, places: list[Place]) -> None:
-        self._say(f"packrt_multiply_{dtype}({', '.join(f'&{_element(x)}' for x in places)});")
+    def act(self, name: str, arguments: list[Place | Value]) -> None:
+        raise Unsupported(f"`{name}`")
 
     def barrier(self) -> None:
         self._say(f"{self._dialect.barrier};")
 
     @contextmanager
-    def _block(self, opening: str) -> Iterator[None]:
+    def _block(self, opening: str, is_unrolled: bool = False) -> Iterator[None]:
+        if self._depth == 1:
+            self._outermost = len(self._lines)
+        if is_unrolled:
+            self._say("#pragma unroll")
         self._say(f"{opening} {{")
         self._depth += 1
         yield
@@ -136,10 +144,8 @@ class C:
     @contextmanager
     def loop(self, extent: Value, is_unrolled: bool) -> Iterator[Value]:
         name = f"i{next(self._serials)}"
-        if is_unrolled:
-            self._say("#pragma unroll")
         start = f"{self._type(extent.dtype)} {name} = 0"
-        with self._block(f"for ({start}; {name} < {extent.handle}; {name}++)"):
+        with self._block(f"for ({start}; {name} < {extent.handle}; {name}++)", is_unrolled):
             yield Value(extent.dtype, name)
 
     @contextmanager
@@ -148,7 +154,7 @@ class C:
             self._say(f"if (!{condition().handle}) break;")
             yield
 
-    def finish(self, name: str, threads: int) -> bytes:
+    def finish(self, name: str, threads: int, resident: int) -> bytes:
         """Runtimes find each kernel's own section of a module by its first line."""
         dialect, before = self._dialect, []
         parameters = [
@@ -163,11 +169,9 @@ class C:
             parameters.append(f"constant {name}_numbers& numbers")
         if dialect.has_slots:
             parameters = [f"{text} [[buffer({at})]]" for at, text in enumerate(parameters)]
-        head = dialect.head.format(name=name, threads=threads, parameters=", ".join(parameters))
+        head = dialect.head.format(
+            name=name, threads=threads, resident=resident, parameters=", ".join(parameters)
+        )
         text = "\n".join([*before, f"{head} {{", *self._shared, *self._lines, "}\n\n"])
         preludes = "".join(prelude for word, prelude in dialect.preludes.items() if word in text)
         return f"// Function: {name}\n{preludes}{text}".encode()
-
-
-def _element(place: Place) -> str:
-    return f"{place[0].handle}[{place[1].handle}]"

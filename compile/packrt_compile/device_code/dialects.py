@@ -12,41 +12,46 @@ class Dialect:
     """The texts are templates. Those of operations get their operands, and the result's `type`."""
 
     types: dict[str, str]
-    head: str  # gets `name`, `threads` and `parameters`
+    head: str  # gets `name`, `threads`, `resident` and `parameters`
     positions: dict[str, str]
     barrier: str
     operations: dict[str, str]
     # What qualifies a pointer into each space, and an array in it.
     pointers: dict[str, str] = field(default_factory=dict)
     shared: str = "__shared__"
-    restrict: str = "__restrict__"
-    vector: str = "make_uint4"
+    restrict: str = ""
+    vector: str = "make_uint{}"
     float_suffix: str = ""  # of the functions that take a float
     # Text for the top of a kernel's source, by the word that calls for it.
     preludes: dict[str, str] = field(default_factory=dict)
     has_slots: bool = False  # whether numbers come in a struct, with eight bytes for each
 
 
-def _headers(name: str, *words: str) -> dict[str, str]:
-    return dict.fromkeys(words, (files(__package__) / name).read_text())
+def _header(name: str, word: str) -> dict[str, str]:
+    return {word: (files(__package__) / name).read_text()}
 
 
 _CUDA = Dialect(
     types=_TYPES
     | {"int8": "signed char", "int64": "long long", "uint64": "unsigned long long"}
     | {"float64": "double"},
-    # Without the 1, the assembler spills a few registers if another block then fits.
-    head='extern "C" __global__ void __launch_bounds__({threads}, 1) {name}({parameters})',
+    # Without the second bound, the assembler spills a few registers if another block then fits.
+    head='extern "C" __global__ void __launch_bounds__({threads}, {resident}) {name}({parameters})',
     positions={tag: tag for tag in ("blockIdx.x", "blockIdx.y", "threadIdx.x")},
     barrier="__syncthreads()",
     operations={
         "reinterpret": "packrt_bits<{type}>({0})",
+        "quick_div": "__fdividef({0}, {1})",
         "shuffle": "__shfl_xor_sync(~0u, {0}, {1})",
         "from_half": "packrt_from_half({0})",
         "to_half": "packrt_to_half({0})",
     },
+    # No pointer is restricted, or its loads might move up past the wait for the last launch.
     float_suffix="f",
-    preludes=_headers("numbers.cuh", "packrt_") | _headers("matrices.cuh", "packrt_multiply"),
+    preludes=_header("numbers.cuh", "packrt_")
+    | _header("order.cuh", "packrt_follow")
+    | _header("copies.cuh", "packrt_stages")
+    | _header("matrices.cuh", "packrt_multiply"),
 )
 
 DIALECTS = {
@@ -59,6 +64,7 @@ DIALECTS = {
             "from_half": "(float)__builtin_bit_cast(_Float16, (unsigned short){0})",
             "to_half": "(unsigned)__builtin_bit_cast(unsigned short, (_Float16){0})",
         },
+        restrict="__restrict__",
         preludes={},
     ),
     "opencl": Dialect(
@@ -77,9 +83,9 @@ DIALECTS = {
         pointers={"global": "__global ", "shared": "__local "},
         shared="__local",
         restrict="restrict",
-        vector="(uint4)",
+        vector="(uint{})",
         preludes={"double": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n"}
-        | _headers("numbers.cl", "packrt_"),
+        | _header("numbers.cl", "packrt_"),
     ),
     "metal": Dialect(
         types=_TYPES | {"int8": "char", "int64": "long", "uint64": "ulong"},
@@ -94,8 +100,7 @@ DIALECTS = {
         },
         pointers={"global": "device ", "shared": "threadgroup "},
         shared="threadgroup",
-        restrict="",
-        vector="uint4",
+        vector="uint{}",
         preludes={"kernel": "#include <metal_stdlib>\nusing namespace metal;\n"},
         has_slots=True,
     ),

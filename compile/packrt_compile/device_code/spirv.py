@@ -18,6 +18,7 @@ _OPERATIONS = {
     "mul": "FMul IMul IMul",
     "mul_add": "Fma",
     "div": "FDiv SDiv UDiv",
+    "quick_div": "FDiv",
     "rem": "- SRem UMod",
     "min": "NMin SMin UMin",
     "max": "NMax SMax UMax",
@@ -160,7 +161,7 @@ class Spirv:
         if name == "-":
             raise Unsupported(f"`{op}` of {given}")
         made = self._result(name, of_type, *ids)
-        if given.kind == "f" and op in ("add", "sub", "mul", "mul_add", "div"):
+        if given.kind == "f" and op in ("add", "sub", "mul", "mul_add", "div", "quick_div"):
             # Otherwise a driver may reorder sums.
             self._decorate(made, Decoration.NO_CONTRACTION)
         return Value(dtype, made)
@@ -185,11 +186,11 @@ class Spirv:
             "Store", self._address(place), self.operate("convert", place[0].dtype, value).handle
         )
 
-    def move(self, to: Place, source: Place) -> None:
+    def move(self, to: Place, source: Place, words: int) -> None:
         raise Unsupported("vectors")
 
-    def multiply(self, dtype: str, places: list[Place]) -> None:
-        raise Unsupported("matrix instructions")
+    def act(self, name: str, arguments: list[Place | Value]) -> None:
+        raise Unsupported(f"`{name}`")
 
     def barrier(self) -> None:
         scope = self._word(_WORKGROUP_SCOPE)
@@ -250,7 +251,7 @@ class Spirv:
             address = self._module.result("variables", "AccessChain", *operands)
             self._module.add("variables", "Load", of_type, number.handle, address)
 
-    def finish(self, name: str, threads: int) -> bytes:
+    def finish(self, name: str, threads: int, resident: int) -> bytes:
         module = self._module
         if self._numbers:
             self._load_numbers()

@@ -9,7 +9,7 @@ import numpy as np
 from tvm import tirx
 
 from . import halves
-from .writer import VECTOR_BYTES, Memory, Place, Value, Writer, held_as
+from .writer import Memory, Place, Value, Writer, held_as
 
 # By the names of TVM's nodes.
 _ARITHMETIC = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Mod": "rem"}
@@ -33,8 +33,10 @@ class Walk:
     def __init__(self, writer: Writer, axes: dict[str, Any], is_wide: bool) -> None:
         self.tensors: list[Any] = []
         self.numbers: list[tuple[Any, str]] = []
+        self.shared_bytes = 0  # that the launch must ask for
         self._writer, self._index = writer, "int64" if is_wide else "int32"
         self._memories: dict[Any, Memory] = {}
+        self._bits: dict[Any, Value] = {}  # of variables that were rounded to 16 bits
         self._values = {
             variable: writer.keep(self._convert(writer.position(tag), self._index))
             for tag, variable in axes.items()
@@ -46,11 +48,15 @@ class Walk:
             case "SeqStmt":
                 for part in node.seq:
                     self.statement(part)
+            case "Bind" if _type(node.value) in _HALVES and isinstance(node.value, tirx.Cast):
+                bits = self._bits[node.var] = writer.keep(self._bits_of_half(node.value))
+                self._values[node.var] = writer.keep(self._widened(bits, _type(node.value)))
             case "Bind":
                 self._values[node.var] = writer.keep(self._value(node.value))
             case "AllocBuffer":
                 buffer = node.buffer
                 memory = Memory(buffer.scope(), held_as(_type(buffer)), int(buffer.shape[0]))
+                self.shared_bytes += 4 * memory.length * (memory.space == "shared.dyn")
                 writer.declare(self._memories.setdefault(buffer, memory))
             case "BufferStore":
                 self._store(self._place(node.buffer, node.indices[0], is_written=True), node.value)
@@ -70,19 +76,25 @@ class Walk:
             case kind:
                 assert kind == "Evaluate", kind
 
-    def _act(self, name: Any, *loads: Any) -> None:
-        action, _, dtype = name.value.partition(".")
-        places = [self._place(x.source, x.indices[0], not at) for at, x in enumerate(loads)]
-        if action == "barrier":
+    def _act(self, name: Any, *given: Any) -> None:
+        if name.value == "barrier":
             self._writer.barrier()
-        elif action == "multiply":
-            self._writer.multiply(dtype, places)
-        elif self._writer.moves_vectors:
-            self._writer.move(*places)
+        elif name.value == "move":
+            to, source, words = given
+            places = self._place_of(to, is_written=True), self._place_of(source)
+            move = self._writer.move if self._writer.moves_vectors else self._move_in_parts
+            move(*places, int(words))
         else:
-            self._move_in_parts(*places)
+            arguments = [
+                self._place_of(x) if type(x).__name__ == "TensorLoad" else self._value(x)
+                for x in given
+            ]
+            self._writer.act(name.value, arguments)
 
-    def _move_in_parts(self, to: Place, source: Place) -> None:
+    def _place_of(self, load: Any, is_written: bool = False) -> Place:
+        return self._place(load.source, load.indices[0], is_written)
+
+    def _move_in_parts(self, to: Place, source: Place, words: int) -> None:
         writer, each = self._writer, 4 // np.dtype(source[0].dtype).itemsize
         starts = [(memory, writer.keep(at)) for memory, at in (to, source)]
 
@@ -95,7 +107,7 @@ class Walk:
             mask, shift = 2 ** (32 // each) - 1, number % each * 32 // each
             return (value & tirx.const(mask, "uint32")) << tirx.const(shift, "uint32")
 
-        for word in range(VECTOR_BYTES // 4):
+        for word in range(words):
             parts = [part(word * each + number) for number in range(each)]
             joined = self._value(sum(parts[1:], parts[0]))
             writer.store(after(0, word), self._reinterpret(joined, to[0].dtype))
@@ -124,7 +136,7 @@ class Walk:
         if kind in ("IntImm", "FloatImm"):
             return self._constant(dtype, node.value)
         if kind == "TensorLoad":
-            place = self._place(node.source, node.indices[0])
+            place = self._place_of(node)
             is_bits = dtype in _HALVES and place[0].space == "global"
             return self._widened(writer.load(place), dtype) if is_bits else writer.load(place)
         if kind == "Cast":
@@ -217,6 +229,8 @@ class Walk:
         )
 
     def _bits_of_half(self, node: Any) -> Value:
+        if node in self._bits:
+            return self._bits[node]
         unrounded = node.value if isinstance(node, tirx.Cast) else node
         return self._narrowed(self._convert(self._value(unrounded), "float32"), _type(node))
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
-Space: TypeAlias = Literal["global", "shared", "local"]
+Space: TypeAlias = Literal["global", "shared", "shared.dyn", "local"]
 
 VECTOR_BYTES = 16  # the most that a thread loads at once
 _HELD_AS = {"int8": "int32", "int16": "int32", "uint8": "uint32", "uint16": "uint32"}
@@ -64,11 +64,11 @@ class Writer(Protocol):
 
     def store(self, place: Place, value: Value) -> None: ...
 
-    def move(self, to: Place, source: Place) -> None:
+    def move(self, to: Place, source: Place, words: int) -> None:
         """Copies an aligned vector. One of the places is in a thread's own words."""
 
-    def multiply(self, dtype: str, places: list[Place]) -> None:
-        """See `GpuCode.multiply`."""
+    def act(self, name: str, arguments: list[Place | Value]) -> None:
+        """See `GpuCode.act`."""
 
     def barrier(self) -> None: ...
 
@@ -78,4 +78,4 @@ class Writer(Protocol):
 
     def repeat(self, condition: Callable[[], Value]) -> AbstractContextManager[None]: ...
 
-    def finish(self, name: str, threads: int) -> bytes: ...
+    def finish(self, name: str, threads: int, resident: int) -> bytes: ...

@@ -38,7 +38,7 @@ def _tree(imports: list[list[int]]) -> bytes:
 def _signature(kernel: DeviceKernel) -> bytes:
     names = ["handle"] * len(kernel.tensors) + [dtype for _, dtype in kernel.numbers]
     types = (struct.pack("<BBH", t.type_code, t.bits, 1) for t in map(tvm.DataType, names))
-    tags, no_tensor_maps = map(_framed, kernel.axes), [bytes(4)] * len(names)
+    tags, no_tensor_maps = map(_framed, kernel.tags), [bytes(4)] * len(names)
     return _framed(kernel.name) * 2 + _counted(types) + _counted(tags) + _counted(no_tensor_maps)
 
 

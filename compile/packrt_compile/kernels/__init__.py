@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
 
 from ..ir import lowered, nodes
 from ..ir.nodes import Node
@@ -22,9 +21,9 @@ from .cpu import products as cpu_products
 from .cpu import rows as cpu_rows
 from .cpu import windows as cpu_windows
 from .cpu import winograd as cpu_winograd
-from .elements import write_elements
 from .gpu import attention as gpu_attention
 from .gpu import cache as gpu_cache
+from .gpu import elements as gpu_elements
 from .gpu import lines as gpu_lines
 from .gpu import products as gpu_products
 from .gpu import rows as gpu_rows
@@ -105,7 +104,7 @@ SETS = {
         code=GpuCode,
         group=gpu_lines.group,
         packs_activations=False,
-        elements=partial(write_elements, piece=1),
+        elements=gpu_elements.write,
         product=gpu_products.write,
         attention=gpu_attention.write,
         rows=gpu_rows.write,

@@ -169,6 +169,10 @@ class Code:
     def widen(self) -> None:
         """Says that the kernel's integers may need all their 64 bits."""
 
+    def quick_quotient(self, a: Expr, b: Expr) -> Expr:
+        """Of floats, to within two steps. The divisor is from 1 to 2^126."""
+        return tirx.Div(a, b)
+
     def side_by_side(self) -> Any:
         """Says that no parallel loop in it depends on another."""
         return nullcontext()

@@ -43,6 +43,7 @@ class Run:
     known: dict[Node, Expr] = field(default_factory=dict)
     # Members that an earlier pass over the row left in a buffer.
     kept: dict[Node, Expr] = field(default_factory=dict)
+    fetched: dict[View, Expr] = field(default_factory=dict)  # what need not be read again
 
     def position(self, view: View) -> Expr:
         stride = self.code.size(view.strides[-1])
@@ -50,6 +51,8 @@ class Run:
 
     def value(self, view: View) -> Expr:
         node = view.base
+        if view in self.fetched:
+            return self.fetched[view]
         if node in self.kept and node not in self.known:
             self.known[node] = tirx.BufferLoad(self.kept[node], [ramp(self.column, self.lanes)])
         elif node in self.stage.members and node not in self.known:
@@ -93,12 +96,16 @@ def sweep(code: Code, length: Index, widest: int, body: Callable[[Index, int], N
             done = code.let(done + count * lanes)
 
 
+def merge_axes(stage: Stage) -> None:
+    runs = merged_axes(stage.views(), range(len(stage.shape)))
+    stage.reshape(tuple(extent for extent, _ in runs) or (1,))
+
+
 def write_elements(code: Code, stage: Stage, piece: int) -> None:
     """For a stage with neither a product nor reductions of rows. A task takes `piece` elements."""
     windows = next((node for node in stage.anchors if isinstance(node, nodes.Reduce)), None)
     if not windows:
-        runs = merged_axes(stage.views(), range(len(stage.shape)))
-        stage.reshape(tuple(extent for extent, _ in runs) or (1,))
+        merge_axes(stage)
     *rows, columns = stage.shape
     length, axes = code.size(columns), range(len(rows))
     work = dims.product(windows.operands[0].shape if windows else stage.shape)

@@ -225,10 +225,8 @@ def _clamp(x: Expr, low: float, high: float) -> Expr:
 def _odd(code: Code, x: Expr, limit: float, top: Sequence[float], bottom: Sequence[float]) -> Expr:
     x = code.let(_clamp(code.let(x), -limit, limit), is_link=True)
     square = code.let(x * x)
-    ratio = code.let(
-        tirx.Div(x * polynomial(square, top), polynomial(square, bottom)), is_link=True
-    )
-    return _clamp(ratio, -1, 1)
+    ratio = code.quick_quotient(x * polynomial(square, top), polynomial(square, bottom))
+    return _clamp(code.let(ratio, is_link=True), -1, 1)
 
 
 def _split(code: Code, x: Expr, bias: int) -> tuple[Expr, Expr]:

@@ -11,6 +11,7 @@ from ..targets.machine import Machine
 from . import (
     batching,
     bounding,
+    bypassing,
     encoding,
     expansion,
     fusion,
@@ -42,6 +43,7 @@ def pipeline(machine: Machine, weights: Encoding | None) -> list[Pass]:
         Pass("expand", lambda program: expansion.run(program, machine), parts),
         Pass("encode", lambda program: encoding.run(program, machine, weights)),
         Pass("tile", lambda program: tiling.run(program, machine), (nodes.Layer,)),
+        Pass("bypass", bypassing.run),
         Pass("batch", batching.run),
         Pass("narrow", lambda program: narrowing.run(program, machine)),
         Pass("bound", lambda program: bounding.run(program, machine)),

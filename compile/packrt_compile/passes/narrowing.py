@@ -1,7 +1,7 @@
 """Stores a result in a lower precision if all its readers would round it to that anyway.
 
-On a CPU, an image that a convolution rounds is stored so for its other readers too, as PyTorch's
-autocast has it. Moving such images takes longer than the arithmetic on them.
+What a product rounds is also stored so for additions and multiplications that read it: on a CPU if
+it is an image, and on a GPU always. Moving it in float32 takes longer than the arithmetic on it.
 """
 
 from ..ir import lowered, nodes
@@ -54,15 +54,15 @@ def _chosen(program: Program, is_cpu: bool) -> set[Node]:
         if isinstance(reader, lowered.Tiled) and reader.precision not in (None, "uint8"):
             return all(view.base is not node for view in reader.operands[3:])  # which adjust scores
         if isinstance(reader, nodes.Assemble) or _has_windows(reader, "max", 1):
-            return is_cpu and reader in narrowed  # these only pick elements
+            return reader in narrowed  # these only pick elements
         return is_cpu and _has_windows(reader, "add", 2)  # a depthwise convolution
 
     for node in reversed([node for graph in program.graphs() for node in graph.nodes]):
         if node.dtype != "float32" or not isinstance(node, _NARROWABLE):
             continue
         others = [reader for reader in found[node] if not rounds(reader, node)]
-        is_image = is_cpu and len(node.shape) == _IMAGE_RANK and len(others) < len(found[node])
-        if not others or (is_image and all(_is_arithmetic(reader) for reader in others)):
+        is_moved = len(others) < len(found[node]) and (len(node.shape) == _IMAGE_RANK or not is_cpu)
+        if not others or (is_moved and all(_is_arithmetic(reader) for reader in others)):
             narrowed.add(node)
     return narrowed
 

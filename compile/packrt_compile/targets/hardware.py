@@ -110,23 +110,44 @@ class Block:
     own_columns: int
     depth: int  # of a slice in shared memory
     parts: int = 1  # of each slice, which separate threads sum
-    is_by_warps: bool = False  # with matrix instructions, in which a lane has two sums to a column
+    resident: int = 1  # blocks among which a multiprocessor's registers are shared out
 
     @property
     def sums(self) -> int:
-        return self.own_rows * self.own_columns * (1 + self.is_by_warps)
+        return self.own_rows * self.own_columns
 
     @property
     def threads(self) -> int:
         return self.rows * self.columns * self.parts // self.sums
 
 
+@dataclass(frozen=True)
+class WarpBlock:
+    """The same for tensor cores. Hopper is quickest if `warps` is a multiple of four."""
+
+    rows: int
+    columns: int
+    warps: int  # that share out the rows
+    depth: int
+    stages: int  # the most slices that shared memory holds
+    parts: int = 1
+    resident: int = 1
+
+    @property
+    def sums(self) -> int:
+        return self.rows * self.columns // (32 * self.warps)
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps * self.parts
+
+
 # From the largest down. A product takes the first of which it has enough to fill the device.
 _BLOCKS = Block(128, 128, 8, 8, 16), Block(64, 64, 4, 4, 32), Block(32, 32, 4, 4, 64, 4)
 _WARP_BLOCKS = (
-    Block(128, 128, 8, 4, 64, is_by_warps=True),
-    Block(64, 64, 4, 4, 64, 2, is_by_warps=True),
-    Block(32, 32, 4, 4, 256, 8, is_by_warps=True),
+    WarpBlock(128, 128, 8, 64, 3, resident=2),
+    WarpBlock(64, 64, 4, 64, 6),
+    WarpBlock(32, 32, 2, 128, 6, 4),
 )
 
 
@@ -137,6 +158,8 @@ class Device:
     kernels: str = "gpu"  # which of `kernels.SETS` it runs
     has_float64: bool = False  # on every such device
     has_math: bool = True  # functions such as `log`, to within a few steps
+    has_vectors: bool = True  # whether one instruction can move up to 16 bytes of any type
+    overlaps: bool = False  # whether a launch starts while the one before it still runs
     shares_memory: bool = False  # with the host
     most_elements: int | None = 2_000_000_000  # in a tensor, since its kernels count in 32 bits
     most_blocks: int | None = None  # along one axis of a launch, if that is fewer
@@ -144,20 +167,14 @@ class Device:
     shuffled: int = 1  # neighbouring threads that can read each other's registers
     busy_blocks: int = 32  # that are enough to fill it
     blocks: tuple[Block, ...] = _BLOCKS[1:]
-    warp_blocks: tuple[Block, ...] = ()  # for operands of 16 bits
+    warp_blocks: tuple[WarpBlock, ...] = ()  # for operands of 16 bits
 
-    def blocks_for(self, precision: str | None) -> tuple[Block, ...]:
+    def blocks_for(self, precision: str | None) -> tuple[Block | WarpBlock, ...]:
         return self.warp_blocks if precision and self.warp_blocks else self.blocks
-
-    def attention_block(self, precision: str | None) -> Block:
-        """Queries by keys, and then by the columns of the values."""
-        if precision and self.warp_blocks:
-            return Block(32, 64, 2, 2, 64, is_by_warps=True)
-        return Block(32, 64, 2, 4, 32)
 
 
 _LARGE: dict[str, Any] = {"has_float64": True, "shuffled": 32, "busy_blocks": 96, "blocks": _BLOCKS}
-_CUDA = Device("cuda", "cuda", warp_blocks=_WARP_BLOCKS, **_LARGE)
+_CUDA = Device("cuda", "cuda", overlaps=True, warp_blocks=_WARP_BLOCKS, **_LARGE)
 # By TVM's kind of target.
 DEVICES = {
     "llvm": Device("cpu", kernels="cpu", has_float64=True, shares_memory=True, most_elements=None),
@@ -166,5 +183,5 @@ DEVICES = {
     "rocm": Device("rocm", "hip", **_LARGE),
     "metal": Device("metal", "metal"),
     "opencl": Device("opencl", "opencl"),
-    "vulkan": Device("vulkan", "spirv", has_math=False, most_blocks=65535),
+    "vulkan": Device("vulkan", "spirv", has_math=False, has_vectors=False, most_blocks=65535),
 }

@@ -1,6 +1,6 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::launch::KernelState;
 use super::{compiler, error, sys};
@@ -60,6 +60,8 @@ pub(super) struct Cuda {
     /// The compute capability, such as 86 for 8.6.
     pub(super) capability: usize,
     pub(super) has_clusters: bool,
+    /// cuBLAS's handle, which is null until its first product.
+    pub(super) blas: Mutex<Handle>,
     device: c_int,
     context: Once<Handle>,
 }
@@ -112,7 +114,8 @@ impl Cuda {
         info.driver_version = info.platform_version.clone();
         info.architecture = format!("{major}.{minor}");
         let (capability, context) = (major * 10 + minor, Once::new());
-        Ok(Self { driver, info, capability, has_clusters, device, context })
+        let blas = Mutex::new(Handle(null_mut()));
+        Ok(Self { driver, info, capability, has_clusters, blas, device, context })
     }
 
     /// The primary context, which the CUDA runtime and so PyTorch also use.

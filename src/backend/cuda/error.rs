@@ -1,4 +1,4 @@
-//! The names of CUDA's and NVRTC's status codes.
+//! The names of CUDA's, NVRTC's and cuBLAS's status codes.
 
 use std::ffi::{c_char, c_int};
 
@@ -20,7 +20,15 @@ pub(super) fn driver_status(library: &Library, status: c_int) -> Option<String> 
 }
 
 pub(super) fn compiler_status(library: &Library, status: c_int) -> Option<String> {
+    named_by(library, "nvrtcGetErrorString", status)
+}
+
+pub(super) fn blas_status(library: &Library, status: c_int) -> Option<String> {
+    named_by(library, "cublasGetStatusName", status)
+}
+
+fn named_by(library: &Library, function: &'static str, status: c_int) -> Option<String> {
     type GetName = unsafe extern "C" fn(c_int) -> *const c_char;
-    // SAFETY: that is the function's type, and it returns a static string.
-    unsafe { text_at(library.find::<GetName>(&["nvrtcGetErrorString"]).ok()?.1(status)) }
+    // SAFETY: that is the type of both functions, and they return static strings.
+    unsafe { text_at(library.find::<GetName>(&[function]).ok()?.1(status)) }
 }

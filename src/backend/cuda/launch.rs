@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::Mutex;
 
+use once_cell::race::OnceBool;
 use smallvec::SmallVec;
 
 use super::device::Cuda;
@@ -20,6 +21,7 @@ const PORTABLE_CLUSTER_SIZE: usize = 8;
 pub(super) struct KernelState {
     /// The dynamic shared memory that the kernel may use. It only grows, as threads share it.
     shared_memory_limit: Mutex<c_int>,
+    can_overlap: OnceBool,
 }
 
 /// # Safety
@@ -78,6 +80,11 @@ unsafe fn launch_special(
     let (mut grid, mut block) = (extents(launch.grid)?, extents(launch.block)?);
     let (shared_memory, mut attributes) = (narrow(launch.shared_memory)?, Attributes::new());
     add_attributes(&mut attributes, device, launch)?;
+    // SAFETY: `function` is live, and its device is entered.
+    if launch.programmatic_dependency && unsafe { can_overlap(device, function, state) }? {
+        attributes
+            .push(attribute(sys::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &[1]));
+    }
     if launch.has_required_block {
         // The kernel has both sizes compiled in, and its grid counts clusters.
         let cluster = extents(launch.cluster.unwrap_or([1; 3]))?;
@@ -152,11 +159,21 @@ fn add_attributes(attributes: &mut Attributes, device: &Cuda, launch: &Launch<'_
             attributes.push(attribute(id, &extents(preferred)?));
         }
     }
-    if launch.programmatic_dependency && device.capability >= 90 {
-        attributes
-            .push(attribute(sys::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &[1]));
-    }
     Ok(())
+}
+
+/// Whether the kernel may start before the last has ended. Code for an older chip cannot wait for
+/// that one, and a graph can hold such an overlap only from CUDA 12.3.
+///
+/// # Safety
+/// `function` is live, and its device is entered.
+unsafe fn can_overlap(device: &Cuda, function: Handle, state: &KernelState) -> Result<bool> {
+    state.can_overlap.get_or_try_init(|| {
+        let (id, mut built_for) = (sys::CU_FUNC_ATTRIBUTE_PTX_VERSION, 0);
+        // SAFETY: `function` is live, and the driver writes one integer to a local.
+        unsafe { device.driver.common.function_attribute(&mut built_for, id, function.0) }?;
+        Ok(built_for >= 90 && device.capability >= 90 && device.driver.version >= (12, 3))
+    })
 }
 
 /// Raises the kernel's limits on dynamic shared memory and on cluster size, where needed.

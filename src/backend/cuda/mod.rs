@@ -1,5 +1,6 @@
 //! NVIDIA GPUs, through the driver interface of CUDA 11 to 13.
 
+mod blas;
 mod compiler;
 mod device;
 mod error;
@@ -9,6 +10,7 @@ mod sys;
 mod tensor_map;
 mod toolkit;
 
+pub(crate) use blas::Product;
 pub(crate) use device::{cuda_like, discover};
 pub(crate) use graph::Graph;
 pub(crate) use tensor_map::Tiling;

@@ -1,4 +1,4 @@
-//! Finds NVRTC and CUDA's headers, in a toolkit or in NVIDIA's packages for pip.
+//! Finds NVRTC, cuBLAS and CUDA's headers, in a toolkit or in NVIDIA's packages for pip.
 
 use std::ffi::c_int;
 use std::path::{Path, PathBuf};
@@ -6,10 +6,17 @@ use std::path::{Path, PathBuf};
 use crate::backend::installations;
 
 /// Each major release, with its file on Linux and on Windows.
-const RELEASES: [(c_int, &str, &str); 3] = [
+type Releases = [(c_int, &'static str, &'static str); 3];
+
+const COMPILERS: Releases = [
     (13, "libnvrtc.so.13", "nvrtc64_130_0.dll"),
     (12, "libnvrtc.so.12", "nvrtc64_120_0.dll"),
     (11, "libnvrtc.so.11.2", "nvrtc64_112_0.dll"),
+];
+const BLAS: Releases = [
+    (13, "libcublas.so.13", "cublas64_13.dll"),
+    (12, "libcublas.so.12", "cublas64_12.dll"),
+    (11, "libcublas.so.11", "cublas64_11.dll"),
 ];
 const USUAL_TOOLKIT: &str = "/usr/local/cuda";
 
@@ -18,9 +25,17 @@ fn named_toolkit() -> Option<PathBuf> {
     named.map(PathBuf::from).find(|folder| folder.is_dir())
 }
 
-/// The files to try, newest release first. A driver cannot load what a later major release compiles.
 pub(super) fn compilers(driver_major: c_int) -> Vec<PathBuf> {
-    let packages = |site: PathBuf| ["nvidia/cu13", "nvidia/cuda_nvrtc"].map(|name| site.join(name));
+    files(&COMPILERS, "nvidia/cuda_nvrtc", driver_major)
+}
+
+pub(super) fn blas(driver_major: c_int) -> Vec<PathBuf> {
+    files(&BLAS, "nvidia/cublas", driver_major)
+}
+
+/// The files to try, newest release first. A driver cannot load what a later major release compiles.
+fn files(releases: &Releases, package: &str, driver_major: c_int) -> Vec<PathBuf> {
+    let packages = |site: PathBuf| ["nvidia/cu13", package].map(|name| site.join(name));
     let toolkit = named_toolkit().unwrap_or(USUAL_TOOLKIT.into());
     let roots =
         [toolkit].into_iter().chain(installations::python_sites().into_iter().flat_map(packages));
@@ -29,7 +44,7 @@ pub(super) fn compilers(driver_major: c_int) -> Vec<PathBuf> {
     let installed = roots.flat_map(|root| inside.iter().map(move |name| root.join(name)));
     let folders: Vec<_> =
         [PathBuf::new()].into_iter().chain(installed.filter(|it| it.is_dir())).collect();
-    let releases = RELEASES.iter().filter(|(major, ..)| *major <= driver_major);
+    let releases = releases.iter().filter(|(major, ..)| *major <= driver_major);
     let names = releases.map(|(_, linux, windows)| if cfg!(windows) { windows } else { linux });
     names.flat_map(|name| folders.iter().map(move |folder| folder.join(name))).collect()
 }

@@ -60,6 +60,10 @@ impl Code {
         self.exact.get().unwrap_or(&self.programs)
     }
 
+    pub(super) fn is_from_our_compiler(&self) -> bool {
+        self.exact.get().is_some()
+    }
+
     fn id_on(&self, device: Device, kept: &mut Option<Id>) -> Result<Option<Id>> {
         if kept.is_some() {
             return Ok(*kept);

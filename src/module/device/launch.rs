@@ -176,6 +176,10 @@ impl Launcher {
             // As in TVM, an extent of zero counts as one; such kernels guard their accesses.
             sizes[*tag] = args.get::<usize>(position)?.max(usize::from(*tag != SHARED_MEMORY));
         }
+        if sizes[SHARED_MEMORY] > 0 && self.code.is_from_our_compiler() {
+            // Such a kernel asks for all that it could use, and is compiled for what there is.
+            sizes[SHARED_MEMORY] = sizes[SHARED_MEMORY].min(device.info()?.max_shared_memory);
+        }
         let axes = |first: usize| [sizes[first], sizes[first + 1], sizes[first + 2]];
         let launch = Launch {
             arguments,

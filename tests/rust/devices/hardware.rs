@@ -49,6 +49,52 @@ fn cuda_infinity() {
     });
 }
 
+/// Two products of (3, 8) and (8, 4), which share a transposed right factor, added to ones.
+fn multiply_with_cublas<T: packrt::Element, S: packrt::Element + PartialEq + std::fmt::Debug>(
+    factor: fn(i8) -> T,
+    sum: fn(i8) -> S,
+) {
+    let left = |row: usize, at: usize| (row * 3 + at) as i8 % 5 - 2;
+    let right = |at: usize, column: usize| (at * 2 + column) as i8 % 3 - 1;
+    let dot = |n: usize| (0..8).map(|at| left(n / 4, at) * right(at, n % 4)).sum::<i8>();
+    let multiply = packrt::registry::get("tvm.contrib.cublas.batch_matmul").unwrap();
+    on_each_device(|device| {
+        let a = Vec::from_iter((0..48).map(|n| factor(left(n / 8, n % 8))));
+        let b = Vec::from_iter((0..32).map(|n| factor(right(n % 8, n / 8))));
+        let (a, b) = (on(device, &a, &[2, 3, 8]), on(device, &b, &[1, 4, 8]));
+        let out = on(device, &Vec::from_iter((0..24).map(|_| sum(1))), &[2, 3, 4]);
+        multiply.run((&a, &b, &out, false, true, 1.0, 1.0)).unwrap();
+        assert_eq!(out.to_vec::<S>().unwrap(), Vec::from_iter((0..24).map(|n| sum(dot(n) + 1))));
+    });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU and cuBLAS"]
+fn cuda_blas_takes_each_type() {
+    let (half, brain) = (|n| f16::from_f32(f32::from(n)), |n| bf16::from_f32(f32::from(n)));
+    multiply_with_cublas(f32::from, f32::from);
+    multiply_with_cublas(f64::from, f64::from);
+    multiply_with_cublas(half, half);
+    multiply_with_cublas(half, f32::from);
+    multiply_with_cublas(brain, brain);
+    multiply_with_cublas(|n| n, i32::from);
+    multiply_with_cublas(|n| n, f32::from);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU and cuBLAS"]
+fn cuda_blas_from_tvms_code() {
+    on_each_device(|device| {
+        let a = on(device, &[1f32, 2.0, 3.0, 4.0, 5.0, 6.0], &[3, 2]);
+        let (b, out) = (on(device, &[1f32, 10.0, 100.0], &[3, 1]), on(device, &[9f32; 2], &[2, 1]));
+        let previous = Stream::new(device).unwrap().make_current().unwrap();
+        previous.synchronize().unwrap();
+        library("cuda-only", "cublas").function("cublas").unwrap().run((&a, &b, &out)).unwrap();
+        assert_eq!(out.to_vec::<f32>().unwrap(), [531.0, 642.0]);
+        previous.make_current().unwrap();
+    });
+}
+
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_graphs_from_several_threads() {

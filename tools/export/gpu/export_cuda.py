@@ -1,6 +1,7 @@
-"""Libraries that use what only CUDA has -> OUT/cuda-only/. Each holds CUDA source.
+"""Libraries that use what only CUDA has -> OUT/cuda-only/. Their kernels are CUDA source.
 
 numbers.so    `float16` and `bfloat16`: out = a * b + a. `row_max`: starts from -inf.
+cublas.so     `cublas`: out = transpose(a) b for float32[3, 2] and [3, 1], by cuBLAS.
 graph.so      Relax `main(x, w)`: relu(relu(relu(x w) w) w) w, the middle as a CUDA graph. The
               weight `w` is a static input, and the rows of `x` are symbolic.
 tiles.so      `tiles`: out = x + 1 for float32[32, 16], read through a tensor map.
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import tvm
 from tvm import relax, te
+from tvm.contrib import cublas
 from tvm.s_tir import dlight
 from tvm.script import tirx as T
 from tvm.target import Target
@@ -31,6 +33,12 @@ def row_max() -> tvm.IRModule:
     x, lowest = te.placeholder((3, 2), name="x"), tvm.tirx.const(float("-inf"), "float32")
     out = te.compute((3,), lambda i: te.max(te.max(lowest, x[i, 0]), x[i, 1]), name="out")
     return one_thread_per_element("row_max", [x, out], "out")
+
+
+def product() -> tvm.IRModule:
+    a, b = te.placeholder((3, 2), name="a"), te.placeholder((3, 1), name="b")
+    function = te.create_prim_func([a, b, cublas.matmul(a, b, transa=True, dtype="float32")])
+    return tvm.IRModule({"cublas": function.with_attr("global_symbol", "cublas")})
 
 
 def graph(target: Target) -> tvm.IRModule:
@@ -100,6 +108,7 @@ def main() -> None:
     parts = {name: multiply_add(name)["main"] for name in ("float16", "bfloat16")}
     numbers = tvm.IRModule({**parts, "row_max": row_max()["main"]})
     save(tvm.compile(numbers, ampere), out / "numbers.so")
+    save(tvm.compile(product(), ampere), out / "cublas.so")
     with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
         save(tvm.compile(graph(ampere), ampere), out / "graph.so")
     for name, kernel in (("tiles", tiles), ("ranks", ranks)):

@@ -12,10 +12,11 @@ from ..cache.attention import KINDS, Given, Kind, Sequence
 from ..cache.declared import Array
 from ..code import Code, Expr, Index, ceiling, convert, greatest, least, load, splat
 from ..softmax import Softmax, share
-from . import attention, lines
+from . import lines
+from .attending import Inputs, attender
 from .code import GpuCode
+from .fetching import Operand
 from .lines import Line
-from .tiles import Operand, Tile
 
 _THREADS = 256  # for one query, each of which scores a key at a time
 
@@ -95,11 +96,8 @@ def _dot(code: GpuCode, cache: Cache, *rows: Array) -> Expr:
 def _prefill(code: Code, cache: Cache) -> Any:
     """A block has queries of one key head: those of a token together, and then the next's."""
     assert isinstance(code, GpuCode)
-    given, block, width = (
-        Given(KINDS["prefill"], code, cache),
-        attention.block_for(code, cache.precision),
-        cache.width,
-    )
+    given, width = Given(KINDS["prefill"], code, cache), cache.width
+    block = attender(code, cache.precision, width, width)
     # Each sequence may end in a block that is partly empty. The blocks left over get no keys.
     down = ceiling(given.tokens * given.group, block.rows) + given.sequences
     across = ceiling(width, block.columns)
@@ -115,31 +113,25 @@ def _prefill(code: Code, cache: Cache) -> Any:
         def locate(row: Index) -> tuple[Index, Index]:
             return sequence.locate(head, code.let(least(first + row, queries - 1)))
 
-        def values(column: Index, key: Index) -> Line:
-            column = code.let(least(first_column + column, width - 1))
-            return lines.Scalars(
-                code, "float32", lambda n: sequence.row(start + key + n, 1, head).load(column)
-            )
-
         def adjust(score: Expr, row: Index, key: Index) -> Expr:
             is_seen = start + key < sequence.limit(token := locate(row)[0])
             if cache.window:
                 is_seen = tirx.And(is_seen, start + key >= sequence.start(token))
             return tirx.Select(is_seen, score * given.scale, splat(-math.inf, 1))
 
-        def take(row: Index, column: Index, mixed: Expr, outcome: attention.Outcome) -> None:
-            column = code.let(first_column + column)
-            with code.when(tirx.And(first + row < queries, column < width)):
-                place, total = locate(row)[1], code.let(load(outcome.totals, row))
-                given.out.store(place * width + column, mixed * share(total))
-                with code.when(column < 1):
-                    given.store_log_sum(place, load(outcome.peaks, row), total)
+        def take(row: Index, column: Index, mixed: Expr, peak: Expr, total: Expr) -> None:
+            with code.unrolled(int(mixed.shape[0])) as n:
+                own = code.let(first_column + column + n)
+                with code.when(tirx.And(first + row < queries, own < width)):
+                    place = locate(row)[1]
+                    given.out.store(place * width + own, load(mixed, n) * share(total))
+                    with code.when(own < 1):
+                        given.store_log_sum(place, peak, total)
 
         start = sequence.start(greatest(locate(0)[0], 0)) if cache.window else 0
         keys = greatest(sequence.limit(locate(block.rows - 1)[0]) - start, 0)
-        inputs = attention.Inputs(
+        inputs = Inputs(
             code.let(tirx.Select(first < queries, keys, keys * 0)),
-            width,
             Operand(
                 block.rows,
                 lambda n: _line(code, cache, given.queries.at(locate(n)[1] * width)),
@@ -147,10 +139,12 @@ def _prefill(code: Code, cache: Cache) -> Any:
             ),
             lambda key: _line(code, cache, sequence.row(start + key, 0, head)),
             True,
-            values,
+            lambda key: _line(code, cache, sequence.row(start + key, 1, head)),
+            True,
+            first_column,
             adjust,
         )
-        attention.attend(Tile(code, block, thread, "float32", cache.precision), inputs, take)
+        block.attend(thread, inputs, take)
     return given.declared.function()
 
 

@@ -1,7 +1,7 @@
 """The builder of a kernel that a device's threads run."""
 
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from tvm import tirx
@@ -31,11 +31,12 @@ class GpuCode(Code):
         self.lanes, self._scope, self._is_host_side = 1, "local", False
         self.own_functions = {} if machine.device.has_math else elementary.FUNCTIONS
         self._block, self._thread = tirx.Var("block", "int64"), tirx.Var("thread", "int64")
-        self._is_wide = False
+        self._step, self._is_wide = tirx.Var("step", "int64"), False
         # The parallel loops that wait to share a launch, their steps, and the tensors before them.
         self._waiting: list[Any] | None = None
         self._steps: Index = 0
         self._earlier = 0
+        self._carried: tuple[Any, Index] | None = None
 
     def read(self, node: Node, at: Index) -> Expr:
         if isinstance(node, nodes.Counter):
@@ -72,6 +73,18 @@ class GpuCode(Code):
             self.store(buffer, at, constant(0, dtype))
         return buffer
 
+    def holding(self, value: Expr) -> Expr:
+        """A buffer of that one element."""
+        buffer = self.scratch(1, str(value.ty.dtype))
+        self.store(buffer, 0, value)
+        return buffer
+
+    def quick_quotient(self, a: Expr, b: Expr) -> Expr:
+        return tirx.call_pure_extern("float32", "quick_div", a, b)
+
+    def when(self, condition: Expr) -> Any:
+        return nullcontext() if condition is True else super().when(condition)
+
     @contextmanager
     def unrolled(self, count: int) -> Iterator[Index]:
         """What it indexes can stay in registers."""
@@ -88,26 +101,36 @@ class GpuCode(Code):
     def apart(self) -> Iterator[None]:
         yield
 
-    def shared(self, length: int, dtype: str) -> Expr:
+    def shared(self, length: int, dtype: str, scope: str = "shared") -> Expr:
         """A buffer for all the threads of a block."""
-        buffer = tirx.decl_buffer((index(length),), dtype, "common", scope="shared")
+        buffer = tirx.decl_buffer((index(length),), dtype, "common", scope=scope)
         self.add(tirx.AllocBuffer(buffer, {}))
         return buffer
 
-    def _act(self, action: str, *elements: Expr) -> None:
-        self.add(tirx.Evaluate(tirx.call_extern("int32", action, *elements)))
+    def shared_by_launch(self, words: int) -> Expr:
+        """CUDA's kind that may pass 48 KiB. A kernel that has one has no other."""
+        return self.shared(words, "uint32", "shared.dyn")
+
+    def act(self, action: str, *arguments: Expr) -> None:
+        """Calls a function of `device_code/*.cuh`. An element stands for its address."""
+        self.add(tirx.Evaluate(tirx.call_extern("int32", action, *arguments)))
+
+    def ask(self, question: str, *numbers: Index) -> Index:
+        """A number from a function of those headers."""
+        return tirx.call_pure_extern("int64", f"packrt_{question}", *map(index, numbers))
 
     def barrier(self) -> None:
         """Every thread of the block must reach it."""
-        self._act("barrier")
+        self.act("barrier")
 
-    def move(self, to: Expr, source: Expr) -> None:
-        """Copies 16 aligned bytes, given their first elements. One side is a scratch of uint32."""
-        self._act("move", to, source)
+    def move(self, to: Expr, source: Expr, words: int = 4) -> None:
+        """Copies an aligned vector, given its first elements. One side is a scratch of uint32."""
+        self.act("move", to, source, index(words))
 
-    def multiply(self, dtype: str, sums: list[Expr], lefts: list[Expr], right: Expr) -> None:
-        """One step of a warp's matrix instructions, as `device_code/matrices.cuh` lays it out."""
-        self._act(f"multiply.{dtype}", *sums, *lefts, right)
+    def shuffled(self, value: Expr, distance: int) -> Expr:
+        """That of the neighbour whose number differs in the bits of `distance`."""
+        dtype = str(value.ty.dtype)
+        return self.let(tirx.call_pure_extern(dtype, "shuffle", value, constant(distance, "int32")))
 
     def across(self, value: Expr, threads: int, group: int, combine: Combine) -> Expr:
         """Combines the values of each `group` of neighbours among a block's `threads`, for all.
@@ -117,8 +140,7 @@ class GpuCode(Code):
         value, dtype = self.let(value), str(value.ty.dtype)
         done = min(group, self.machine.device.shuffled)
         for shift in range(done.bit_length() - 1):
-            other = tirx.call_pure_extern(dtype, "shuffle", value, constant(1 << shift, "int32"))
-            value = self.let(combine(value, self.let(other)))
+            value = self.let(combine(value, self.shuffled(value, 1 << shift)))
         while done < group:
             count, common = min(group // done, _FOLDED), self.shared(threads // done, dtype)
             slot, rest = self.split(self._thread, done)
@@ -135,13 +157,33 @@ class GpuCode(Code):
         return value
 
     @contextmanager
-    def launch(self, blocks: Index, threads: int) -> Iterator[tuple[Index, Index]]:
+    def launch(
+        self, blocks: Index, threads: int, resident: int = 1
+    ) -> Iterator[tuple[Index, Index]]:
         """Gives the block and the thread in it."""
         self._blocks.append([])
-        yield self._block, self._thread
-        self._launch(sequence(self._blocks.pop()), blocks, threads)
+        # The masks change nothing, but let a compiler divide by shifting.
+        most = (1 << (threads - 1).bit_length()) - 1
+        yield self.let(self._block & index(2**31 - 1)), self.let(self._thread & index(most))
+        if self._carried:
+            (loops, steps), stride = self._carried, self.let(blocks * threads)
+            with self.loop(ceiling(steps, stride)) as turn:
+                self.add(
+                    tirx.Bind(self._step, turn * stride + self._block * threads + self._thread)
+                )
+                self.add(loops)
+        self._launch(sequence(self._blocks.pop()), blocks, threads, resident)
 
-    def _launch(self, body: Any, blocks: Index, threads: int) -> None:
+    @contextmanager
+    def carrying(self) -> Iterator[None]:
+        """Exactly one launch in it runs. It also fills any borders that wait for a launch."""
+        if self._waiting and len(self.parameters) == 1:
+            self._carried, self._steps = (sequence([*self._waiting]), self._steps), 0
+            self._waiting.clear()
+        yield
+        self._carried = None
+
+    def _launch(self, body: Any, blocks: Index, threads: int, resident: int = 1) -> None:
         device, blocks = self.machine.device, self.let(blocks)
         assert threads <= device.threads
         axes, most = {"blockIdx.x": (self._block, blocks)}, device.most_blocks
@@ -157,13 +199,14 @@ class GpuCode(Code):
         name, variables = f"{self.name}_{len(self.launched)}", {k: v for k, (v, _) in axes.items()}
         try:
             kernel = device_code.translate(
-                device.language, name, body, variables, threads, self._is_wide
+                device, name, body, variables, (threads, resident), self._is_wide
             )
         except device_code.Unsupported as lack:
             raise CompileError(f"{device.name} has no {lack}") from None
         self.launched.append(kernel)
         numbers = (number.astype(dtype) for number, dtype in kernel.numbers)
-        extents = (index(extent) for _, extent in axes.values())
+        extents = [index(extent) for _, extent in axes.values()]
+        extents += [index(kernel.shared_bytes)] * (kernel.shared_bytes > 0)
         with self.when(blocks > 0):
             tensors = (tensor.data for tensor in kernel.tensors)
             self.add(tirx.Evaluate(tirx.call_packed(name, *tensors, *numbers, *extents)))
@@ -171,7 +214,7 @@ class GpuCode(Code):
     @contextmanager
     def parallel(self, extent: Index, is_worth_it: bool = True) -> Iterator[Index]:
         self._blocks.append([])
-        position = self.let(self._block * _THREADS + self._thread - self._steps)
+        position = self.let(self._step - self._steps)
         with self.if_inside(position, extent):
             yield position
         loops = [] if self._waiting is None else self._waiting
@@ -189,6 +232,7 @@ class GpuCode(Code):
 
     def _launch_all(self, loops: list[Any]) -> None:
         if loops:
-            self._launch(sequence(loops), ceiling(self._steps, _THREADS), _THREADS)
+            step = tirx.Bind(self._step, self._block * _THREADS + self._thread)
+            self._launch(sequence([step, *loops]), ceiling(self._steps, _THREADS), _THREADS)
         self._steps, self._earlier = 0, len(self.parameters)
         loops.clear()

@@ -9,7 +9,7 @@ import numpy as np
 from tvm import tirx
 
 from ...device_code.writer import VECTOR_BYTES
-from ...ir import nodes
+from ...ir import dims, nodes
 from ...ir.nodes import Node
 from ...ir.packing import PANEL, Packing
 from ...ir.view import View, lies_in_groups, merged_axes
@@ -18,6 +18,7 @@ from ..words import top_part
 from .code import GpuCode
 
 WORDS = VECTOR_BYTES // 4
+_SHORTEST_RUN = 8
 
 
 class Line(Protocol):
@@ -34,6 +35,13 @@ class Line(Protocol):
     @property
     def room(self) -> tuple[int, str]:
         """The scratch that one run needs."""
+
+    @property
+    def is_in_vectors(self) -> bool:
+        """Whether each run is an aligned vector of `dtype`, which starts at its `element`."""
+
+    @property
+    def element(self) -> Callable[[Index], Expr]: ...
 
     def fetch(self, raw: Expr, slot: Index, at: Index) -> None: ...
 
@@ -64,19 +72,31 @@ def read(code: GpuCode, line: Line, first: Index, count: int, length: Index) -> 
     return decoded(line, fetched(code, line, first, count, length), count)
 
 
+def one(line: Line, at: Index) -> Expr:
+    """An element that is not encoded, as float32."""
+    stored = line.element(at)
+    is_bits = line.dtype == "bfloat16" and str(stored.ty.dtype) == "uint16"
+    return convert(tirx.reinterpret(line.dtype, stored) if is_bits else stored, "float32")
+
+
 def from_word(word: Expr, dtype: str) -> list[Expr]:
     bits = 8 * np.dtype(dtype).itemsize
     parts = (convert(word >> constant(n, "uint32"), f"uint{bits}") for n in range(0, 32, bits))
     return [tirx.reinterpret(dtype, x) if "float" in dtype else convert(x, dtype) for x in parts]
 
 
-def to_word(values: Sequence[Expr]) -> Expr:
-    bits = 32 // len(values)
-    parts = (tirx.reinterpret(f"uint{bits}", x) for x in values)
-    first, *rest = (
-        convert(x, "uint32") << constant(n * bits, "uint32") for n, x in enumerate(parts)
-    )
+def to_bits(value: Expr) -> Expr:
+    bits = 8 * np.dtype(str(value.ty.dtype)).itemsize
+    return convert(tirx.reinterpret(f"uint{bits}", value), "uint32")
+
+
+def joined(parts: Sequence[Expr]) -> Expr:
+    first, *rest = (x << constant(n * 32 // len(parts), "uint32") for n, x in enumerate(parts))
     return sum(rest, first)
+
+
+def to_word(values: Sequence[Expr]) -> Expr:
+    return joined([*map(to_bits, values)])
 
 
 @dataclass
@@ -85,6 +105,7 @@ class Scalars:
     dtype: str
     element: Callable[[Index], Expr]
     run: int = 1
+    is_in_vectors = False
 
     @property
     def room(self) -> tuple[int, str]:
@@ -105,6 +126,7 @@ class Vectors:
     dtype: str
     element: Callable[[Index], Expr]
     room: tuple[int, str] = WORDS, "uint32"
+    is_in_vectors = True
 
     @property
     def run(self) -> int:
@@ -135,7 +157,9 @@ def of_view(code: GpuCode, view: View, start: Index, axes: Sequence[int]) -> Lin
 
 
 def is_along_memory(view: View, axes: Sequence[int]) -> bool:
-    return [strides for _, strides in merged_axes([view], axes)[-1:]] == [(1,)]
+    """Windows of a few elements do not count, since the next window is as near."""
+    *others, (extent, strides) = merged_axes([view], axes) or [(1, (0,))]
+    return strides == (1,) and not (others and dims.is_static(extent) and extent < _SHORTEST_RUN)
 
 
 def group(packing: Packing, dtype: str) -> int:
@@ -181,12 +205,23 @@ class _Encoded:
         assert self.packing.encoding
         return self.packing.encoding.exact_for
 
-    def fetch(self, raw: Expr, slot: Index, at: Index) -> None:
+    @property
+    def is_in_vectors(self) -> bool:
+        return not self.packing.scale_words and self.packing.group == WORDS
+
+    def element(self, at: Index) -> Expr:
+        return self.code.read(self.node, self._places(at)[1])
+
+    def _places(self, at: Index) -> tuple[Index, Index]:
+        """Those of a run's block, and of its own words."""
         code, packing = self.code, self.packing
         number, rest = code.split(at, packing.block)
         block = code.let(self.start + number * packing.block_size)
         place = code.split(rest, self.run)[0] * PANEL + self.lane
-        first = code.let(block + packing.scale_words + place * packing.group)
+        return block, code.let(block + packing.scale_words + place * packing.group)
+
+    def fetch(self, raw: Expr, slot: Index, at: Index) -> None:
+        code, packing, (block, first) = self.code, self.packing, self._places(at)
         if packing.group == WORDS:
             code.move(load(raw, slot), code.read(self.node, first))
         for word in range(packing.group % WORDS):

@@ -2,36 +2,44 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 from tvm import tirx
 
 from ...ir import dims, lowered
 from ...ir.packing import PANEL
 from ...ir.stages import Stage
 from ...ir.view import View
-from ...targets.hardware import Block
+from ...targets.hardware import Block, WarpBlock
 from ..code import Code, Expr, Index, ceiling, constant, convert, index, least, load
-from ..results import Results
 from ..sums import Ranges, in_blocks
 from . import lines
 from .code import GpuCode
+from .fetching import Operand
 from .lines import Line
-from .tiles import Operand, Tile
+from .runs import TileResults
+from .tiles import Tile
+from .warps import SIDE, WarpTile
 
 _FEW_ROWS = 4  # up to which each row is bound by memory, and gets blocks of its own
 _PARTS = 16  # of the depth, which the threads of such a block share out
 _IN_FLIGHT = 4  # runs that one of those fetches before it uses any
 _LONGEST_PLAIN_SUM = 2048  # terms that a thread adds with no correction
+_MOST_PREFETCHED = 16 << 20  # bytes of one product's weights, which any such GPU's cache can hold
 
 
 class _Matrix:
-    """The operands and results of one product of a batch."""
+    """The operands and results of one product of a batch, from a block's first row and column."""
 
-    def __init__(self, code: GpuCode, stage: Stage, number: Index) -> None:
+    def __init__(
+        self, code: GpuCode, stage: Stage, number: Index, row: Index, column: Index
+    ) -> None:
         node = stage.anchors[0]
         assert isinstance(node, lowered.Product)
-        self.code, self.node, self.results = code, node, Results(code, stage, number)
+        self.code, self.node, self._row, self._column = code, node, row, column
+        self.results = TileResults(code, stage, number, row, column)
         self.left, self.rights = node.operands[0], [x.operands[1] for x in stage.anchors]
         self.rows = code.count(node.shape[node.batch_rank : -1])
         self.columns, self.depth = code.size(node.shape[-1]), code.size(node.packing.depth)
@@ -44,22 +52,33 @@ class _Matrix:
 
     def row(self, number: Index) -> Line:
         """Those past the last repeat it, here and for columns."""
-        code, left, number = self.code, self.left, least(number, self.rows - 1)
-        start = code.advance({left: self._starts[left]}, self.results.row_axes, code.let(number))
+        code, left, number = self.code, self.left, least(self._row + number, self.rows - 1)
+        axes = range(self.node.batch_rank, self.depth_axes.start)
+        start = code.advance({left: self._starts[left]}, axes, code.let(number))
         return lines.of_view(code, left, start[left], self.depth_axes)
 
     def column(self, right: View, number: Index) -> Line:
         code, node, start = self.code, self.node, self._starts[right]
-        number = code.let(least(number, self.columns - 1))
+        number = code.let(least(self._column + number, self.columns - 1))
         if node.is_packed:
             return lines.of_panels(code, right.base, node.packing, start, number)
         start = code.advance({right: start}, [node.batch_rank], number)[right]
         return lines.of_view(code, right, start, self.right_axes)
 
-    def store(self, row: Index, column: Index, sums: list[Expr]) -> None:
-        row, column = self.code.let(row), self.code.let(column)
-        with self.code.when(tirx.And(index(row) < self.rows, index(column) < self.columns)):
-            self.results.store(row, column, 1, sums)
+    def prefetch(self, width: int, thread: Index) -> None:
+        """The first row of blocks asks for its weights, while the last launch is still running."""
+        code, packing, first = self.code, self.node.packing, self.rights[0].base
+        if not (code.machine.device.overlaps and self.node.is_packed and first.size):
+            return
+        size = np.dtype(first.dtype).itemsize
+        share = min(_MOST_PREFETCHED / (len(self.rights) * first.size * size), 1)
+        count = int(packing.panel_size * size * share) // 16 * 16
+        panel = code.let(code.split(self._column, PANEL)[0] + thread)
+        is_own = tirx.And(thread < width // PANEL, panel * PANEL < self.columns)
+        with code.when(tirx.And(is_own, index(self._row) < 1)):
+            for right in self.rights if count else ():
+                at = self._starts[right] + panel * packing.panel_size
+                code.act("prefetch", load(code.buffer(right.base), at), index(count))
 
 
 def write(code: Code, stage: Stage) -> None:
@@ -70,26 +89,35 @@ def write(code: Code, stage: Stage) -> None:
     rows, device = code.count(node.shape[node.batch_rank : -1]), code.machine.device
 
     def launch(
-        height: int, width: int, threads: int, work: Callable[[_Matrix, Index, Index, Index], None]
+        height: int, width: int, size: tuple[int, int], work: Callable[[_Matrix, Index], None]
     ) -> None:
         down, across = ceiling(rows, height), ceiling(columns, width)
-        with code.launch(matrices * down * across, threads) as (block, thread):
+        with code.launch(matrices * down * across, *size) as (block, thread):
             rest, column = code.split(block, across)
             number, row = code.split(rest, down)
-            work(_Matrix(code, stage, number), row * height, column * width, thread)
+            matrix = _Matrix(code, stage, number, code.let(row * height), code.let(column * width))
+            matrix.prefetch(width, thread)
+            work(matrix, thread)
 
     choices: list[tuple[Expr, Callable[[], None]]] = []
     if node.dtype == "float32" and (node.is_mostly_one_row or isinstance(rows, int)):
-        choices.append((rows <= _FEW_ROWS, partial(launch, 1, PANEL, PANEL * _PARTS, _row)))
+        choices.append((rows <= _FEW_ROWS, partial(launch, 1, PANEL, (PANEL * _PARTS, 1), _row)))
     blocks = device.blocks_for(node.precision)
+    blocks = tuple(x for x in blocks if x.columns % (SIDE * len(stage.anchors)) == 0)
     # A corrected sum needs three registers.
     for block in (x for x in blocks if x is blocks[-1] or x.sums <= 32 or not _is_long(node, x)):
         width = block.columns // len(stage.anchors)
         if block is blocks[-1] or not isinstance(columns, int) or columns > width // 2:
             count = matrices * ceiling(rows, block.rows) * ceiling(columns, width)
             is_filled = least(count - device.busy_blocks, rows - block.rows // 2 - 1) >= 0
-            work = partial(launch, block.rows, width, block.threads, partial(_square, block))
+            size = block.threads, block.resident
+            work = partial(launch, block.rows, width, size, partial(_square, block))
             choices.append((block is blocks[-1] or is_filled, work))
+    with code.carrying() if dims.is_nonnegative(node.size - 1) else nullcontext():
+        _write_first(code, choices)
+
+
+def _write_first(code: Code, choices: list[tuple[Expr, Callable[[], None]]]) -> None:
     none_so_far = constant(True, "bool")
     for condition, write_choice in (choice for choice in choices if choice[0] is not False):
         with code.when(none_so_far if condition is True else tirx.And(none_so_far, condition)):
@@ -99,7 +127,7 @@ def write(code: Code, stage: Stage) -> None:
         none_so_far = tirx.And(none_so_far, tirx.Not(condition))
 
 
-def _is_long(node: lowered.Product, block: Block) -> bool:
+def _is_long(node: lowered.Product, block: Block | WarpBlock) -> bool:
     """Rounded operands lose far more than a long sum does."""
     depth, longest = node.packing.depth, _LONGEST_PLAIN_SUM * (16 if node.precision else 1)
     return node.dtype == "float32" and not (
@@ -107,25 +135,29 @@ def _is_long(node: lowered.Product, block: Block) -> bool:
     )
 
 
-def _square(block: Block, matrix: _Matrix, row: Index, column: Index, thread: Index) -> None:
+def _square(block: Block | WarpBlock, matrix: _Matrix, thread: Index) -> None:
     code, node, ways = matrix.code, matrix.node, len(matrix.rights)
-    own = Tile(code, block, thread, node.dtype, node.precision)
     is_along = lines.is_along_memory(matrix.left, matrix.depth_axes)
-    operands = [Operand(block.rows, lambda n: matrix.row(row + n), is_along)]
+    operands, is_long = [Operand(block.rows, matrix.row, is_along)], _is_long(node, block)
     for right in matrix.rights:
-        line = partial(lambda x, n: matrix.column(x, column + n), right)
         is_along = not node.is_packed and lines.is_along_memory(right, matrix.right_axes)
-        operands.append(Operand(block.columns // ways, line, is_along))
+        operands.append(Operand(block.columns // ways, partial(matrix.column, right), is_along))
+    if isinstance(block, WarpBlock):
+        assert node.precision
+        warps = WarpTile(code, block, thread, node.precision)
+        warps.multiply(operands, matrix.depth, is_long, matrix.results)
+        return
+    own = Tile(code, block, thread, node.dtype, node.precision)
     sums = own.zeros()
-    own.add_products(sums, operands, matrix.depth, _is_long(node, block))
-    own.finish(sums, ways, lambda r, c, totals: matrix.store(row + r, column + c, totals))
+    own.add_products(sums, operands, matrix.depth, is_long)
+    own.finish(sums, ways, matrix.results.put)
 
 
-def _row(matrix: _Matrix, row: Index, first: Index, thread: Index) -> None:
+def _row(matrix: _Matrix, thread: Index) -> None:
     """Each thread has one column and a part of the depth. No weight is kept."""
     code, precision = matrix.code, matrix.node.precision or "float32"
     part, lane = code.split(thread, PANEL)
-    left, rights = matrix.row(row), [matrix.column(x, first + lane) for x in matrix.rights]
+    left, rights = matrix.row(0), [matrix.column(x, lane) for x in matrix.rights]
     span, ways = math.lcm(left.run, rights[0].run), len(rights)
     at_once = max(min(_IN_FLIGHT, 32 // span), 1)
 
@@ -158,7 +190,7 @@ def _row(matrix: _Matrix, row: Index, first: Index, thread: Index) -> None:
         terms = [
             [load(common, way * _PARTS * PANEL + n + lane) for n in starts] for way in range(ways)
         ]
-        matrix.store(row, first + lane, [sum(own[1:], own[0]) for own in terms])
+        matrix.results.put(0, lane, [code.holding(sum(own[1:], own[0])) for own in terms])
 
 
 def write_look_up(code: Code, node: lowered.PackedRows) -> None:

@@ -9,7 +9,7 @@
 
 #include "core.h"
 
-enum { MAX_SHARED_MEMORY = 96 << 10, MAX_CONTEXT_DEPTH = 8 };
+enum { MAX_CONTEXT_DEPTH = 8 };
 #ifdef AS_CUDA_11
 enum { VERSION = 11040 };
 #undef cuEventElapsedTime
@@ -42,6 +42,10 @@ static int capability(int device) {
   return getenv("DOUBLE_CAPABILITY") ? atoi(getenv("DOUBLE_CAPABILITY")) : 80;
 }
 
+static int max_shared_memory(void) {
+  return (capability(0) == 90 ? 227 : capability(0) == 75 ? 64 : 96) << 10;
+}
+
 static int device_attribute(int *value, CUdevice_attribute attribute, int device) {
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return SET(value, MAX_THREADS);
@@ -51,7 +55,7 @@ static int device_attribute(int *value, CUdevice_attribute attribute, int device
     case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X: return SET(value, INT32_MAX);
     case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y: return SET(value, 65535);
     case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z: return SET(value, 65534);
-    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return SET(value, MAX_SHARED_MEMORY);
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return SET(value, max_shared_memory());
     case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: return SET(value, 32768);
     case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return SET(value, 32);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return SET(value, 7);
@@ -99,6 +103,8 @@ static int load_with_log(CUmodule *module, const void *image, unsigned count,
 static int get_attribute(int *value, CUfunction_attribute attribute, const Function *function) {
   if (attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
     return SET(value, (int)function->kernel->max_threads);
+  if (attribute == CU_FUNC_ATTRIBUTE_PTX_VERSION)
+    return SET(value, getenv("DOUBLE_PTX_VERSION") ? atoi(getenv("DOUBLE_PTX_VERSION")) : 90);
   REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, "not modelled");
   return SET(value, function->max_shared_memory);
 }
@@ -107,7 +113,7 @@ static int set_attribute(Function *function, CUfunction_attribute attribute, int
   if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)
     return SET(&function->large_clusters, value);
   REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, "not modelled");
-  if (value > MAX_SHARED_MEMORY) return CUDA_ERROR_INVALID_VALUE;
+  if (value > max_shared_memory()) return CUDA_ERROR_INVALID_VALUE;
   return SET(&function->max_shared_memory, value);
 }
 

@@ -6,7 +6,7 @@
 
 #include "fibers.h"
 #include "interface.h"
-#include "warp.h"
+#include "ptx.h"
 
 namespace host {
 

@@ -27,6 +27,9 @@ template <class T> T __shfl_sync(unsigned mask, T value, int lane);
 template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance);
 #define __shfl_xor(value, distance) __shfl_xor_sync(~0u, value, distance)
 
+static size_t __cvta_generic_to_shared(const void *pointer);
+inline float __fdividef(float a, float b) { return a / b; }
+
 // The script `build` turns inline PTX into calls of these, with its operands in order.
 template <class T> void *operand(const T &variable) { return const_cast<T *>(&variable); }
 static void run_ptx(const char *instruction, std::initializer_list<void *> operands);
@@ -43,9 +46,13 @@ struct float2 {
 struct int2 {
   int x, y;
 };
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
+inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 inline float2 make_float2(float x, float y) { return {x, y}; }
 inline int2 make_int2(int x, int y) { return {x, y}; }

@@ -55,24 +55,3 @@ template <class T> T __shfl_sync(unsigned mask, T value, int lane) {
 template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, host::running->number % host::WARP ^ distance);
 }
-
-static void run_ptx(const char *instruction, std::initializer_list<void *> operands) {
-  void *registers[16], **next = registers;
-  for (const char *at = instruction; (at = strchr(at, '%'));) *next++ = operands.begin()[atoi(++at)];
-  auto is = [&](const char *name, int count, int since) {
-    bool is_named = !strncmp(instruction, name, strlen(name)) && instruction[strlen(name)] == ' ';
-    return is_named && next - registers == count && __CUDA_ARCH__ >= since;
-  };
-  if (is("cvt.f32.f16", 2, 0))
-    *static_cast<float *>(registers[0]) = host::from_float16(*static_cast<uint16_t *>(registers[1]));
-  else if (is("cvt.rn.f16.f32", 2, 0))
-    *static_cast<_Float16 *>(registers[0]) = *static_cast<float *>(registers[1]);
-  else if (is("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32", 11, 750))
-    host::multiply(8, host::from_float16, registers);
-  else if (is("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", 14, 800))
-    host::multiply(16, host::from_float16, registers);
-  else if (is("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", 14, 800))
-    host::multiply(16, host::from_bfloat16, registers);
-  else
-    host::misuse(instruction);
-}

@@ -77,6 +77,30 @@ fn a_programmatic_dependency_is_only_a_hint() {
 }
 
 #[test]
+fn code_for_an_older_chip_overlaps_nothing() {
+    isolated_with(&[("DOUBLE_PTX_VERSION", "86")], || {
+        assert_reverses(&reverse(&["tirx.use_programtic_dependent_launch"]), gpu(1));
+        assert_eq!(double::last_launch().programmatic, 0);
+    });
+}
+
+#[test]
+fn cublas_gets_only_a_product_that_fits() {
+    isolated_with(&[("PACKRT_CUBLAS_LIBRARY", "/missing/libcublas.so")], || {
+        let matmul = packrt::registry::get("tvm.contrib.cublas.matmul").unwrap();
+        let zeros = |shape: &[usize], device| Tensor::zeros::<f32>(shape, device).unwrap();
+        let (a, out) = (zeros(&[2, 3], gpu(0)), zeros(&[2, 2], gpu(0)));
+        let times = |b: &Tensor| matmul.run((&a, b, &out, false, true));
+        assert_fails(times(&zeros(&[3, 2], gpu(0))), "ValueError", &["matmul", "[3, 2]"]);
+        assert_fails(times(&zeros(&[1, 2, 3], gpu(0))), "ValueError", &["2 axes"]);
+        assert_fails(times(&zeros(&[2, 3], gpu(1))), "ValueError", &["cuda:0, cuda:1"]);
+        let bytes = Tensor::zeros::<i8>([2, 3], gpu(0)).unwrap();
+        assert_fails(times(&bytes), "TypeError", &["float32, int8 and float32"]);
+        assert_fails(times(&a), "RuntimeError", &["cannot load cuBLAS", "/missing/libcublas.so"]);
+    });
+}
+
+#[test]
 fn a_device_newer_than_nvrtc_gets_ptx() {
     isolated_with(&[("DOUBLE_CAPABILITY", "190")], || {
         let ptx = String::from_utf8(compiled_image(REVERSE)).unwrap();

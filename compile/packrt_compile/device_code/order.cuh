@@ -1,0 +1,23 @@
+#ifndef PACKRT_ORDER
+#define PACKRT_ORDER
+// Waits for the launch before this one, and lets the one after it start.
+__device__ __forceinline__ void packrt_follow() {
+#if __CUDA_ARCH__ >= 900
+#define PACKRT_EARLY 0
+#if PACKRT_EARLY
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#if !PACKRT_EARLY
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+#endif
+}
+
+// Into the second-level cache. Both numbers are multiples of 16.
+__device__ __forceinline__ void packrt_prefetch(const void* first, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(first), "r"(bytes));
+#endif
+}
+#endif
