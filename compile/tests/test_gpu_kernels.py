@@ -133,7 +133,7 @@ def test_cudas_kernels_agree_with_the_source(tmp_path, on_double, precision):
         *((block, "f32", 80) for block in CUDA.blocks),
         *((block, "f16", 90) for block in CUDA.warp_blocks),
         (CUDA.warp_blocks[0], "bf16", 80),
-        (CUDA.warp_blocks[-1], "f16", 75),
+        (CUDA.warp_blocks[-1], "f16", 75),  # which has less shared memory than it asks for
         (CUDA.warp_blocks[-1], "bf16", 70),  # which has none of the instructions
     ],
     ids=str,
@@ -147,12 +147,59 @@ def test_each_shape_of_block(tmp_path, on_double, monkeypatch, block, precision,
     text = """(float[n, 296] x, float[296, m] other) => (float y, float z) {
         p = MatMul(x, a) q = MatMul(x, b) y = Mul(p, q) z = MatMul(x, other) }"""
     sources(parse(tmp_path, text, a=a, b=b), "cuda", precision=precision)
-    np.save(tmp_path / "x.npy", x)
-    np.save(tmp_path / "other.npy", other)
-    words = os.environ["PACKRT_TEST_COMMAND"], "run", "model.so", "x.npy", "other.npy", "--out", "."
+    y, z = run_on(on_double, tmp_path, capability, x, other)
+    np.testing.assert_array_equal(y, (x @ a) * (x @ b))
+    np.testing.assert_array_equal(z, x @ other)
+
+
+def run_on(on_double, folder, capability, *inputs):
+    names = [f"in{number}.npy" for number in range(len(inputs))]
+    for name, x in zip(names, inputs, strict=True):
+        np.save(folder / name, x)
+    words = os.environ["PACKRT_TEST_COMMAND"], "run", "model.so", *names, "--out", "."
     on_double("env", f"DOUBLE_CAPABILITY={capability}", *words)
-    np.testing.assert_array_equal(np.load(tmp_path / "0.npy"), (x @ a) * (x @ b))
-    np.testing.assert_array_equal(np.load(tmp_path / "1.npy"), x @ other)
+    return [np.load(path) for path in sorted(folder.glob("[0-9].npy"))]
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "capability"),
+    [
+        (64, 64, 90),
+        *(
+            pytest.param(*case, marks=pytest.mark.deep)
+            for case in ((20, 7, 70), (128, 136, 75), (200, 32, 80))
+        ),
+    ],
+)
+def test_attention_on_tensor_cores(tmp_path, on_double, depth, width, capability):
+    """The keys come through a copy and the mask repeats, as exporters have them."""
+    text = f"""(float[2, n, {depth}] q, float[m, 2, {depth}] k, float[2, m, {width}] v, bool[m] seen)
+        => (float y) {{
+        t = Transpose<perm = [1, 2, 0]>(k) s = MatMul(q, t) size = Shape(s) all = Expand(seen, size)
+        bias = Where(all, zero, low) b = Add(s, bias) p = Softmax(b) y = MatMul(p, v) }}"""
+    path = parse(tmp_path, text, zero=np.float32(0), low=np.float32(-1e9))
+    assert "packrt_load_turned(&" in "".join(sources(path, "cuda", precision="f16").values())
+    random, shapes = np.random.default_rng(0), ((2, 70, depth), (150, 2, depth), (2, 150, width))
+    q, k, v = (random.integers(-2, 3, shape).astype("f4") / 4 for shape in shapes)
+    seen = random.random(150) < 0.7
+    weights = np.exp(q @ k.transpose(1, 2, 0)) * seen
+    [got] = run_on(on_double, tmp_path, capability, q, k, v, seen)
+    np.testing.assert_allclose(got, weights @ v / weights.sum(2, keepdims=True), atol=2e-4)
+
+
+def test_a_float16_model_uses_tensor_cores_unasked(tmp_path, on_double):
+    """But not for a float32 result, whose sums they would round more coarsely."""
+    text = """(float16[2, 8, 5, 6] x) => (float16 y, float z) {
+        c = Conv<pads = [1, 1, 1, 1]>(x, a) r = Relu(c) y = Conv<pads = [1, 1, 1, 1]>(r, a)
+        wide = Cast<to = 1>(y) z = MatMul(wide, b) }"""
+    random = np.random.default_rng(0)
+    x, a, b = (random.integers(-1, 2, n).astype("f2") for n in ((2, 8, 5, 6), (8, 8, 3, 3), (6, 9)))
+    path = parse(tmp_path, text, a=a, b=b.astype("f4"))
+    kernels = sources(path, "cuda")
+    products = ["packrt_multiply" in text for name, text in kernels.items() if "product" in name]
+    assert products == [True, True, False]
+    for got, want in zip(run_on(on_double, tmp_path, 90, x), results(path, x), strict=True):
+        np.testing.assert_array_equal(got, want)
 
 
 def cubin(source, capability, path):

@@ -43,7 +43,7 @@ def pipeline(machine: Machine, weights: Encoding | None) -> list[Pass]:
         Pass("expand", lambda program: expansion.run(program, machine), parts),
         Pass("encode", lambda program: encoding.run(program, machine, weights)),
         Pass("tile", lambda program: tiling.run(program, machine), (nodes.Layer,)),
-        Pass("bypass", bypassing.run),
+        Pass("bypass", lambda program: bypassing.run(program, machine)),
         Pass("batch", batching.run),
         Pass("narrow", lambda program: narrowing.run(program, machine)),
         Pass("bound", lambda program: bounding.run(program, machine)),

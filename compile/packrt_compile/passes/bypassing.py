@@ -1,4 +1,8 @@
-"""A GPU's attention reads through any strides. So it needs no copy, and no mask that repeats."""
+"""Lets a GPU's products and attention read their operands where they lie.
+
+They widen 16-bit floats themselves. Attention follows any strides, so it also needs no copy, and no
+mask that repeats.
+"""
 
 from dataclasses import replace
 from functools import cache
@@ -9,12 +13,16 @@ from ..ir.graph import Graph
 from ..ir.nodes import Node
 from ..ir.program import Program
 from ..ir.view import View, dense_strides, distinct
+from ..targets.machine import Machine
 from .rewriting import rewrite
 
 _LONGEST_CHAIN = 16  # of operations that make a mask
 
 
-def run(program: Program) -> None:
+def run(program: Program, machine: Machine) -> None:
+    if machine.device.shares_memory:
+        return
+
     @cache
     def shrunk(graph: Graph, view: View, depth: int = _LONGEST_CHAIN) -> View:
         view = _uncopied(graph, view)
@@ -29,10 +37,21 @@ def run(program: Program) -> None:
 
     def rule(graph: Graph, node: Node) -> None:
         if isinstance(node, lowered.StreamedAttention):
-            own = (_uncopied(graph, view) for view in node.operands[:3])
+            own = (_uncopied(graph, _unwidened(graph, view)) for view in node.operands[:3])
             node.operands = *own, *(shrunk(graph, view) for view in node.operands[3:])
+        elif isinstance(node, lowered.Product):
+            node.operands = tuple(_unwidened(graph, view) for view in node.operands)
 
     rewrite(program, "bypass", rule)
+
+
+def _unwidened(graph: Graph, view: View) -> View:
+    node = view.base
+    if not (isinstance(node, nodes.Map) and node.op == "cast" and graph.has(node)):
+        return view
+    [source] = node.operands
+    is_widening = (source.dtype, node.dtype) == ("float16", "float32")
+    return replace(view, base=source.base) if is_widening and source.is_whole else view
 
 
 def _uncopied(graph: Graph, view: View) -> View:

@@ -10,6 +10,7 @@ from ..ir.nodes import Node
 from ..ir.program import Program
 from ..ir.view import View
 from ..targets.machine import Machine
+from .halves import HALF
 from .rewriting import readers, rewrite
 
 _NARROWABLE = nodes.Assemble | nodes.Map | nodes.Reduce | lowered.Tiled
@@ -17,7 +18,9 @@ _IMAGE_RANK = 4
 
 
 def run(program: Program, machine: Machine) -> None:
-    if (precision := program.precision) is None:
+    found = (node for graph in program.graphs() for node in graph.nodes)
+    is_half = any(isinstance(node, lowered.Tiled) and node.precision == HALF for node in found)
+    if (precision := program.precision or (HALF if is_half else None)) is None:
         return
     narrowed, stored = _chosen(program, machine.device.shares_memory), set[Node]()
 
@@ -62,7 +65,8 @@ def _chosen(program: Program, is_cpu: bool) -> set[Node]:
             continue
         others = [reader for reader in found[node] if not rounds(reader, node)]
         is_moved = len(others) < len(found[node]) and (len(node.shape) == _IMAGE_RANK or not is_cpu)
-        if not others or (is_moved and all(_is_arithmetic(reader) for reader in others)):
+        # Unless it was asked for, no reader may get less than it had.
+        if not others or (program.precision and is_moved and all(_is_arithmetic(reader) for reader in others)):
             narrowed.add(node)
     return narrowed
 

@@ -23,7 +23,7 @@ def run(program: Program) -> None:
         rotary = None
         program.remark(layers[0], "the cache does not turn the keys: the layers' rotations differ")
     # Beside weights of 8 bits or fewer, float16 loses next to nothing.
-    dtype = "float16" if program.rounds_activations else "float32"
+    dtype = "float16" if program.rounds_activations or program.precision == "float16" else "float32"
     if len(windows := {node.window for node in layers if node.window}) > 1:
         raise CompileError(f"expected one size of sliding window, got {sorted(windows)}")
     count, window = 1 + max(node.layer for node in layers), min(windows, default=None)

@@ -113,13 +113,22 @@ def _after_softmax(node: Node) -> tuple[list[Node], bool]:
             test, zero, kept = node.operands
             is_test = isinstance(test.base, nodes.Map) and test.base.op == "is_nan"
             is_zero = isinstance(zero.base, nodes.Constant) and not zero.base.array.any()
-            if not (is_test and is_zero and test.is_whole and test.base.operands == (kept,)):
+            if not (is_test and is_zero and test.is_whole):
+                break
+            [tested] = test.base.operands
+            if _is_cast(tested) and kept.dtype == "float16":
+                passed, [tested] = [*passed, tested.base], tested.base.operands
+            if tested.base is not kept.base or not tested.is_whole:
                 break
             passed, zeroes_nan = [*passed, test.base], True
         elif node.op != "cast" or "float" not in node.operands[0].dtype:
             break
         passed, node = [*passed, node], node.operands[-1].base
     return [*passed, node], zeroes_nan
+
+
+def _is_cast(view: View) -> bool:
+    return isinstance(view.base, nodes.Map) and view.base.op == "cast" and view.is_whole
 
 
 def _leading_to(kind: type[Node], last: Node, most: int) -> list[Node]:

@@ -12,6 +12,7 @@ from ..ir.packing import PANEL, Packing
 from ..ir.program import Program
 from ..ir.view import View, lies_in_groups
 from ..targets.machine import Machine
+from . import halves
 from .rewriting import rewrite
 
 _ROUNDED_BLOCK = 32  # activations that share a scale
@@ -21,19 +22,21 @@ def run(program: Program, machine: Machine) -> None:
     chosen = kernels.choose(machine)
     # The panels of a matrix that is also a table serve for both.
     panels_of: dict[View, Packing] = {}
+    exact = halves.products(program) if machine.device.warp_blocks else set()
 
     def grouped(packing: Packing, matrix: View) -> Packing:
         dtype = packing.encoding.dtype if packing.encoding else matrix.dtype
         return replace(packing, group=chosen.group(packing, dtype)) if is_known(matrix) else packing
 
     def multiplying(graph: Graph, node: Node) -> View | None:
+        precision = program.precision or (halves.HALF if node in exact else None)
         if isinstance(node, nodes.Attention):
-            return _attention(graph, node, machine)
+            return _attention(graph, node, machine, precision)
         if not isinstance(node, nodes.MatMul):
             return None
         (left, right), rank = node.operands, node.batch_rank
         packing = grouped(Packing(dims.product(right.shape[rank:-1]), node.encoding), right)
-        precision = program.precision if node.dtype == "float32" else None
+        precision = precision if node.dtype == "float32" else None
         if machine.device.shares_memory:
             precision, packing = _on_a_cpu(program, node, packing)
         panels_of[right.move(-1, rank)] = packing
@@ -113,11 +116,11 @@ def _on_a_cpu(program: Program, node: nodes.MatMul, packing: Packing) -> tuple[s
     return None, replace(packing, group=1)
 
 
-def _attention(graph: Graph, node: nodes.Attention, machine: Machine) -> View:
+def _attention(graph: Graph, node: nodes.Attention, machine: Machine, precision: str | None) -> View:
     count, rank = len(node.operands) - node.has_span, len(node.shape) - 2
     (q, k, v, *others), span = node.operands[:count], node.operands[count:]
     if not kernels.choose(machine).packs_activations:
-        own = rank, graph.program.precision, node.steps, node.zeroes_nan
+        own = rank, precision, node.steps, node.zeroes_nan
         return graph.add(lowered.StreamedAttention, node.shape, node.dtype, node.operands, *own)
     # The kernel's vectors run across queries, so what differs between those is laid out likewise.
     packing = Packing(k.shape[-2])
@@ -127,6 +130,6 @@ def _attention(graph: Graph, node: nodes.Attention, machine: Machine) -> View:
     # Rounding the keys and values does not pay for a few queries.
     has_few = dims.is_static(q.shape[-2]) and q.shape[-2] < PANEL
     is_paired = not has_few and dims.is_static(q.shape[-1]) and q.shape[-1] % 2 == 0
-    precision = graph.program.precision if is_paired else None
+    precision = precision if is_paired else None
     settings = rank, precision, node.steps, node.zeroes_nan, is_packed, node.has_span
     return graph.add(lowered.TiledAttention, node.shape, node.dtype, operands, *settings)

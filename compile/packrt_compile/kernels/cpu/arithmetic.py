@@ -87,6 +87,20 @@ class Arithmetic:
         if self.left.dtype == "bfloat16":
             self._convert_left(rows, "float32", 1, scalar.from_bfloat16)
 
+    def prepare_row(self, rows: Rows) -> None:
+        """In place of that, for `times_row`."""
+
+    def times_row(self, start: Index, panels: Panels) -> Expr:
+        """A buffer of one row's sums. No weight is kept."""
+        code, left = self.code, self.node.operands[0]
+        depth_axes = range(len(self.node.shape) - 1, left.rank)
+
+        def factor(at: Index) -> Expr:
+            value = code.read(left.base, code.advance({left: start}, depth_axes, at)[left])
+            return scalar.as_number(code, left.dtype, value)
+
+        return panels.times_row(factor)
+
     def _pieces(self, rows: Rows, body: Callable[[Index, Index], None]) -> None:
         """Gives `body` the start and the length of each piece of the left operand's tensor."""
         code, size = self.code, self.code.size(self.left.base.size)
@@ -331,8 +345,11 @@ class Rounded(Bytes):
                 code.store(more, ramp((2 * number + 1) * width + at, lanes), total)
         return Right(panels, unpacked, more)
 
+    def prepare_row(self, rows: Rows) -> None:
+        self.prepare_left(rows)
+
     def times_row(self, start: Index, panels: Panels) -> Expr:
-        """A buffer of one row's sums. No weight is kept."""
+        """Converting each weight to a float would take nearly as long as fetching it."""
         code, lanes, group = self.code, self.code.lanes, self.instruction.group
         (extents, locate), sums = (
             self._loops(self.block),

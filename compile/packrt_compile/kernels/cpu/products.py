@@ -5,10 +5,9 @@ from tvm import tirx
 from ...ir import dims, lowered, nodes
 from ...ir.packing import PANEL
 from ...ir.stages import Stage
-from .. import scalar
 from ..code import Code, Expr, Index, ceiling, greatest, index, least, load, quotient
 from . import arithmetic
-from .arithmetic import Arithmetic, Matrices, Right, Rounded
+from .arithmetic import Arithmetic, Matrices, Right
 from .needed import Rows
 from .panels import Panels
 from .results import TileResults
@@ -65,27 +64,13 @@ def write(code: Code, stage: Stage) -> None:
 
 
 def _write_one_row(code: Code, stage: Stage, node: lowered.Product, rows: Rows) -> None:
-    left, width = node.operands[0], max(PANEL, 2 * code.lanes)
-    across, depth_axes = (
-        ceiling(code.size(node.shape[-1]), width),
-        range(len(node.shape) - 1, left.rank),
-    )
-    # Converting each weight to a float would take nearly as long as fetching it.
-    way = arithmetic.choose(code, node)
-    if isinstance(way, Rounded):
-        way.prepare_left(rows)
+    way, width = arithmetic.choose(code, node), max(PANEL, 2 * code.lanes)
+    across = ceiling(code.size(node.shape[-1]), width)
+    way.prepare_row(rows)
     with code.evenly(code.count(node.shape[: node.batch_rank]) * across) as step:
         task = _Task(code, stage, rows, width, *code.split(step, across))
-        if isinstance(way, Rounded):
-            task.store(0, 1, [way.times_row(task.start_of(0), panels) for panels in task.panels])
-            return
-        start = {left: task.start_of(0)}
-
-        def factor(at: Index) -> Expr:
-            value = code.read(left.base, code.advance(start, depth_axes, at)[left])
-            return scalar.as_number(code, left.dtype, value)
-
-        task.store(0, 1, [panels.times_row(factor) for panels in task.panels])
+        start = task.start_of(0)
+        task.store(0, 1, [way.times_row(start, panels) for panels in task.panels])
 
 
 def _write_tiles(code: Code, stage: Stage, node: lowered.Product, rows: Rows) -> None:

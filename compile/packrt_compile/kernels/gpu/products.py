@@ -25,7 +25,8 @@ from .warps import SIDE, WarpTile
 
 _FEW_ROWS = 4  # up to which each row is bound by memory, and gets blocks of its own
 _PARTS = 16  # of the depth, which the threads of such a block share out
-_IN_FLIGHT = 4  # runs that one of those fetches before it uses any
+_IN_FLIGHT = 32  # elements of each line that one of those fetches before it uses any
+_ALL_AT_ONCE = 96  # or all, if its columns have no more than this
 _LONGEST_PLAIN_SUM = 2048  # terms that a thread adds with no correction
 _MOST_PREFETCHED = 16 << 20  # bytes of one product's weights, which any such GPU's cache can hold
 
@@ -159,7 +160,9 @@ def _row(matrix: _Matrix, thread: Index) -> None:
     part, lane = code.split(thread, PANEL)
     left, rights = matrix.row(0), [matrix.column(x, lane) for x in matrix.rights]
     span, ways = math.lcm(left.run, rights[0].run), len(rights)
-    at_once = max(min(_IN_FLIGHT, 32 // span), 1)
+    at_once, needed = max(min(_IN_FLIGHT // span, 4), 1), ceiling(matrix.depth, _PARTS * span)
+    if isinstance(needed, int) and 0 < needed * max(span, 8) * ways <= _ALL_AT_ONCE:
+        at_once = needed
 
     def sum_block(ranges: Ranges) -> Expr:
         [(start, count)], sums = ranges, code.zeros(ways, "float32")
