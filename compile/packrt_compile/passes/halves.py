@@ -19,7 +19,8 @@ def products(program: Program) -> set[Node]:
 
     def is_rounded(node: Node | None, steps: int = _MOST_STEPS) -> bool:
         return node is not None and all(
-            isinstance(x, nodes.Map | nodes.Assemble) and (x.dtype == HALF or (steps and is_rounded(x, steps - 1)))
+            isinstance(x, nodes.Map | nodes.Assemble)
+            and (x.dtype == HALF or (steps and is_rounded(x, steps - 1)))
             for x in found[node]
         )
 

@@ -66,7 +66,9 @@ def _chosen(program: Program, is_cpu: bool) -> set[Node]:
         others = [reader for reader in found[node] if not rounds(reader, node)]
         is_moved = len(others) < len(found[node]) and (len(node.shape) == _IMAGE_RANK or not is_cpu)
         # Unless it was asked for, no reader may get less than it had.
-        if not others or (program.precision and is_moved and all(_is_arithmetic(reader) for reader in others)):
+        if not others or (
+            program.precision and is_moved and all(_is_arithmetic(reader) for reader in others)
+        ):
             narrowed.add(node)
     return narrowed
 

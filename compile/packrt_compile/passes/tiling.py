@@ -116,7 +116,9 @@ def _on_a_cpu(program: Program, node: nodes.MatMul, packing: Packing) -> tuple[s
     return None, replace(packing, group=1)
 
 
-def _attention(graph: Graph, node: nodes.Attention, machine: Machine, precision: str | None) -> View:
+def _attention(
+    graph: Graph, node: nodes.Attention, machine: Machine, precision: str | None
+) -> View:
     count, rank = len(node.operands) - node.has_span, len(node.shape) - 2
     (q, k, v, *others), span = node.operands[:count], node.operands[count:]
     if not kernels.choose(machine).packs_activations:

@@ -1,7 +1,5 @@
 # Other targets: lints for macOS and Windows, and the CPU's tests on aarch64 Linux under qemu.
-prefix=$(need_pytorch)
-PATH=$prefix/bin:$PATH PYO3_PYTHON=$prefix/bin/python "$prefix/bin/python" -m pip --quiet install \
-    --no-build-isolation --no-deps --target "$SCRATCH" ./ffi/python ./compile
+. tests/python_packages.sh
 use_std_source
 cargo clippy --locked -Zbuild-std --workspace --exclude={packrt-benches,packrt-doubles,interleavings} \
     --lib --bins --test api --test devices \
@@ -20,9 +18,9 @@ reads_the_digits cargo run --locked --quiet -Zbuild-std --target aarch64-unknown
     --no-default-features --example quickstart
 cargo build --locked --quiet -Zbuild-std --target aarch64-unknown-linux-gnu -p packrt-cli
 # shellcheck disable=SC2086
-PYTHONPATH=$SCRATCH PYTHONDONTWRITEBYTECODE=1 "$prefix/bin/python" compile/tests/on_arm.py \
+"$python" compile/tests/on_arm.py \
     $PACKRT_TEST_RUNNER "$CARGO_TARGET_DIR/aarch64-unknown-linux-gnu/debug/packrt"
 
 PACKRT_TEST_COMMAND="$PACKRT_TEST_RUNNER $CARGO_TARGET_DIR/aarch64-unknown-linux-gnu/debug/packrt" \
-    PACKRT_TEST_ARCHITECTURE=_aarch64 CC=aarch64-linux-gnu-gcc PYTHONDONTWRITEBYTECODE=1 PYTHONPATH=$(need_rpc_tools) \
+    PACKRT_TEST_ARCHITECTURE=_aarch64 CC=aarch64-linux-gnu-gcc PYTHONPATH=$(need_rpc_tools) \
     "$(need_tvm)/bin/python" -m pytest -q -p no:cacheprovider --timeout 300 crates/rpc/tests -k any_architecture
