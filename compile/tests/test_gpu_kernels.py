@@ -132,8 +132,8 @@ def test_cudas_kernels_agree_with_the_source(tmp_path, on_double, precision):
     [
         *((block, "f32", 80) for block in CUDA.blocks),
         *((block, "f16", 90) for block in CUDA.warp_blocks),
-        (CUDA.warp_blocks[0], "bf16", 80),
-        (CUDA.warp_blocks[-1], "f16", 75),  # which has less shared memory than it asks for
+        (CUDA.warp_blocks[1], "bf16", 80),
+        (CUDA.warp_blocks[0], "f16", 75),  # which has less shared memory than it asks for
         (CUDA.warp_blocks[-1], "bf16", 70),  # which has none of the instructions
     ],
     ids=str,
@@ -142,9 +142,9 @@ def test_each_shape_of_block(tmp_path, on_double, monkeypatch, block, precision,
     """Small whole numbers leave nothing to round. No size is a multiple of a block's."""
     only = {"blocks" if precision == "f32" else "warp_blocks": (block,)}
     monkeypatch.setitem(DEVICES, "cuda", replace(CUDA, **only))
-    shapes, random = ((150, 296), (296, 70), (296, 70), (296, 141)), np.random.default_rng(0)
+    shapes, random = ((150, 424), (424, 70), (424, 70), (424, 141)), np.random.default_rng(0)
     x, a, b, other = (random.integers(-3, 4, shape).astype("f4") for shape in shapes)
-    text = """(float[n, 296] x, float[296, m] other) => (float y, float z) {
+    text = """(float[n, 424] x, float[424, m] other) => (float y, float z) {
         p = MatMul(x, a) q = MatMul(x, b) y = Mul(p, q) z = MatMul(x, other) }"""
     sources(parse(tmp_path, text, a=a, b=b), "cuda", precision=precision)
     y, z = run_on(on_double, tmp_path, capability, x, other)
@@ -173,8 +173,8 @@ def run_on(on_double, folder, capability, *inputs):
 )
 def test_attention_on_tensor_cores(tmp_path, on_double, depth, width, capability):
     """The keys come through a copy and the mask repeats, as exporters have them."""
-    text = f"""(float[2, n, {depth}] q, float[m, 2, {depth}] k, float[2, m, {width}] v, bool[m] seen)
-        => (float y) {{
+    text = f"""(float[2, n, {depth}] q, float[m, 2, {depth}] k, float[2, m, {width}] v,
+        bool[m] seen) => (float y) {{
         t = Transpose<perm = [1, 2, 0]>(k) s = MatMul(q, t) size = Shape(s) all = Expand(seen, size)
         bias = Where(all, zero, low) b = Add(s, bias) p = Softmax(b) y = MatMul(p, v) }}"""
     path = parse(tmp_path, text, zero=np.float32(0), low=np.float32(-1e9))

@@ -1,6 +1,6 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use super::launch::KernelState;
 use super::{compiler, error, sys};
@@ -47,7 +47,7 @@ pub(super) struct Driver {
     pub(super) extended: Result<sys::Extended>,
     capture: Option<family::sys::Capture>,
     capture_info: Option<family::sys::CaptureInfo>,
-    pub(super) user_objects: Result<sys::UserObjects>,
+    user_objects: Option<family::sys::UserObjects>,
     pub(super) graphs: Result<sys::Graphs>,
     pub(super) tensor_maps: Result<sys::TensorMaps>,
     /// The newest CUDA release that the driver runs, as major and minor.
@@ -81,7 +81,7 @@ pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
         extended: sys::Extended::bind(library),
         capture: family::sys::Capture::bind(library).ok(),
         capture_info: family::sys::CaptureInfo::bind(library).ok(),
-        user_objects: sys::UserObjects::bind(library),
+        user_objects: family::sys::UserObjects::bind(library).ok(),
         graphs: sys::Graphs::bind(library),
         tensor_maps: sys::TensorMaps::bind(library),
         version: (version / 1000, version % 1000 / 10),
@@ -151,9 +151,8 @@ impl Vendor for Cuda {
         self.driver.capture_info.as_ref()
     }
 
-    unsafe fn tie_to_graph(&self, graph: Handle, token: &Arc<()>) -> Result<()> {
-        // SAFETY: the graph is live, and the device is entered.
-        unsafe { super::graph::tie(self, graph, token.clone()) }
+    fn user_object_calls(&self) -> Option<&family::sys::UserObjects> {
+        self.driver.user_objects.as_ref()
     }
 
     fn info(&self) -> &DeviceInfo {

@@ -1,6 +1,5 @@
 //! Launches that are recorded once, and replayed with one call.
 
-use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -76,24 +75,6 @@ impl Graph {
             // SAFETY: both handles are this device's, and the caller vouches for what the graph uses.
             cuda.with(|_| unsafe { calls.launch(handle.0, stream.native_handle()) })
         })
-    }
-}
-
-/// Has the driver drop `token` with the last of `graph`, its clones and their executables.
-///
-/// # Safety
-/// `graph` is live, and its device is entered.
-pub(super) unsafe fn tie(cuda: &Cuda, graph: Handle, token: Arc<()>) -> Result<()> {
-    unsafe extern "C" fn destroy(token: *mut c_void) {
-        // SAFETY: the driver calls this once, with the pointer that `into_raw` gave below.
-        drop(unsafe { Arc::from_raw(token.cast::<()>()) });
-    }
-    let calls = cuda.driver.user_objects.as_ref().map_err(Clone::clone)?;
-    let (token, mut object) = (Arc::into_raw(token).cast_mut().cast(), null_mut());
-    // SAFETY: `destroy` makes no call of the driver, and the graph takes the object's one reference.
-    unsafe {
-        calls.create(&mut object, token, destroy, 1, sys::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)?;
-        Ok(calls.give_to_graph(graph.0, object, 1, sys::CU_GRAPH_USER_OBJECT_MOVE)?)
     }
 }
 

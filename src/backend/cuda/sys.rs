@@ -38,9 +38,6 @@ pub const CU_LAUNCH_KERNEL_REQUIRED_BLOCK_DIM: c_uint = 1;
 
 pub const CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
 
-pub const CU_USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1;
-pub const CU_GRAPH_USER_OBJECT_MOVE: c_uint = 1;
-
 pub const CU_TENSOR_MAP_DATA_TYPE_UINT8: c_int = 0;
 pub const CU_TENSOR_MAP_DATA_TYPE_UINT16: c_int = 1;
 pub const CU_TENSOR_MAP_DATA_TYPE_UINT32: c_int = 2;
@@ -104,16 +101,6 @@ functions! {
         destroy(graph: *mut c_void) = cuGraphDestroy;
         launch(executable: *mut c_void, stream: *mut c_void) = cuGraphLaunch;
         destroy_executable(executable: *mut c_void) = cuGraphExecDestroy;
-    }
-
-    /// From CUDA 11.3.
-    UserObjects {
-        create(
-            object: *mut *mut c_void, data: *mut c_void, destroy: unsafe extern "C" fn(*mut c_void),
-            references: c_uint, flags: c_uint
-        ) = cuUserObjectCreate;
-        give_to_graph(graph: *mut c_void, object: *mut c_void, references: c_uint, flags: c_uint)
-            = cuGraphRetainUserObject;
     }
 
     /// From CUDA 12.

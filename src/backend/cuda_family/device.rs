@@ -230,11 +230,21 @@ impl<V: Vendor> CudaLike for V {
     }
 
     unsafe fn tie_to_graph(&self, stream: *mut c_void, token: Arc<()>) {
-        // SAFETY: the stream is live, and so is its graph until the capture ends.
-        let tied = unsafe {
-            capture_of(self, stream)
-                .map(|(_, graph)| self.with(|_| Vendor::tie_to_graph(self, graph, &token)))
-        };
+        unsafe extern "C" fn destroy(token: *mut c_void) {
+            // SAFETY: the driver calls this once, with the pointer that `into_raw` gave below.
+            drop(unsafe { Arc::from_raw(token.cast::<()>()) });
+        }
+        // SAFETY: the stream is live.
+        let found = unsafe { capture_of(self, stream) }.zip(self.user_object_calls());
+        let tied = found.map(|((_, Handle(graph)), calls)| {
+            let (own, mut object) = (Arc::into_raw(token.clone()).cast_mut().cast(), null_mut());
+            // SAFETY: the graph is live until the capture ends, and takes the object's one
+            // reference. `destroy` makes no call of the driver.
+            self.with(|_| unsafe {
+                calls.create(&mut object, own, destroy, 1, sys::OBJECT_UNSYNCHRONIZED)?;
+                calls.give_to_graph(graph, object, 1, sys::MOVE_OBJECT)
+            })
+        });
         if !matches!(tied, Some(Ok(()))) {
             forever(Box::new(token));
         }

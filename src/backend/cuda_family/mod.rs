@@ -12,7 +12,6 @@ mod stream;
 pub(super) mod sys;
 
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
 
 pub(super) use compiler::{Compilation, options_for};
 pub(super) use device::{Attributes, Gpu, identify};
@@ -43,11 +42,8 @@ pub(super) trait Vendor: Send + Sync + Sized + 'static {
 
     fn capture_info_calls(&self) -> Option<&sys::CaptureInfo>;
 
-    /// Keeps a clone of `token` until the last of `graph`, its clones and their executables is gone.
-    ///
-    /// # Safety
-    /// `graph` is live.
-    unsafe fn tie_to_graph(&self, graph: Handle, token: &Arc<()>) -> Result<()>;
+    /// Only if the driver keeps an object for as long as a graph's clones and executables need it.
+    fn user_object_calls(&self) -> Option<&sys::UserObjects>;
 
     fn info(&self) -> &DeviceInfo;
 

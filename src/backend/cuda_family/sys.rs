@@ -27,6 +27,10 @@ pub const NOT_CAPTURING: c_int = 0;
 pub const CAPTURING: c_int = 1;
 /// `CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK`, `HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK`
 pub const FUNCTION_MAX_THREADS: c_int = 0;
+/// `CU_USER_OBJECT_NO_DESTRUCTOR_SYNC`, `hipUserObjectNoDestructorSync`
+pub const OBJECT_UNSYNCHRONIZED: c_uint = 1;
+/// `CU_GRAPH_USER_OBJECT_MOVE`, `hipGraphUserObjectMove`
+pub const MOVE_OBJECT: c_uint = 1;
 
 functions! {
     /// The driver.
@@ -97,6 +101,16 @@ functions! {
             stream: *mut c_void, status: *mut c_int, id: *mut u64, graph: *mut *mut c_void,
             last_nodes: *mut *const *mut c_void, last_node_count: *mut usize
         ) = cuStreamGetCaptureInfo_v2 | hipStreamGetCaptureInfo_v2;
+    }
+
+    /// From CUDA 11.3 and HIP 5.3.
+    UserObjects {
+        create(
+            object: *mut *mut c_void, data: *mut c_void, destroy: unsafe extern "C" fn(*mut c_void),
+            references: c_uint, flags: c_uint
+        ) = cuUserObjectCreate | hipUserObjectCreate;
+        give_to_graph(graph: *mut c_void, object: *mut c_void, references: c_uint, flags: c_uint)
+            = cuGraphRetainUserObject | hipGraphRetainUserObject;
     }
 
     /// Absent from the first releases of HIP 5.

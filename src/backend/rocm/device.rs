@@ -1,7 +1,6 @@
 use std::ffi::{c_int, c_void};
 use std::path::PathBuf;
 use std::ptr::null_mut;
-use std::sync::Arc;
 
 use super::{compiler, error, sys};
 use crate::backend::cuda_family::{
@@ -45,6 +44,7 @@ pub(super) struct Driver {
     pub(super) cooperative: Result<family::sys::Cooperative>,
     capture: Option<family::sys::Capture>,
     capture_info: Option<family::sys::CaptureInfo>,
+    user_objects: Option<family::sys::UserObjects>,
     own: sys::Driver,
     library: &'static Library,
     version: Version,
@@ -101,11 +101,15 @@ pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
     let cooperative = family::sys::Cooperative::bind(library);
     let capture = family::sys::Capture::bind(library).ok();
     let capture_info = family::sys::CaptureInfo::bind(library).ok();
+    // Earlier releases drop an object while an executable, or a launch of one, still needs it.
+    let keeps_objects = (version.major, version.minor) >= (6, 4);
+    let user_objects = family::sys::UserObjects::bind(library).ok().filter(|_| keeps_objects);
     let driver = &*Box::leak(Box::new(Driver {
         common,
         cooperative,
         capture,
         capture_info,
+        user_objects,
         own,
         library,
         version,
@@ -153,8 +157,8 @@ impl Vendor for Hip {
         self.driver.capture_info.as_ref()
     }
 
-    unsafe fn tie_to_graph(&self, _: Handle, _: &Arc<()>) -> Result<()> {
-        Err(crate::base::error!(UNSUPPORTED, "HIP does not promise to tell when a graph is gone"))
+    fn user_object_calls(&self) -> Option<&family::sys::UserObjects> {
+        self.driver.user_objects.as_ref()
     }
 
     fn info(&self) -> &DeviceInfo {

@@ -122,6 +122,16 @@ hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus
                                       const hipGraphNode_t **nodes, size_t *count)
     CALL((REQUIRE(!nodes && !count, "nodes are not modelled"),
           describe_capture(stream, (int *)state, (uint64_t *)id, (void **)graph)))
+#if HIP_VERSION_MAJOR >= 7
+hipError_t hipUserObjectCreate(hipUserObject_t *object, void *data, hipHostFn_t destroy,
+                               unsigned references, unsigned flags)
+    CALL((REQUIRE(references == 1 && flags == hipUserObjectNoDestructorSync, "not modelled"),
+          create_user_object((void **)object, data, destroy)))
+hipError_t hipGraphRetainUserObject(hipGraph_t graph, hipUserObject_t object, unsigned count,
+                                    unsigned flags)
+    CALL((REQUIRE(count == 1 && flags == hipGraphUserObjectMove, "not modelled"),
+          move_user_object(graph, object)))
+#endif
 hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode)
     CALL(exchange_capture_mode((int *)mode))
 

@@ -35,7 +35,7 @@ void run_thread() { Kernel::call(KERNEL, std::make_index_sequence<Kernel::count>
 void run(const unsigned grid[3], const unsigned block[3], unsigned shared, const uint64_t *values) {
   gridDim = {grid[0], grid[1], grid[2]};
   blockDim = {block[0], block[1], block[2]};
-  arguments = values;
+  arguments = values, shared_bytes = shared;
   dynamic_shared_memory = shared ? malloc(shared) : nullptr;
   size_t threads = size_t(block[0]) * block[1] * block[2];
   Fiber *fibers = COOPERATES ? start_fibers(threads, run_thread) : nullptr;

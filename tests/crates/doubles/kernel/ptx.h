@@ -9,7 +9,11 @@
 namespace host {
 
 // Only dynamic shared memory is reached by address.
-char *shared_at(size_t address) { return static_cast<char *>(dynamic_shared_memory) + address; }
+size_t shared_bytes;
+char *shared_at(size_t address) {
+  if (address >= shared_bytes) misuse("an address is past the launch's shared memory");
+  return static_cast<char *>(dynamic_shared_memory) + address;
+}
 
 template <class T> T &as(void *operand) { return *static_cast<T *>(operand); }
 

@@ -160,12 +160,10 @@ fn check_hip<Properties>(architecture_offset: usize, absent: &[&str]) {
         format!("offsetof(hipDeviceProp_t, gcnArchName) == {architecture_offset}"),
     ];
     let functions = function_claims(rocm::declarations(), &["hip"], absent);
-    let claims = [
-        layout,
-        functions,
-        constant_claims(FAMILY_SOURCE, Some(1)),
-        constant_claims(ROCM_SOURCE, None),
-    ];
+    let mut shared = constant_claims(FAMILY_SOURCE, Some(1));
+    shared
+        .retain(|claim| !(claim.contains("UserObject") && absent.contains(&"hipUserObjectCreate")));
+    let claims = [layout, functions, shared, constant_claims(ROCM_SOURCE, None)];
     check_claims(["hip/hip_runtime_api.h", "hip/hiprtc.h"], &claims);
 }
 
@@ -224,7 +222,12 @@ fn cuda_refuses_another_library() {
 
 #[test]
 fn hip_5_declarations_match() {
-    let absent = ["hipGetDevicePropertiesR0600", "hipModuleLaunchCooperativeKernel"];
+    let absent = [
+        "hipGetDevicePropertiesR0600",
+        "hipModuleLaunchCooperativeKernel",
+        "hipUserObjectCreate",
+        "hipGraphRetainUserObject",
+    ];
     check_hip::<rocm::Properties5>(offset_of!(rocm::Properties5, architecture), &absent);
 }
 

@@ -269,7 +269,7 @@ fn a_capture_reuses_its_own_memory_unless_another_stream_may_have_used_that() {
 }
 
 #[test]
-fn a_captures_memory_goes_with_the_last_use_of_its_graph_on_cuda() {
+fn a_captures_memory_goes_with_the_last_use_of_its_graph() {
     isolated(|| {
         double::select_device(0);
         let (stream, mut kept) = (double::create_stream(0), None);
@@ -289,9 +289,10 @@ fn a_captures_memory_goes_with_the_last_use_of_its_graph_on_cuda() {
         drop(executable);
         assert_eq!(left(), 2, "the replay has not run");
         double::synchronize();
-        assert_eq!(left(), by_vendor(1, 2));
+        let is_told = by_vendor(true, release() >= 7);
+        assert_eq!(left(), if is_told { 1 } else { 2 });
         assert_eq!(kept.take().unwrap().to_vec::<i32>().unwrap(), [0; 4]);
-        assert_eq!(left(), by_vendor(0, 2));
+        assert_eq!(left(), if is_told { 0 } else { 2 });
     });
 }
 
