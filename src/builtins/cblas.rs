@@ -1,50 +1,33 @@
 //! The matrix products that a model calls if it was compiled with `-libs=cblas`.
 
-use crate::base::{DataType, Result, ensure, fail};
-use crate::function::Omissible;
+use crate::base::{DataType, Result, ensure};
 use crate::function::registry::BuiltIns;
 use crate::parallel;
-use crate::tensor::{TensorRef, Use};
+use crate::tensor::{Product, TensorRef};
 
 /// Below this many multiplications, waking another thread costs more than it saves.
 const WORTH_SHARING: usize = 1 << 18;
 
 pub(super) fn add(built_ins: &mut BuiltIns) {
-    for (name, rank) in [
+    let names = [
         ("tvm.contrib.cblas.matmul", 2),
         ("tvm.contrib.cblas.batch_matmul", 3),
         ("tvm.contrib.cblas.batch_matmul_iterative", 3),
-    ] {
-        let product = move |a: TensorRef<'_>,
-                            b: TensorRef<'_>,
-                            out: TensorRef<'_>,
-                            flip_a: bool,
-                            flip_b: bool,
-                            alpha: Omissible<f64>,
-                            beta: Omissible<f64>| {
-            multiply(
-                rank,
-                [(a, flip_a), (b, flip_b), (out, false)],
-                [alpha.0.unwrap_or(1.0), beta.0.unwrap_or(0.0)],
-            )
-        };
-        built_ins.add(name, product);
-    }
+    ];
+    super::products::add(built_ins, &names, |it| it.check_and(|sizes| multiply(it, sizes)));
 }
 
 /// A batch of matrices in the host's memory.
 #[derive(Clone, Copy)]
 struct Batch {
     address: usize,
-    /// Matrices, rows and columns.
-    shape: [usize; 3],
+    /// Between matrices, rows and columns.
     strides: [isize; 3],
 }
 
 impl Batch {
     fn new(tensor: TensorRef<'_>, rank: usize, is_flipped: bool) -> Result<Self> {
-        let (given, address) = (tensor.shape(), tensor.address().pointer());
-        ensure!(given.len() == rank, VALUE, "expected {rank} axes, got the shape {given:?}");
+        let address = tensor.address().pointer();
         ensure!(
             tensor.device().is_host(),
             VALUE,
@@ -57,49 +40,34 @@ impl Batch {
             VALUE,
             "expected aligned elements, got them at {address:?}"
         );
-        let (mut shape, mut strides) = ([1; 3], [0; 3]);
-        shape[3 - rank..].copy_from_slice(given);
+        let mut strides = [0; 3];
         strides[3 - rank..].copy_from_slice(&tensor.strides());
+        if tensor.shape()[0] == 1 {
+            strides[0] = 0;
+        }
         if is_flipped {
-            shape.swap(1, 2);
             strides.swap(1, 2);
         }
-        Ok(Self { address: address.expose_provenance(), shape, strides })
+        Ok(Self { address: address.expose_provenance(), strides })
     }
 
-    /// A batch of one stands for every matrix.
     fn at<T>(&self, matrix: usize, row: usize, column: usize) -> *mut T {
-        let index = [if self.shape[0] == 1 { 0 } else { matrix }, row, column];
+        let index = [matrix, row, column];
         let offset = index.iter().zip(self.strides).map(|(index, stride)| *index as isize * stride);
         std::ptr::with_exposed_provenance_mut::<T>(self.address).wrapping_offset(offset.sum())
     }
 }
 
-/// `out = alpha * a * b + beta * out`. Each tensor comes with whether to transpose it.
-fn multiply(
-    rank: usize,
-    tensors: [(TensorRef<'_>, bool); 3],
-    [alpha, beta]: [f64; 2],
-) -> Result<()> {
-    let [a, b, out] = tensors.map(|(tensor, _)| tensor);
-    let dtypes = [a, b, out].map(TensorRef::dtype);
+fn multiply(product: Product<'_>, [count, rows, columns, depth]: [usize; 4]) -> Result<()> {
+    let Product { tensors, rank, alpha, beta } = product;
+    let dtypes = tensors.map(|(tensor, _)| tensor.dtype());
     ensure!(
         dtypes == [DataType::F32; 3] || dtypes == [DataType::F64; 3],
         TYPE,
         "expected three tensors of float32 or of float64, got {dtypes:?}"
     );
-    let is_apart = out.is_contiguous() && !out.overlaps(a)? && !out.overlaps(b)?;
-    ensure!(is_apart, VALUE, "expected a contiguous output that shares no memory with the inputs");
-    let _claims = [a.claim(Use::CopyOut)?, b.claim(Use::CopyOut)?, out.claim(Use::CopyIn)?];
     let [a, b, out] = tensors.map(|(tensor, is_flipped)| Batch::new(tensor, rank, is_flipped));
     let (a, b, out) = (a?, b?, out?);
-    let ([count, rows, columns], depth) = (out.shape, a.shape[2]);
-    let fits = |batch: Batch, matrix: [usize; 2]| {
-        [1, count].contains(&batch.shape[0]) && batch.shape[1..] == matrix
-    };
-    if !fits(a, [rows, depth]) || !fits(b, [depth, columns]) {
-        fail!(VALUE, "cannot multiply {:?} by {:?} into {:?}", a.shape, b.shape, out.shape);
-    }
 
     // Each task takes a band of every matrix, along its longer side.
     let is_small =

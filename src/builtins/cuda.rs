@@ -2,13 +2,12 @@
 
 use std::ffi::c_void;
 
-use crate::backend::cuda::{Product, Tiling};
+use crate::backend::cuda::{Tiling, multiply};
 use crate::base::{DataType, DeviceKind, Result, ensure};
 use crate::device::{self, stream::Stream};
 use crate::function::Rest;
 use crate::function::registry::BuiltIns;
 use crate::module::device::selected_device;
-use crate::tensor::TensorRef;
 
 pub(super) fn add(built_ins: &mut BuiltIns) {
     built_ins.add("runtime.cuTensorMapEncodeTiled", encode_tensor_map);
@@ -16,18 +15,9 @@ pub(super) fn add(built_ins: &mut BuiltIns) {
     built_ins.add("runtime.GetCudaDeviceCount", || {
         device::list(DeviceKind::CUDA).map_or(0, |all| all.len())
     });
-    for (name, rank) in [("tvm.contrib.cublas.matmul", 2), ("tvm.contrib.cublas.batch_matmul", 3)] {
-        built_ins.add(
-            name,
-            move |left: TensorRef<'_>, right: TensorRef<'_>, out: TensorRef<'_>, rest: Rest<'_>| {
-                let factor = |at, usual| if at < rest.len() { rest.at(at) } else { Ok(usual) };
-                let (transposes, alpha, beta) =
-                    ([rest.at(0)?, rest.at(1)?], factor(2, 1.0)?, factor(3, 0.0)?);
-                Product { left, right, out, transposes, alpha, beta }.run(rank)
-            },
-        );
-        built_ins.give_way(&[name]);
-    }
+    let products = [("tvm.contrib.cublas.matmul", 2), ("tvm.contrib.cublas.batch_matmul", 3)];
+    super::products::add(built_ins, &products, multiply);
+    built_ins.give_way(&products.map(|(name, _)| name));
     // It writes through a pointer.
     built_ins.restrict_to_native_callers(&["runtime.cuTensorMapEncodeTiled"]);
 }

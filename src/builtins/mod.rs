@@ -9,6 +9,8 @@ mod debugging;
 mod devices;
 mod modules;
 mod mutable;
+#[cfg(any(feature = "cblas", feature = "cuda"))]
+mod products;
 mod random;
 mod reflection;
 #[cfg(feature = "relay-vm")]

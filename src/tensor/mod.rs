@@ -15,6 +15,8 @@ mod managed;
 mod ndarray;
 pub(crate) mod overlap;
 mod owned;
+#[cfg(any(feature = "cblas", feature = "cuda"))]
+mod product;
 mod read_only;
 mod scalars;
 mod storage;
@@ -30,5 +32,7 @@ pub use guard::{ReadGuard, WriteGuard};
 pub(crate) use managed::Managed;
 pub use managed::ManagedTensor;
 pub use owned::Tensor;
+#[cfg(any(feature = "cblas", feature = "cuda"))]
+pub(crate) use product::Product;
 pub(crate) use scalars::Scalar;
 pub(crate) use storage::{Keeper, Storage};

@@ -10,7 +10,7 @@ mod sys;
 mod tensor_map;
 mod toolkit;
 
-pub(crate) use blas::Product;
+pub(crate) use blas::multiply;
 pub(crate) use device::{cuda_like, discover};
 pub(crate) use graph::Graph;
 pub(crate) use tensor_map::Tiling;
