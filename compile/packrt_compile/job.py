@@ -46,6 +46,7 @@ class Job:
 
     def lower(self, program: Program) -> None:
         program.precision, program.rounds_activations = self.precision, self.rounds_activations
+        program.may_round = self.may_round
         passes.lower(program, self.machine, self.encoding, self.explain)
         for note in dict.fromkeys(program.notes):
             self.warn(note)

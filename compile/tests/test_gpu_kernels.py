@@ -195,6 +195,7 @@ def test_a_float16_model_uses_tensor_cores_unasked(tmp_path, on_double):
     random = np.random.default_rng(0)
     x, a, b = (random.integers(-1, 2, n).astype("f2") for n in ((2, 8, 5, 6), (8, 8, 3, 3), (6, 9)))
     path = parse(tmp_path, text, a=a, b=b.astype("f4"))
+    assert "packrt_multiply" not in "".join(sources(path, "cuda", precision="f32").values())
     kernels = sources(path, "cuda")
     products = ["packrt_multiply" in text for name, text in kernels.items() if "product" in name]
     assert products == [True, True, False]

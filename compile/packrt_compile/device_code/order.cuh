@@ -16,7 +16,7 @@ __device__ __forceinline__ void packrt_follow() {
 
 // Into the second-level cache. Both numbers are multiples of 16.
 __device__ __forceinline__ void packrt_prefetch(const void* first, int bytes) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ > 900 || defined(__CUDA_ARCH_FEAT_SM90_ALL)  // NVRTC 11 knows Hopper, but not this
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(first), "r"(bytes));
 #endif
 }

@@ -61,6 +61,7 @@ class Program:
     untrusted: set[sympy.Symbol] = field(default_factory=set)
     scaled: dict[Node, Scaled] = field(default_factory=dict)  # floats that were made from bytes
     metadata: dict[str, str] = field(default_factory=dict)  # what the model's file says of itself
+    may_round: bool = True  # unless the user has asked for float32 arithmetic by name
     cache: Cache | None = None
     precision: str | None = None  # to which the operands of float32 products are rounded
     rounds_activations: bool = False  # keys and values to 16 bits, and on a CPU others to 8

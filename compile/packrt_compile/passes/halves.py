@@ -28,11 +28,16 @@ def products(program: Program) -> set[Node]:
         node
         for graph in program.graphs()
         for node in graph.nodes
-        if isinstance(node, nodes.MatMul | nodes.Attention)
-        and node.dtype == "float32"
-        and all(map(_holds_halves, node.operands[: 2 + isinstance(node, nodes.Attention)]))
-        and is_rounded(node)
+        if node.dtype == "float32" and _multiplies_halves(node) and is_rounded(node)
     }
+
+
+def _multiplies_halves(node: Node) -> bool:
+    """Tensor cores round an attention's weights too, so the model must round its scores."""
+    if isinstance(node, nodes.Attention):
+        rounds_scores = any(dtype == HALF for _, dtype, _ in node.steps)
+        return rounds_scores and all(map(_holds_halves, node.operands[:3]))
+    return isinstance(node, nodes.MatMul) and all(map(_holds_halves, node.operands))
 
 
 def _holds_halves(view: View) -> bool:

@@ -22,7 +22,7 @@ def run(program: Program, machine: Machine) -> None:
     chosen = kernels.choose(machine)
     # The panels of a matrix that is also a table serve for both.
     panels_of: dict[View, Packing] = {}
-    exact = halves.products(program) if machine.device.warp_blocks else set()
+    exact = halves.products(program) if machine.device.warp_blocks and program.may_round else set()
 
     def grouped(packing: Packing, matrix: View) -> Packing:
         dtype = packing.encoding.dtype if packing.encoding else matrix.dtype

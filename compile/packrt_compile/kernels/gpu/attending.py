@@ -124,7 +124,8 @@ class OnWarps:
         self._code, self._dtype, self._depth, self._width = code, precision, depth, width
         row = ROW * PER_VECTOR
         self._keys = 64 if depth <= 2 * row else SIDE
-        self.columns = ceiling(min(width, 2 * row), SIDE) * SIDE if isinstance(width, int) else row
+        wanted = min(max(width, 1), 2 * row) if isinstance(width, int) else row
+        self.columns = ceiling(wanted, SIDE) * SIDE
         self._deep, self._wide = (ceiling(n, row) * row for n in (depth, self.columns))
 
     def attend(self, thread: Index, inputs: Inputs, take: Take) -> None:

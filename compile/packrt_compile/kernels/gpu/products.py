@@ -114,7 +114,8 @@ def write(code: Code, stage: Stage) -> None:
             size = block.threads, block.resident
             work = partial(launch, block.rows, width, size, partial(_square, block))
             choices.append((block is blocks[-1] or is_filled, work))
-    with code.carrying() if dims.is_nonnegative(node.size - 1) else nullcontext():
+    is_most = dims.typical(stage.destination.base.size) <= 4 * dims.typical(node.size)
+    with code.carrying() if is_most and dims.is_nonnegative(node.size - 1) else nullcontext():
         _write_first(code, choices)
 
 
