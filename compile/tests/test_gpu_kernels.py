@@ -132,9 +132,9 @@ def test_cudas_kernels_agree_with_the_source(tmp_path, on_double, precision):
     [
         *((block, "f32", 80) for block in CUDA.blocks),
         *((block, "f16", 90) for block in CUDA.warp_blocks),
-        (CUDA.warp_blocks[1], "bf16", 80),
-        (CUDA.warp_blocks[0], "f16", 75),  # which has less shared memory than it asks for
-        (CUDA.warp_blocks[-1], "bf16", 70),  # which has none of the instructions
+        (CUDA.warp_blocks[3], "bf16", 80),
+        (CUDA.warp_blocks[1], "f16", 75),  # which has less shared memory than it asks for
+        (CUDA.warp_blocks[-2], "bf16", 70),  # which has none of the instructions
     ],
     ids=str,
 )

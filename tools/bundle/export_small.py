@@ -79,8 +79,8 @@ def export(source: Path, cases: list[list[int]], out: Path) -> set[str]:
         name = "-".join(filter(None, (source.stem, precision, quantize)))
         (folder := out / name).mkdir(parents=True)
         for target in TARGETS:
-            # So few rows would otherwise get only the smallest shape of block.
-            output, device = folder / f"{target}{ending}", {"busy_blocks": 1}
+            # So few rows would otherwise get only the smallest shapes of block.
+            output, device = folder / f"{target}{ending}", {"multiprocessors": 1}
             found = export_common.build(
                 source, output, target, device, precision=precision, quantize=quantize
             )

@@ -11,6 +11,7 @@ from statistics import median
 from typing import Any
 
 import torch
+import torch._inductor.config
 import transformers
 
 import packrt
@@ -47,11 +48,13 @@ def as_graph(step: Step, peer: torch.device) -> Step:
     return graph.replay
 
 
-def through_compiler(function: Any, peer: torch.device) -> Any:
+def compiled_graph(function: Any, peer: torch.device, *inputs: torch.Tensor) -> Step:
+    """This is quicker than the mode `reduce-overhead`. Freezing folds norms into the weights."""
     torch.compiler.reset()
-    if peer.type == "cpu":
-        return torch.compile(function, backend="eager")
-    return torch.compile(function, mode="reduce-overhead", dynamic=False)
+    backend = "eager" if peer.type == "cpu" else "inductor"
+    with torch._inductor.config.patch(freezing=True):
+        made = torch.compile(function, backend=backend, dynamic=False)
+        return as_graph(partial(made, *inputs), peer)
 
 
 def of_network(own: compiled.Network, model: Any, peer: torch.device, batch: int) -> list[Measure]:
@@ -65,7 +68,7 @@ def of_network(own: compiled.Network, model: Any, peer: torch.device, batch: int
         lambda: timing.seconds(call, own.device.synchronize),
         lambda: timed(partial(model, x)),
         lambda: timed(as_graph(partial(model, x), peer)),
-        lambda: timed(partial(through_compiler(model, peer), x)),
+        lambda: timed(compiled_graph(model, peer, x)),
     ]
 
 
@@ -104,7 +107,7 @@ def of_tokens(own: compiled.Language, model: Any, peer: torch.device, reply: int
         lambda: each_token(partial(own.reply, PROMPT)),
         lambda: by_hand(lambda step: step),
         lambda: by_hand(partial(as_graph, peer=peer)),
-        lambda: by_hand(partial(through_compiler, peer=peer)),
+        lambda: by_hand(partial(compiled_graph, peer=peer)),
     ]
 
 
@@ -125,11 +128,22 @@ def compare(case: str, measures: list[Measure], target: tuple[float, float] | No
     return report.row(f"{ratio:.2f}", f"{target[0]}{aim}: {verdict}")
 
 
+def peer_model(size: str, name: str, peer: torch.device) -> Any:
+    model = architectures.build(size, name)
+    if name in ("bert", "minilm"):
+        # While it is traced, Transformers makes up a mask that rules out the quick kernels. It
+        # makes none for an attention whose name it does not know.
+        usual = transformers.AttentionInterface()["sdpa"]
+        transformers.AttentionInterface.register("unmasked", usual)
+        model.model.config._attn_implementation = "unmasked"
+    return model.to(peer, torch.half, memory_format=torch.channels_last)
+
+
 def main(device: str, size: str, name: str) -> None:
     peer, own = timing.peer_of(device, size), compiled.load(compiled.MODELS / size / name, device)
-    model = architectures.build(size, name).to(peer, torch.half, memory_format=torch.channels_last)
+    model = peer_model(size, name, peer)
     title = f"{device}: milliseconds for {TITLES[name]} in float16, {size} size"
-    peers = "eager", "CUDA graph", "torch.compile"
+    peers = "eager", "CUDA graph", "torch.compile and a graph"
     report.table(title, "Case", "packrt", *peers, "packrt over the best", "Target")
     if isinstance(own, compiled.Language):
         compare("a token", of_tokens(own, model, peer, REPLY[size]), TARGETS[name][0])

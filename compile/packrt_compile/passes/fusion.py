@@ -10,6 +10,7 @@ from ..ir.nodes import Node
 from ..ir.program import Program
 from ..ir.stages import Stage
 from ..ir.view import View
+from .rewriting import product_of
 
 # Beyond this, a kernel's values no longer fit in registers, and compilers take ever longer.
 _MOST_MEMBERS = 96
@@ -98,6 +99,8 @@ def _absorb(stage: Stage, node: Node) -> str | None:
     } - stage.members.keys()
     if len(tensors) >= _MOST_TENSORS:
         return f"its reader's kernel reads {_MOST_TENSORS} tensors already"
+    if stage.anchors and _narrows_another_product(node, stage.anchors[0]):
+        return "it is half the size of the product before it, which needs a kernel of its own"
     if isinstance(node, nodes.Map) and is_full:
         return _admit(stage, node, [view.reshape(stage.shape) for view in node.operands])
     if isinstance(node, nodes.Map):
@@ -122,6 +125,13 @@ def _admit(stage: Stage, node: Node, operands: list[View | None]) -> str | None:
         return "its operands cannot follow its reader's loops"
     stage.members[node] = tuple(view for view in operands if view)
     return None
+
+
+def _narrows_another_product(node: Node, anchor: Node) -> bool:
+    if not (isinstance(node, nodes.Map) and node.op == "cast" and "float16" in node.dtype):
+        return False
+    product = product_of(node.operands[0].base)
+    return product is not None and not _are_twins(anchor, product)
 
 
 def _runs_along_memory(node: Node) -> bool:

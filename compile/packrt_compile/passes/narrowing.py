@@ -11,7 +11,7 @@ from ..ir.program import Program
 from ..ir.view import View
 from ..targets.machine import Machine
 from .halves import HALF
-from .rewriting import readers, rewrite
+from .rewriting import product_of, readers, rewrite
 
 _NARROWABLE = nodes.Assemble | nodes.Map | nodes.Reduce | lowered.Tiled
 _IMAGE_RANK = 4
@@ -60,7 +60,9 @@ def _chosen(program: Program, is_cpu: bool) -> set[Node]:
             return reader in narrowed  # these only pick elements
         return is_cpu and _has_windows(reader, "add", 2)  # a depthwise convolution
 
-    for node in reversed([node for graph in program.graphs() for node in graph.nodes]):
+    every = (node for graph in program.graphs() for node in graph.nodes)
+    order = {node: position for position, node in enumerate(every)}
+    for node in reversed(order):
         if node.dtype != "float32" or not isinstance(node, _NARROWABLE):
             continue
         others = [reader for reader in found[node] if not rounds(reader, node)]
@@ -70,7 +72,21 @@ def _chosen(program: Program, is_cpu: bool) -> set[Node]:
             program.precision and is_moved and all(_is_arithmetic(reader) for reader in others)
         ):
             narrowed.add(node)
+    if program.precision and not is_cpu:
+        for first, second in filter(None, map(_two_products, [*narrowed])):
+            # The later one is computed in the sum's own kernel.
+            earlier = first if order[first] < order[second] else second
+            narrowed.update([earlier] * (len(found[earlier]) == 1))
     return narrowed
+
+
+def _two_products(node: Node) -> list[Node]:
+    """If an image comes from the sum of two convolutions, one of those must go through memory."""
+    sources = [node]
+    while len(sources) == 1 and isinstance(node := sources[0], nodes.Map) and node.op != "take":
+        sources = [view.base for view in node.operands if view.is_whole]
+    is_sum = isinstance(node, nodes.Map) and node.op == "add" and len(node.shape) == _IMAGE_RANK
+    return sources if is_sum and len(sources) == 2 and all(map(product_of, sources)) else []
 
 
 def _has_windows(node: Node | None, op: str, operands: int) -> bool:

@@ -60,6 +60,13 @@ def readers(program: Program) -> dict[Node, set[Node | None]]:
     return found
 
 
+def product_of(node: Node) -> Node | None:
+    """The product that it is, with any bias."""
+    is_biased = isinstance(node, nodes.Map) and node.op == "add"
+    source = node.operands[0].base if is_biased else node
+    return source if isinstance(source, lowered.Product) else None
+
+
 def after_products(program: Program) -> set[Node]:
     """The nodes that are costly, or depend on one that is."""
     found: set[Node] = set()

@@ -120,6 +120,12 @@ class Block:
     def threads(self) -> int:
         return self.rows * self.columns * self.parts // self.sums
 
+    def cost(self, depth: Any) -> Any:
+        """Its time on a multiprocessor, beside other blocks'. Each element that is read counts."""
+        reads = 4 * (self.own_rows + self.own_columns)
+        each = self.rows * self.columns * (self.sums + reads) // self.sums
+        return depth * (each + 16 * (self.rows + self.columns)) + 32 * self.rows * self.columns
+
 
 @dataclass(frozen=True)
 class WarpBlock:
@@ -141,13 +147,21 @@ class WarpBlock:
     def threads(self) -> int:
         return 32 * self.warps * self.parts
 
+    def cost(self, depth: Any) -> Any:
+        """Fetching takes longer than multiplying. The rest is for its results, and its start."""
+        return depth * (self.rows + self.columns) + 2 * self.rows * self.columns + 8000
 
-# From the largest down. A product takes the first of which it has enough to fill the device.
+
+# From the largest down. Each call of a product takes the one that would end soonest.
 _BLOCKS = Block(128, 128, 8, 8, 16), Block(64, 64, 4, 4, 32), Block(32, 32, 4, 4, 64, 4)
 _WARP_BLOCKS = (
+    WarpBlock(128, 192, 8, 64, 4),
     WarpBlock(128, 128, 8, 64, 3, resident=2),
+    WarpBlock(128, 64, 8, 64, 4, resident=2),
     WarpBlock(64, 64, 4, 64, 6),
+    WarpBlock(64, 32, 4, 128, 4, 2),
     WarpBlock(32, 32, 2, 128, 6, 4),
+    WarpBlock(32, 16, 2, 256, 4, 4),
 )
 
 
@@ -165,7 +179,7 @@ class Device:
     most_blocks: int | None = None  # along one axis of a launch, if that is fewer
     threads: int = 256  # the most in a block
     shuffled: int = 1  # neighbouring threads that can read each other's registers
-    busy_blocks: int = 32  # that are enough to fill it
+    multiprocessors: int = 32  # of a typical one, which a product's blocks should fill
     blocks: tuple[Block, ...] = _BLOCKS[1:]
     warp_blocks: tuple[WarpBlock, ...] = ()  # for operands of 16 bits
 
@@ -173,7 +187,7 @@ class Device:
         return self.warp_blocks if precision and self.warp_blocks else self.blocks
 
 
-_LARGE: dict[str, Any] = {"has_float64": True, "shuffled": 32, "busy_blocks": 96, "blocks": _BLOCKS}
+_LARGE: dict[str, Any] = {"has_float64": True, "shuffled": 32, "multiprocessors": 132, "blocks": _BLOCKS}
 _CUDA = Device("cuda", "cuda", overlaps=True, warp_blocks=_WARP_BLOCKS, **_LARGE)
 # By TVM's kind of target.
 DEVICES = {

@@ -18,8 +18,41 @@ pub(super) struct CommandQueue {
     object: Owned,
     /// Host memory that a copy passes through, and the end of that copy.
     relays: Mutex<Vec<(Vec<u8>, Marker)>>,
-    /// A second queue that keeps time. Profiling would slow every command of the first.
-    clock: Once<Result<Owned>>,
+    clock: Once<Result<Clock>>,
+}
+
+/// A second queue that keeps time. Profiling would slow every command of the first.
+struct Clock {
+    queue: Owned,
+    /// Filling it is what gets timed, since several drivers give a marker no time of its own.
+    buffer: Owned,
+}
+
+impl Clock {
+    const PATTERN: [u8; 4] = [0; 4];
+
+    /// # Safety
+    /// The context and its device are live.
+    unsafe fn new(context: Handle, device: Handle) -> Result<Self> {
+        // SAFETY: both handles are live, and the buffer is a new one.
+        unsafe {
+            let queue = create(context, device, cl::CL_QUEUE_PROFILING_ENABLE)?;
+            let size = Self::PATTERN.len();
+            let raw = cl::clCreateBuffer(context, cl::CL_MEM_READ_WRITE, size, null_mut())?;
+            Ok(Self { queue, buffer: Owned::new(raw, cl::clReleaseMemObject) })
+        }
+    }
+
+    fn read_after(&self, marker: &Marker) -> Result<Marker> {
+        let (queue, buffer, mut event) = (self.queue.raw(), self.buffer.raw(), null_mut());
+        let (pattern, size) = (Self::PATTERN.as_ptr().cast(), Self::PATTERN.len());
+        // SAFETY: the handles are live, the buffer is as long as the pattern, and the event is new.
+        unsafe {
+            let after = &marker.0.raw();
+            cl::clEnqueueFillBuffer(queue, buffer, pattern, size, 0, size, 1, after, &mut event)?;
+            Marker::flushed(&self.queue, event)
+        }
+    }
 }
 
 /// # Safety
@@ -68,20 +101,21 @@ impl CommandQueue {
     }
 
     fn mark(&self) -> Result<Marker> {
-        Marker::enqueue(&self.object, &[])
+        let mut event = null_mut();
+        // SAFETY: the queue is live, and the event is a new one.
+        unsafe {
+            cl::clEnqueueMarkerWithWaitList(self.object.raw(), 0, null(), &mut event)?;
+            Marker::flushed(&self.object, event)
+        }
     }
 
-    fn clock(&self) -> Result<&Owned> {
+    fn clock(&self) -> Result<&Clock> {
         // SAFETY: the queue is live, and keeps its context and its device alive.
         let start = || unsafe {
             let ask =
                 |name| query!(scalar::<usize>, clGetCommandQueueInfo(self.object.raw(), name));
             let handle = |name| ask(name).map(std::ptr::with_exposed_provenance_mut);
-            create(
-                handle(cl::CL_QUEUE_CONTEXT)?,
-                handle(cl::CL_QUEUE_DEVICE)?,
-                cl::CL_QUEUE_PROFILING_ENABLE,
-            )
+            Clock::new(handle(cl::CL_QUEUE_CONTEXT)?, handle(cl::CL_QUEUE_DEVICE)?)
         };
         self.clock.get_or_init(start).as_ref().map_err(Clone::clone)
     }
@@ -241,7 +275,7 @@ impl StreamApi for CommandQueue {
     }
 
     fn record(&self) -> Result<Box<dyn EventApi>> {
-        let timed = Marker::enqueue(self.clock()?, &[self.mark()?.0])?;
+        let timed = self.clock()?.read_after(&self.mark()?)?;
         // Later work that started first would make the time late.
         self.wait(&timed).map(|()| Box::new(timed) as _)
     }
@@ -275,13 +309,11 @@ fn own<T: Any>(object: &dyn Any) -> Result<&T> {
 struct Marker(Owned);
 
 impl Marker {
-    /// The end of what `queue` has been given, and of the events `after`.
-    fn enqueue(queue: &Owned, after: &[Owned]) -> Result<Self> {
-        let (after, mut event) = (Vec::from_iter(after.iter().map(Owned::raw)), null_mut());
-        let list = if after.is_empty() { null() } else { after.as_ptr() };
-        // SAFETY: the queue and the listed events are live, and the event is a new one.
+    /// # Safety
+    /// `event` is that of a command that has just been given to `queue`, and nothing else owns it.
+    unsafe fn flushed(queue: &Owned, event: Handle) -> Result<Self> {
+        // SAFETY: the queue and the event are live.
         unsafe {
-            cl::clEnqueueMarkerWithWaitList(queue.raw(), after.len() as u32, list, &mut event)?;
             let marker = Self(Owned::new(event, cl::clReleaseEvent));
             // A driver need not start on anything before this.
             cl::clFlush(queue.raw()).map(|()| marker)

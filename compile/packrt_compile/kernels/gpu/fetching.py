@@ -19,6 +19,7 @@ class Operand:
     count: int
     line: Callable[[Index], Line]
     is_along_memory: bool
+    is_scattered: bool = False  # so that finding an element costs more than fetching it
 
 
 @dataclass
@@ -59,6 +60,9 @@ class Share:
         self._code, self._together = code, neighbours if operand.is_along_memory else 1
         team, self._member = code.split(thread, self._together)
         down = math.gcd(operand.count, threads // self._together)
+        if operand.is_scattered:
+            # A thread then takes the same few elements from several lines.
+            down = math.gcd(down, 32)
         self._deep = threads // self._together // down
         self._level, row = code.split(team, down)
         self._rows = [code.let(row + offset) for offset in range(0, operand.count, down)]

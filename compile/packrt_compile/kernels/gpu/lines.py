@@ -13,7 +13,7 @@ from ...ir import dims, nodes
 from ...ir.nodes import Node
 from ...ir.packing import PANEL, Packing
 from ...ir.view import View, lies_in_groups, merged_axes
-from ..code import Expr, Index, constant, convert, load
+from ..code import Expr, Index, constant, convert, index, least, load
 from ..words import top_part
 from .code import GpuCode
 
@@ -56,6 +56,13 @@ def fetched(code: GpuCode, line: Line, first: Index, count: int, length: Index) 
     """Scratch with `count` elements from `first` on. Those past the line's end are zero."""
     (size, dtype), runs = line.room, count // line.run
     raw = code.zeros(runs * size, dtype)
+    if isinstance(line, Scalars):
+        # With a branch around each load, the next would start only when it has ended.
+        with code.when(first < length), code.unrolled(runs) as number:
+            at = code.let(first + number)
+            value = code.let(line.element(code.let(least(at, length - 1))))
+            code.store(raw, number, tirx.Select(index(at) < length, value, load(raw, number)))
+        return raw
     with code.unrolled(runs) as number:
         at = code.let(first + number * line.run)
         with code.when(at < length):

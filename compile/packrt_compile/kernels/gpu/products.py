@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 from tvm import tirx
@@ -11,7 +11,7 @@ from tvm import tirx
 from ...ir import dims, lowered
 from ...ir.packing import PANEL
 from ...ir.stages import Stage
-from ...ir.view import View
+from ...ir.view import View, merged_axes
 from ...targets.hardware import Block, WarpBlock
 from ..code import Code, Expr, Index, ceiling, constant, convert, index, least, load
 from ..sums import Ranges, in_blocks
@@ -103,20 +103,35 @@ def write(code: Code, stage: Stage) -> None:
     choices: list[tuple[Expr, Callable[[], None]]] = []
     if node.dtype == "float32" and (node.is_mostly_one_row or isinstance(rows, int)):
         choices.append((rows <= _FEW_ROWS, partial(launch, 1, PANEL, (PANEL * _PARTS, 1), _row)))
-    blocks = device.blocks_for(node.precision)
-    blocks = tuple(x for x in blocks if x.columns % (SIDE * len(stage.anchors)) == 0)
-    # A corrected sum needs three registers.
-    for block in (x for x in blocks if x is blocks[-1] or x.sums <= 32 or not _is_long(node, x)):
-        width = block.columns // len(stage.anchors)
-        if block is blocks[-1] or not isinstance(columns, int) or columns > width // 2:
-            count = matrices * ceiling(rows, block.rows) * ceiling(columns, width)
-            is_filled = least(count - device.busy_blocks, rows - block.rows // 2 - 1) >= 0
-            size = block.threads, block.resident
-            work = partial(launch, block.rows, width, size, partial(_square, block))
-            choices.append((block is blocks[-1] or is_filled, work))
+    blocks, depth = _suitable(code, stage, node), code.size(node.packing.depth)
+    widths, costs = [block.columns // len(stage.anchors) for block in blocks], list[Index]()
+    for block, width in zip(blocks, widths, strict=True):
+        count = matrices * ceiling(rows, block.rows) * ceiling(columns, width)
+        costs.append(code.let(ceiling(count, device.multiprocessors) * block.cost(depth)))
+    lowest = code.let(reduce(least, costs))
+    for block, width, cost in zip(blocks, widths, costs, strict=True):
+        size = block.threads, block.resident
+        work = partial(launch, block.rows, width, size, partial(_square, block))
+        choices.append((block is blocks[-1] or cost <= lowest, work))
     is_most = dims.typical(stage.destination.base.size) <= 4 * dims.typical(node.size)
     with code.carrying() if is_most and dims.is_nonnegative(node.size - 1) else nullcontext():
         _write_first(code, choices)
+
+
+def _suitable(code: Code, stage: Stage, node: lowered.Product) -> list[Block | WarpBlock]:
+    ways, columns = len(stage.anchors), code.size(node.shape[-1])
+    blocks = code.machine.device.blocks_for(node.precision)
+    *larger, smallest = (x for x in blocks if x.columns % (SIDE * ways) == 0)
+    is_narrow = [isinstance(columns, int) and columns <= x.columns // ways // 2 for x in larger]
+    # A corrected sum needs three registers.
+    return [
+        *(
+            block
+            for block, is_half_empty in zip(larger, is_narrow, strict=True)
+            if not is_half_empty and (block.sums <= 32 or not _is_long(node, block))
+        ),
+        smallest,
+    ]
 
 
 def _write_first(code: Code, choices: list[tuple[Expr, Callable[[], None]]]) -> None:
@@ -140,7 +155,10 @@ def _is_long(node: lowered.Product, block: Block | WarpBlock) -> bool:
 def _square(block: Block | WarpBlock, matrix: _Matrix, thread: Index) -> None:
     code, node, ways = matrix.code, matrix.node, len(matrix.rights)
     is_along = lines.is_along_memory(matrix.left, matrix.depth_axes)
-    operands, is_long = [Operand(block.rows, matrix.row, is_along)], _is_long(node, block)
+    has_windows = len(merged_axes([matrix.left], matrix.depth_axes)) > 1
+    is_scattered = has_windows and not is_along and isinstance(block, WarpBlock)
+    operands = [Operand(block.rows, matrix.row, is_along, is_scattered)]
+    is_long = _is_long(node, block)
     for right in matrix.rights:
         is_along = not node.is_packed and lines.is_along_memory(right, matrix.right_axes)
         operands.append(Operand(block.columns // ways, partial(matrix.column, right), is_along))
