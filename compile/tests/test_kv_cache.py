@@ -192,6 +192,18 @@ def test_the_entry_points_for_one_sequence(folders, model, device):
     close(np.concatenate(got), logits_of(model, text)[19:])
 
 
+@pytest.mark.parametrize("device", [GPU])
+def test_several_blocks_share_a_long_sequence(folders, model, device):
+    """Some of them get none of the short one's keys."""
+    driver, texts = drive(folders[device], device), {0: [n % 50 for n in range(1100)], 1: [3, 4]}
+    for number, text in texts.items():
+        call(driver, "add_sequence", number)
+        for first in range(0, len(text) - 1, 64):
+            driver.forward("prefill", {number: text[:-1][first : first + 64]})
+    got = driver.forward("batch_decode", {number: text[-1:] for number, text in texts.items()})
+    close(got, [logits_of(model, text)[-1] for text in texts.values()])
+
+
 def test_a_window_can_be_rolled_back(folders):
     def last_logits(detour):
         driver = drive(folders["cpu"], "cpu", slides=True)

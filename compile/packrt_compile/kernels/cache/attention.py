@@ -53,8 +53,9 @@ class Given:
             self.token_bounds = numbers(bounds)
         if kind.is_paged:
             self.pages, self.key_bounds = Pages(declared, cache), numbers(extent("bounds"))
+            self.entries = extent("entries")
             self.table, self.lengths = (
-                numbers(extent("entries")),
+                numbers(self.entries),
                 numbers(*[3] * kind.has_gaps, extent("rows")),
             )
             self.first_positions, self.positions = numbers(extent("rows")), numbers(self.tokens)

@@ -1,16 +1,17 @@
 """Attention over a KV cache, by whole blocks of threads."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from tvm import tirx
 
-from ...ir.program import Cache
+from ...ir.program import PAGE, Cache
 from ..cache import CacheWriter
 from ..cache.attention import KINDS, Given, Kind, Sequence
 from ..cache.declared import Array
-from ..code import Code, Expr, Index, ceiling, convert, greatest, least, load, splat
+from ..code import Code, Expr, Index, ceiling, convert, greatest, least, load, quotient, splat
 from ..softmax import Softmax, share
 from . import lines
 from .attending import Inputs, attender
@@ -19,6 +20,7 @@ from .fetching import Operand
 from .lines import Line
 
 _THREADS = 256  # for one query, each of which scores a key at a time
+_MOST_SHARES = 32
 
 
 def writers(cache: Cache) -> dict[str, CacheWriter]:
@@ -31,13 +33,61 @@ def _line(code: GpuCode, cache: Cache, row: Array) -> Line:
 
 
 def _one_query(kind: Kind, code: Code, cache: Cache) -> Any:
-    """To mix the values, each thread takes a few columns and a part of the keys."""
+    """If a few queries have many keys, several blocks share each, and a second launch joins them."""
     assert isinstance(code, GpuCode)
     given, width = Given(kind, code, cache), cache.width
+    places, shares = given.tokens * cache.query_heads, 1
+    if kind == KINDS["decode"]:
+        rounds = quotient(given.entries * PAGE, greatest(given.tokens, 1) * _THREADS)
+        room = quotient(2 * code.machine.device.multiprocessors, greatest(places, 1))
+        shares = code.let(least(least(rounds, room), _MOST_SHARES))
+        with code.when(shares > 1):
+            partials = Array(code, code.workspace(places * shares * (width + 2), "float32"))
+
+            def keep(task: Index, column: Index, mixed: Expr, peak: Expr, total: Expr) -> None:
+                own = partials.at(task * (width + 2))
+                own.store(column, mixed)
+                with code.when(column < 1):
+                    own.store(width, peak)
+                    own.store(width + 1, total)
+
+            _attend(given, shares, keep)
+            _join(given, shares, partials)
+    with code.when(shares < 2):
+        _attend(given, 1, partial(_give, given))
+    return given.declared.function()
+
+
+def _give(given: Given, place: Index, column: Index, mixed: Expr, peak: Expr, total: Expr) -> None:
+    given.out.store(place * given.cache.width + column, mixed * share(total))
+    with given.code.when(column < 1):
+        given.store_log_sum(place, peak, total)
+
+
+def _join(given: Given, shares: Index, partials: Array) -> None:
+    code, width = given.code, given.cache.width
+    assert isinstance(code, GpuCode)
+    with code.parallel(given.tokens * given.cache.query_heads * width) as task:
+        (place, column), softmax = code.split(task, width), Softmax(code)
+        mixed, total = code.zeros(1, "float32"), code.zeros(1, "float32")
+        with code.loop(shares) as number:
+            own = partials.at((place * shares + number) * (width + 2))
+            part, peak, weights = (code.let(own.load(at)) for at in (column, width, width + 1))
+            fading, weight = softmax.raise_peak(peak), softmax.weigh(peak)
+            code.store(mixed, 0, part * weight + load(mixed) * fading)
+            code.store(total, 0, weights * weight + load(total) * fading)
+        _give(given, place, column, load(mixed), softmax.peak, load(total))
+
+
+def _attend(given: Given, shares: Index, take: Callable[..., None]) -> None:
+    """To mix the values, each thread takes a few columns and a part of the keys."""
+    kind, code, cache, width = given.kind, given.code, given.cache, given.cache.width
+    assert isinstance(code, GpuCode)
     run = 1 if width % (run := lines.per_vector(cache.dtype)) else run
     across = 1 << (width // run - 1).bit_length()
     parts = _THREADS // across
-    with code.launch(given.tokens * cache.query_heads, _THREADS) as (place, thread):
+    with code.launch(given.tokens * cache.query_heads * shares, _THREADS) as (task, thread):
+        place, own = code.split(task, shares)
         token, head = code.split(place, cache.query_heads)
         sequence, key_head = given.sequence_of(token), code.split(head, given.group)[0]
         token, (part, lane) = code.let(token - sequence.first), code.split(thread, across)
@@ -45,7 +95,8 @@ def _one_query(kind: Kind, code: Code, cache: Cache) -> Any:
         keys = sequence.limit(token) - start
         weights, starts = code.shared(_THREADS, "float32"), code.shared(_THREADS, "int64")
         mixed = code.zeros(run, "float32")
-        with code.loop(ceiling(greatest(keys, 0), _THREADS)) as number:
+        with code.loop(ceiling(ceiling(greatest(keys, 0), _THREADS) - own, shares)) as turn:
+            number = code.let(turn * shares + own)
             key = code.let(start + least(number * _THREADS + thread, keys - 1))
             if cache.rotary and kind.may_turn:
                 score = sequence.score(token, head, key)
@@ -78,10 +129,7 @@ def _one_query(kind: Kind, code: Code, cache: Cache) -> Any:
             result = code.zeros(1, "float32")
             with code.short_loop(parts, 16) as step:
                 code.store(result, 0, load(result) + load(common, step * across * run + thread))
-            given.out.store(place * width + thread, load(result) * share(total))
-        with code.when(thread < 1):
-            given.store_log_sum(place, softmax.peak, total)
-    return given.declared.function()
+            take(task, thread, load(result), softmax.peak, total)
 
 
 def _dot(code: GpuCode, cache: Cache, *rows: Array) -> Expr:

@@ -111,6 +111,12 @@ class GpuCode(Code):
         """CUDA's kind that may pass 48 KiB. A kernel that has one has no other."""
         return self.shared(words, "uint32", "shared.dyn")
 
+    def workspace(self, length: Index, dtype: str) -> Expr:
+        """The device's memory, for the launches of one call."""
+        buffer = tirx.decl_buffer((index(length),), dtype, "workspace", scope="global")
+        self.add(tirx.AllocBuffer(buffer, {}))
+        return buffer
+
     def act(self, action: str, *arguments: Expr) -> None:
         """Calls a function of `device_code/*.cuh`. An element stands for its address."""
         self.add(tirx.Evaluate(tirx.call_extern("int32", action, *arguments)))
