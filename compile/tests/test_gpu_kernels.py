@@ -227,7 +227,7 @@ def cubin(source, capability, path):
     [
         ("f32", 80, set()),
         ("f16", 75, {"HMMA.1688.F32"}),
-        ("f16", 90, {"HMMA.16816.F32", "HGMMA.64x128x16.F32", "HGMMA.64x64x16.F32"}),
+        ("f16", 90, {"HMMA.16816.F32", *(f"HGMMA.64x{n}x16.F32" for n in (32, 64, 128, 192))}),
         ("bf16", 80, {"HMMA.16816.F32.BF16"}),
     ],
 )
@@ -240,7 +240,8 @@ def test_the_machine_code(tmp_path, precision, capability, instructions):
         sources(path, "cuda", precision=precision),
         Path(os.environ["PACKRT_NVIDIA"], "cu13/bin"),
     )
-    assert [name.split("_")[0] for name in kernels] == ["attention", *["product"] * 3, "rows"]
+    products = ["product"] * len(CUDA.blocks_for(None if precision == "f32" else precision))
+    assert [name.split("_")[0] for name in kernels] == ["attention", *products, "rows"]
     found = set()
     for name, source in kernels.items():
         file = cubin(source, capability, tmp_path / "kernel.cubin")

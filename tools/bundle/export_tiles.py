@@ -16,20 +16,9 @@ from products import PRODUCTS
 CANDIDATES = {
     "f16": (
         WarpBlock(128, 256, 8, 64, 4),
-        WarpBlock(128, 192, 8, 64, 4),
-        WarpBlock(128, 128, 4, 64, 3),
-        WarpBlock(128, 128, 8, 64, 6),
         WarpBlock(128, 96, 8, 64, 4, resident=2),
-        WarpBlock(128, 64, 8, 64, 4, resident=2),
-        WarpBlock(128, 64, 4, 64, 3, resident=3),
         WarpBlock(64, 128, 4, 64, 4),
-        WarpBlock(64, 64, 4, 64, 3, resident=4),
-        WarpBlock(64, 64, 4, 128, 3, 2),
-        WarpBlock(64, 32, 4, 128, 4, 2),
         WarpBlock(64, 16, 4, 128, 5, 2),
-        WarpBlock(32, 32, 2, 256, 3, 4),
-        WarpBlock(32, 32, 1, 128, 6, 4),
-        WarpBlock(32, 16, 2, 256, 4, 4),
     ),
     "f32": (Block(128, 64, 8, 4, 16), Block(64, 64, 8, 4, 16), Block(64, 32, 4, 4, 32, 2)),
 }

@@ -93,10 +93,7 @@ __device__ __forceinline__ unsigned long long packrt_describe(const unsigned* wo
 
 // Between a thread's writes to shared memory and the barrier after which a group reads them.
 __device__ __forceinline__ void packrt_show_groups() {
-#define PACKRT_FENCE 1
-#if PACKRT_FENCE
   PACKRT_IN_GROUPS(asm volatile("fence.proxy.async.shared::cta;" ::: "memory"));
-#endif
 }
 
 __device__ __forceinline__ void packrt_open_products() {

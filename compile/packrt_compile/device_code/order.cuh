@@ -1,16 +1,10 @@
 #ifndef PACKRT_ORDER
 #define PACKRT_ORDER
-// Waits for the launch before this one, and lets the one after it start.
+// Waits for the launch before this one, and lets the one after it start. The other order is slower.
 __device__ __forceinline__ void packrt_follow() {
 #if __CUDA_ARCH__ >= 900
-#define PACKRT_EARLY 0
-#if PACKRT_EARLY
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#if !PACKRT_EARLY
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
 #endif
 }
 

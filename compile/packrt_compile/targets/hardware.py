@@ -187,7 +187,12 @@ class Device:
         return self.warp_blocks if precision and self.warp_blocks else self.blocks
 
 
-_LARGE: dict[str, Any] = {"has_float64": True, "shuffled": 32, "multiprocessors": 132, "blocks": _BLOCKS}
+_LARGE: dict[str, Any] = {
+    "has_float64": True,
+    "shuffled": 32,
+    "multiprocessors": 132,
+    "blocks": _BLOCKS,
+}
 _CUDA = Device("cuda", "cuda", overlaps=True, warp_blocks=_WARP_BLOCKS, **_LARGE)
 # By TVM's kind of target.
 DEVICES = {

@@ -257,8 +257,7 @@ impl Launcher {
 fn granted(asked: usize, blocks: usize, info: &DeviceInfo) -> usize {
     // While the last kernel still runs, the GPU would give each idle multiprocessor two blocks, and
     // leave others without any. So blocks that could have one each are made too large to share.
-    let can_spread =
-        Some(blocks) <= info.multiprocessors && std::env::var_os("PACKRT_NO_SOLO").is_none();
+    let can_spread = Some(blocks) <= info.multiprocessors;
     let least = if can_spread { info.max_shared_memory / 2 + 1024 } else { 0 };
     asked.max(least).min(info.max_shared_memory)
 }
