@@ -144,8 +144,11 @@ def test_each_shape_of_block(tmp_path, on_double, monkeypatch, block, precision,
     monkeypatch.setitem(DEVICES, "cuda", replace(CUDA, **only))
     shapes, random = ((150, 424), (424, 70), (424, 70), (424, 141)), np.random.default_rng(0)
     x, a, b, other = (random.integers(-3, 4, shape).astype("f4") for shape in shapes)
-    text = """(float[n, 424] x, float[424, m] other) => (float y, float z) {
-        p = MatMul(x, a) q = MatMul(x, b) y = Mul(p, q) z = MatMul(x, other) }"""
+    # The narrowest has no room for two products side by side.
+    twin = "x" if block.columns > 16 else "same"
+    text = f"""(float[n, 424] x, float[424, m] other) => (float y, float z) {{
+        minus = Neg(x) same = Neg(minus)
+        p = MatMul(x, a) q = MatMul({twin}, b) y = Mul(p, q) z = MatMul(x, other) }}"""
     sources(parse(tmp_path, text, a=a, b=b), "cuda", precision=precision)
     y, z = run_on(on_double, tmp_path, capability, x, other)
     np.testing.assert_array_equal(y, (x @ a) * (x @ b))

@@ -50,10 +50,8 @@ def test_layers_stay_whole_until_a_target_lowers_them(tmp_path):
     cpu, gpu = (
         explained(path, target=x, check=False, shapes={"b": 1}) for x in ("aarch64", "cuda")
     )
-    assert (
-        " ".join(cpu)
-        == "import recognise page mask winograd expand encode tile batch narrow bound skip fuse"
-    )
+    lowering = "tile bypass batch narrow bound skip fuse"
+    assert " ".join(cpu) == f"import recognise page mask winograd expand encode {lowering}"
     assert cpu["recognise"] == gpu["recognise"]
     for kind in ("Conv(", "Norm(", "Rope(", " Attention("):
         assert kind in cpu["recognise"]

@@ -33,7 +33,7 @@ def _line(code: GpuCode, cache: Cache, row: Array) -> Line:
 
 
 def _one_query(kind: Kind, code: Code, cache: Cache) -> Any:
-    """If a few queries have many keys, several blocks share each, and a second launch joins them."""
+    """If a few queries have many keys, several blocks share each. Another launch joins them."""
     assert isinstance(code, GpuCode)
     given, width = Given(kind, code, cache), cache.width
     places, shares = given.tokens * cache.query_heads, 1
