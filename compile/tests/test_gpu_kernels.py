@@ -134,7 +134,7 @@ def test_cudas_kernels_agree_with_the_source(tmp_path, on_double, precision):
         *((block, "f16", 90) for block in CUDA.warp_blocks),
         (CUDA.warp_blocks[3], "bf16", 80),
         (CUDA.warp_blocks[1], "f16", 75),  # which has less shared memory than it asks for
-        (CUDA.warp_blocks[-2], "bf16", 70),  # which has none of the instructions
+        (CUDA.warp_blocks[-1], "bf16", 70),  # which has none of the instructions
     ],
     ids=str,
 )
@@ -230,7 +230,7 @@ def cubin(source, capability, path):
     [
         ("f32", 80, set()),
         ("f16", 75, {"HMMA.1688.F32"}),
-        ("f16", 90, {"HMMA.16816.F32", *(f"HGMMA.64x{n}x16.F32" for n in (32, 64, 128, 192))}),
+        ("f16", 90, {"HMMA.16816.F32", *(f"HGMMA.64x{n}x16.F32" for n in (64, 128, 192))}),
         ("bf16", 80, {"HMMA.16816.F32.BF16"}),
     ],
 )

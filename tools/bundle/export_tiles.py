@@ -18,7 +18,9 @@ CANDIDATES = {
         WarpBlock(128, 256, 8, 64, 4),
         WarpBlock(128, 96, 8, 64, 4, resident=2),
         WarpBlock(64, 128, 4, 64, 4),
+        WarpBlock(64, 32, 4, 128, 4, 2),
         WarpBlock(64, 16, 4, 128, 5, 2),
+        WarpBlock(32, 32, 2, 128, 6, 4),
     ),
     "f32": (Block(128, 64, 8, 4, 16), Block(64, 64, 8, 4, 16), Block(64, 32, 4, 4, 32, 2)),
 }

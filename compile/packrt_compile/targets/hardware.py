@@ -149,7 +149,7 @@ class WarpBlock:
 
     def cost(self, depth: Any) -> Any:
         """Fetching takes longer than multiplying. The rest is for its results, and its start."""
-        return depth * (self.rows + self.columns) + 2 * self.rows * self.columns + 8000
+        return depth * (self.rows + self.columns) + 2 * self.rows * self.columns + 30_000
 
 
 # From the largest down. Each call of a product takes the one that would end soonest.
@@ -159,8 +159,6 @@ _WARP_BLOCKS = (
     WarpBlock(128, 128, 8, 64, 3, resident=2),
     WarpBlock(128, 64, 8, 64, 4, resident=2),
     WarpBlock(64, 64, 4, 64, 6),
-    WarpBlock(64, 32, 4, 128, 4, 2),
-    WarpBlock(32, 32, 2, 128, 6, 4),
     WarpBlock(32, 16, 2, 256, 4, 4),
 )
 

@@ -12,9 +12,7 @@ use super::kernels::{Code, LoadedKernel};
 use super::limits::explain_limits;
 use crate::base::{Context, DataType, Device, DeviceKind, Result, ensure, error, fail};
 use crate::device::stream::Stream;
-use crate::device::{
-    Address, Descriptor, DeviceInfo, DeviceState, KernelArgument, Launch, cuda_like,
-};
+use crate::device::{Address, Descriptor, DeviceState, KernelArgument, Launch, cuda_like};
 use crate::function::adapt::{self, Recipient};
 use crate::function::{CallArgs, Callable, SafeCall, call_from_c};
 use crate::object::{RawValue, Value, ValueKind, ValueRef, type_index as ty};
@@ -179,7 +177,8 @@ impl Launcher {
             sizes[*tag] = args.get::<usize>(position)?.max(usize::from(*tag != SHARED_MEMORY));
         }
         if sizes[SHARED_MEMORY] > 0 && self.code.is_from_our_compiler() {
-            sizes[SHARED_MEMORY] = granted(sizes[SHARED_MEMORY], sizes[GRID], device.info()?);
+            // Such a kernel asks for all that it could use, and is compiled for what there is.
+            sizes[SHARED_MEMORY] = sizes[SHARED_MEMORY].min(device.info()?.max_shared_memory);
         }
         let axes = |first: usize| [sizes[first], sizes[first + 1], sizes[first + 2]];
         let launch = Launch {
@@ -251,15 +250,6 @@ impl Launcher {
             self.launch::<false>(args).map(|()| Value::NONE)
         })
     }
-}
-
-/// The shared memory for a kernel from `packrt-compile`, which asks for all that it could use.
-fn granted(asked: usize, blocks: usize, info: &DeviceInfo) -> usize {
-    // While the last kernel still runs, the GPU would give each idle multiprocessor two blocks, and
-    // leave others without any. So blocks that could have one each are made too large to share.
-    let can_spread = Some(blocks) <= info.multiprocessors;
-    let least = if can_spread { info.max_shared_memory / 2 + 1024 } else { 0 };
-    asked.max(least).min(info.max_shared_memory)
 }
 
 /// The device of the first tensor, or else the one that host code has selected.
