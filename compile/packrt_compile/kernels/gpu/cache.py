@@ -171,10 +171,7 @@ def _prefill(code: Code, cache: Cache) -> Any:
             with code.unrolled(int(mixed.shape[0])) as n:
                 own = code.let(first_column + column + n)
                 with code.when(tirx.And(first + row < queries, own < width)):
-                    place = locate(row)[1]
-                    given.out.store(place * width + own, load(mixed, n) * share(total))
-                    with code.when(own < 1):
-                        given.store_log_sum(place, peak, total)
+                    _give(given, locate(row)[1], own, load(mixed, n), peak, total)
 
         start = sequence.start(greatest(locate(0)[0], 0)) if cache.window else 0
         keys = greatest(sequence.limit(locate(block.rows - 1)[0]) - start, 0)

@@ -33,6 +33,10 @@ class Task:
     span: int
     is_wanted: Expr
 
+    def is_ready(self, dtype: str) -> bool:
+        """Whether its vector can be copied as it is."""
+        return self.line.is_in_vectors and self.line.dtype == dtype
+
     def fetch(self, start: Index, length: Index) -> Expr:
         """From the slice at `start`, in a line of that `length`."""
         if self.is_wanted is not True:

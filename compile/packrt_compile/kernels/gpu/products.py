@@ -34,16 +34,12 @@ _MOST_PREFETCHED = 16 << 20  # bytes of one product's weights, which any such GP
 class _Matrix:
     """The operands and results of one product of a batch, from a block's first row and column."""
 
-    def __init__(
-        self, code: GpuCode, stage: Stage, number: Index, row: Index, column: Index
-    ) -> None:
-        node = stage.anchors[0]
+    def __init__(self, results: TileResults, number: Index) -> None:
+        code, node = results.code, results.node
         assert isinstance(node, lowered.Product)
-        self.code, self.node, self._row, self._column = code, node, row, column
-        self.results = TileResults(code, stage, number, row, column)
-        self.left, self.rights = node.operands[0], [x.operands[1] for x in stage.anchors]
-        self.rows = code.count(node.shape[node.batch_rank : -1])
-        self.columns, self.depth = code.size(node.shape[-1]), code.size(node.packing.depth)
+        self.code, self.node, self.results = code, node, results
+        self.left, self.rights = node.operands[0], [x.operands[1] for x in results.stage.anchors]
+        self.depth = code.size(node.packing.depth)
         self.depth_axes = range(len(node.shape) - 1, self.left.rank)
         self.right_axes = range(node.batch_rank + 1, self.rights[0].rank)
         self._starts = {
@@ -52,15 +48,14 @@ class _Matrix:
         }
 
     def row(self, number: Index) -> Line:
-        """Those past the last repeat it, here and for columns."""
-        code, left, number = self.code, self.left, least(self._row + number, self.rows - 1)
-        axes = range(self.node.batch_rank, self.depth_axes.start)
-        start = code.advance({left: self._starts[left]}, axes, code.let(number))
+        code, left, results = self.code, self.left, self.results
+        start = {left: self._starts[left]}
+        start = code.advance(start, results.row_axes, results.nearest_row(number))
         return lines.of_view(code, left, start[left], self.depth_axes)
 
     def column(self, right: View, number: Index) -> Line:
         code, node, start = self.code, self.node, self._starts[right]
-        number = code.let(least(self._column + number, self.columns - 1))
+        number = self.results.nearest_column(number)
         if node.is_packed:
             return lines.of_panels(code, right.base, node.packing, start, number)
         start = code.advance({right: start}, [node.batch_rank], number)[right]
@@ -74,9 +69,9 @@ class _Matrix:
         size = np.dtype(first.dtype).itemsize
         share = min(_MOST_PREFETCHED / (len(self.rights) * first.size * size), 1)
         count = int(packing.panel_size * size * share) // 16 * 16
-        panel = code.let(code.split(self._column, PANEL)[0] + thread)
-        is_own = tirx.And(thread < width // PANEL, panel * PANEL < self.columns)
-        with code.when(tirx.And(is_own, index(self._row) < 1)):
+        panel = code.let(code.split(self.results.first_column, PANEL)[0] + thread)
+        is_own = tirx.And(thread < width // PANEL, panel * PANEL < self.results.columns)
+        with code.when(tirx.And(is_own, index(self.results.first_row) < 1)):
             for right in self.rights if count else ():
                 at = self._starts[right] + panel * packing.panel_size
                 code.act("prefetch", load(code.buffer(right.base), at), index(count))
@@ -96,7 +91,8 @@ def write(code: Code, stage: Stage) -> None:
         with code.launch(matrices * down * across, *size) as (block, thread):
             rest, column = code.split(block, across)
             number, row = code.split(rest, down)
-            matrix = _Matrix(code, stage, number, code.let(row * height), code.let(column * width))
+            corner = code.let(row * height), code.let(column * width)
+            matrix = _Matrix(TileResults(code, stage, number, *corner), number)
             matrix.prefetch(width, thread)
             work(matrix, thread)
 

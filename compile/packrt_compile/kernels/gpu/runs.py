@@ -9,13 +9,14 @@ from contextlib import contextmanager
 import numpy as np
 from tvm import tirx
 
-from ...ir import dims, lowered, nodes
+from ...ir import dims, nodes
 from ...ir.graph import is_inlined
 from ...ir.nodes import Node
 from ...ir.stages import Stage
 from ...ir.view import View, lies_in_groups
 from ..code import Code, Cursor, Expr, Index, convert, index, least, load
 from ..elements import Run
+from ..results import Results
 from . import lines
 from .code import GpuCode
 
@@ -122,49 +123,54 @@ class Runs:
             code.move(self._first(view, row, column), load(words), _words(view))
 
 
-class TileResults:
+class TileResults(Results):
     """Where the sums of a block go. Rows and columns count from its corner, and may be too many."""
+
+    code: GpuCode
 
     def __init__(
         self, code: GpuCode, stage: Stage, matrix: Index, row: Index, column: Index
     ) -> None:
-        node = stage.anchors[0]
-        assert isinstance(node, lowered.Tiled)
-        self._code, self._stage, self._corner = code, stage, (row, column)
-        self._axes = range(node.batch_rank, len(node.shape) - 1)
-        self._rows = code.count(node.shape[node.batch_rank : -1])
-        self._columns = code.size(node.shape[-1])
-        self._starts = code.advance(code.start(stage.views()), range(node.batch_rank), matrix)
+        super().__init__(code, stage, matrix)
+        self.first_row, self.first_column = row, column
+        self.rows = code.count(self.node.shape[self.node.batch_rank : -1])
+        self.columns = code.size(self.node.shape[-1])
 
     @property
     def fetched_words(self) -> int:
         """For each run."""
-        views = _wide_views(self._code, self._stage)
-        return sum(_words(view) for view in views if view != self._stage.destination)
+        views = _wide_views(self.code, self.stage)
+        return sum(_words(view) for view in views if view != self.stage.destination)
 
     def runs(self, count: int, width: int) -> Runs:
-        return Runs(self._code, self._stage, count, width)
+        return Runs(self.code, self.stage, count, width)
+
+    def nearest_row(self, row: Index) -> Index:
+        """In the whole matrix. Those past the last repeat it."""
+        return self.code.let(least(self.first_row + row, self.rows - 1))
+
+    def nearest_column(self, column: Index, width: int = 1) -> Index:
+        return self.code.let(least(self.first_column + column, self.columns - width))
 
     def _cursor(self, row: Index) -> Cursor:
-        row = self._code.let(least(self._corner[0] + row, self._rows - 1))
-        return self._code.advance(self._starts, self._axes, row)
+        return self.code.advance(self._starts, self.row_axes, self.nearest_row(row))
 
     def fetch(self, runs: Runs, slot: Index, row: Index, column: Index) -> None:
-        column = self._code.let(least(self._corner[1] + column, self._columns - WIDTH))
+        column = self.nearest_column(column, WIDTH)
         runs.fetch(slot, self._cursor(row), column)
 
-    def store(
+    def store_run(
         self, runs: Runs, slot: Index, row: Index, column: Index, sums: Sequence[Expr]
     ) -> None:
         """`sums` has a buffer with the run for each of the stage's anchors."""
-        code, cursor = self._code, self._cursor(row)
-        row, column = (code.let(a + b) for a, b in zip(self._corner, (row, column), strict=True))
-        pairs = [*zip(self._stage.anchors, sums, strict=True)]
-        with code.when(tirx.And(index(row) < self._rows, index(column) < self._columns)):
+        code, cursor = self.code, self._cursor(row)
+        row, column = code.let(self.first_row + row), code.let(self.first_column + column)
+        pairs = [*zip(self.stage.anchors, sums, strict=True)]
+        with code.when(tirx.And(index(row) < self.rows, index(column) < self.columns)):
             runs.store(slot, cursor, column, lambda n: {x: code.let(load(y, n)) for x, y in pairs})
 
     def put(self, row: Index, column: Index, sums: Sequence[Expr]) -> None:
         """Fetches and stores one run."""
         runs = self.runs(1, int(sums[0].shape[0]))
         self.fetch(runs, 0, row, column)
-        self.store(runs, 0, row, column, sums)
+        self.store_run(runs, 0, row, column, sums)

@@ -51,11 +51,7 @@ class Slab:
     def fetch(self, words: Expr, tasks: Sequence[Task], start: Index, length: Index) -> Landing:
         """What needs converting is fetched now, into registers. The rest goes straight there."""
         code = self.code
-
-        def is_direct(task: Task) -> bool:
-            return task.line.is_in_vectors and task.line.dtype == self.dtype
-
-        raws = [None if is_direct(task) else task.fetch(start, length) for task in tasks]
+        raws = [None if task.is_ready(self.dtype) else task.fetch(start, length) for task in tasks]
 
         def inside(at: Index) -> Expr:
             is_whole = isinstance(length, int) and length % self.depth == 0

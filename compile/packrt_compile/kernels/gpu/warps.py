@@ -96,7 +96,7 @@ class WarpTile:
                         for way in range(ways)
                     )
                     sums = [self._lane.run([*map(total, Lane.places(n, half))]) for n in squares]
-                    results.store(runs, slot, row, across * SIDE + self._lane.column, sums)
+                    results.store_run(runs, slot, row, across * SIDE + self._lane.column, sums)
 
     def _row(self, down: Index) -> Index:
         return (down * self._block.warps + self._warp) * SIDE
@@ -119,9 +119,7 @@ class WarpTile:
         columns = [task for n, x in enumerate(operands[1:]) for task in tasks(x, n * x.count)]
         steps = code.let(ceiling(depth, slice_))
         # Through registers, only one slice can be on its way.
-        is_direct = all(
-            x.line.is_in_vectors and x.line.dtype == self._dtype for x in rows + columns
-        )
+        is_direct = all(task.is_ready(self._dtype) for task in rows + columns)
         joined = block.threads * block.sums // WORDS * (block.parts > 1)
         stages = block.stages if is_direct else 2
         ring = Ring(code, left.vectors + right.vectors, steps, stages, least=joined)
