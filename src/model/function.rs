@@ -6,7 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::handle::{Entry, Model};
-use super::outputs::{AsKey, Outputs};
+use super::outputs::{AsKey, Outputs, deliver};
 use super::pending::PendingOutputs;
 use crate::base::{Context, Result, ensure, error};
 use crate::function::holdings::{Holdings, Holds};
@@ -104,7 +104,8 @@ impl ModelFunction {
         for (key, place) in outputs {
             let (key, count) = (key.as_key(), results.len());
             let missing = || error!(INPUT, "{name}: it has {count} outputs, and none is {key}");
-            let made = results.get_mut(key).ok_or_else(missing)?;
+            let at = results.position(key).ok_or_else(missing)?;
+            let made = &results[at];
             ensure!(
                 (made.dtype(), made.shape()) == (place.dtype(), place.shape()),
                 INPUT,
@@ -114,12 +115,7 @@ impl ModelFunction {
                 place.dtype(),
                 place.shape()
             );
-            if made.as_ref().address() != place.as_ref().address()
-                || made.strides() != place.strides()
-            {
-                place.copy_from(&*made).context(|| format!("{name}: output {key}"))?;
-            }
-            *made = (*place).clone();
+            deliver(&mut results.tensors, at, place).context(|| format!("{name}: output {key}"))?;
         }
         Ok(results)
     }

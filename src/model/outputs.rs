@@ -112,7 +112,7 @@ impl fmt::Display for Key<'_> {
 /// The tensors that a [`ModelFunction`](crate::ModelFunction) gave: `outputs["scores"]` or `outputs[0]`.
 #[derive(Clone)]
 pub struct Outputs {
-    tensors: SmallVec<[Tensor; 4]>,
+    pub(super) tensors: SmallVec<[Tensor; 4]>,
     signature: Arc<Signature>,
 }
 
@@ -138,11 +138,11 @@ impl Outputs {
 
     /// The output of this name or position, if there is one.
     pub fn get(&self, key: impl AsKey) -> Option<&Tensor> {
-        self.tensors.get(key.as_key().among(&self.signature.outputs, 0)?)
+        self.position(key.as_key()).map(|at| &self.tensors[at])
     }
 
-    pub(super) fn get_mut(&mut self, key: Key<'_>) -> Option<&mut Tensor> {
-        self.tensors.get_mut(key.among(&self.signature.outputs, 0)?)
+    pub(super) fn position(&self, key: Key<'_>) -> Option<usize> {
+        key.among(&self.signature.outputs, 0).filter(|at| *at < self.len())
     }
 
     /// How many there are.
@@ -159,6 +159,21 @@ impl Outputs {
     pub fn tensors(&self) -> &[Tensor] {
         &self.tensors
     }
+}
+
+/// Puts one of `results` in the caller's tensor, which then stands for it.
+pub(super) fn deliver(results: &mut [Tensor], at: usize, place: &Tensor) -> Result<()> {
+    if !results[at].as_ref().is_same_view(place.as_ref()) {
+        // A function may pass an input through as another result, and `place` may be that input.
+        for (other, result) in results.iter_mut().enumerate() {
+            if other != at && result.as_ref().overlaps(place.as_ref())? {
+                *result = result.copy_to(result.device())?;
+            }
+        }
+        place.copy_from(&results[at])?;
+    }
+    results[at] = place.clone();
+    Ok(())
 }
 
 /// Panics if there is no such output.

@@ -40,9 +40,9 @@ impl Place<'_> {
     /// The names in a folder, or `None` if the path is not one.
     pub(super) fn list(self, path: &Path) -> Result<Option<Vec<String>>> {
         Ok(match self {
-            Self::Memory(files) if path.as_os_str().is_empty() => {
-                Some(files.iter().map(|(name, _)| (*name).to_owned()).collect())
-            }
+            Self::Memory(files) if path.as_os_str().is_empty() => Some(
+                files.iter().map(|(name, _)| plain(name.as_ref()).display().to_string()).collect(),
+            ),
             Self::Disk if path.is_dir() => {
                 let entries = fs::read_dir(path)?.collect::<Result<Vec<_>, _>>()?;
                 Some(entries.iter().flat_map(|entry| entry.file_name().into_string()).collect())

@@ -7,11 +7,11 @@ use super::executor::{RelayModel, detach, place};
 use super::format::Program;
 use crate::base::{Context, Device, Result, ensure, error, locked};
 use crate::function::{CallArgs, Function};
-use crate::model::placement;
 use crate::model::turns::Turns;
-use crate::module::{Executor, Module, ModuleKind};
+use crate::model::{outputs, placement};
+use crate::module::{Executor, Module};
 use crate::object::Value;
-use crate::tensor::{Tensor, TensorRef};
+use crate::tensor::Tensor;
 
 type Method = fn(&Session, CallArgs<'_>) -> Result<Value>;
 
@@ -60,11 +60,14 @@ struct State {
     functions: Vec<Function>,
 }
 
-struct SessionModule(Arc<Session>);
-
 pub(super) fn create(executable: Module) -> Module {
-    let session = Session { executable, state: Mutex::default(), turns: Turns::default() };
-    Module::new(SessionModule(Arc::new(session)))
+    let session =
+        Arc::new(Session { executable, state: Mutex::default(), turns: Turns::default() });
+    let bound = METHODS.map(|(name, method)| {
+        let session = session.clone();
+        (name, Function::packed(move |values| method(&session, CallArgs { name, values })))
+    });
+    Module::from_functions("VirtualMachine", bound)
 }
 
 /// A result or a field as classic clients know it: a tuple is algebraic data with the tag 0.
@@ -164,11 +167,11 @@ impl Session {
         let args =
             (0..arity).filter_map(|at| turn.take_input(&Place::Input(index, at)).transpose());
         let args: Vec<_> = args.collect::<Result<_>>().context(|| name)?;
+        let set = args.len();
+        ensure!(set == arity, VALUE, "{name}: expected {arity} inputs to be set, got {set}");
         let targets = turn.take_target_once(&Place::Targets(index)).context(|| name)?;
         turn.answer_givers(&Place::Result);
         drop(turn);
-        let set = args.len();
-        ensure!(set == arity, VALUE, "{name}: expected {arity} inputs to be set, got {set}");
         let result = function.call_packed(Value::views(&args))?;
         if let Some(targets) = targets {
             let targets: Vec<Tensor> = targets.get()?;
@@ -179,9 +182,10 @@ impl Session {
                 "{name}: expected {} outputs to be set, got {given}",
                 results.len()
             );
-            targets.iter().zip(results).try_for_each(|(target, result)| {
-                target.copy_from(result.get::<TensorRef<'_>>()?)
-            })?;
+            let mut results: Vec<Tensor> = results.iter().map(Value::get).collect::<Result<_>>()?;
+            for (at, target) in targets.iter().enumerate() {
+                outputs::deliver(&mut results, at, target)?;
+            }
         }
         self.turns.lock().put(Place::Result, result.clone());
         Ok(result)
@@ -192,22 +196,5 @@ impl Session {
         let device = Device::from_c(args.get(1)?, args.get(2)?);
         self.set_input(CallArgs { values: &[&args.values[..1], args.rest(3)?].concat(), ..args })?;
         for_classic_client(place(self.invoke(args.get(0)?)?.view(), device, 0)?)
-    }
-}
-
-impl ModuleKind for SessionModule {
-    fn kind(&self) -> &str {
-        "VirtualMachine"
-    }
-
-    fn function(&self, _: &Module, name: &str) -> Result<Option<Function>> {
-        Ok(METHODS.into_iter().find(|(known, _)| *known == name).map(|(name, method)| {
-            let session = self.0.clone();
-            Function::packed(move |values| method(&session, CallArgs { name, values }))
-        }))
-    }
-
-    fn function_names(&self) -> Vec<String> {
-        METHODS.iter().map(|(name, _)| (*name).to_owned()).collect()
     }
 }

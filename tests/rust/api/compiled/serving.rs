@@ -8,8 +8,8 @@ use std::task::{Context, Poll, Wake};
 use std::thread::{self, Thread};
 
 use packrt::{
-    Cancellation, Device, Executor, Function, Model, Module, ModuleKind, Result, Signature, Tensor,
-    Weights, parallel,
+    Cancellation, Device, Executor, Function, Model, Module, ModuleKind, Port, Result, Signature,
+    Tensor, Weights, parallel,
 };
 
 use crate::support::{assert_fails, fixture, floats, isolated, load, npy, unaligned};
@@ -29,8 +29,12 @@ fn zeros<const N: usize>(shape: [usize; N]) -> Tensor {
 
 /// A model whose `main` takes nothing and runs `body`.
 fn running(body: impl Fn() -> Result<()> + Send + Sync + 'static) -> Model {
+    model_of(Function::new(body), &[])
+}
+
+fn model_of(main: Function, inputs: &[&str]) -> Model {
     #[derive(Clone)]
-    struct Running(Function);
+    struct Running(Function, Vec<Port>);
 
     impl ModuleKind for Running {
         fn kind(&self) -> &str {
@@ -56,11 +60,12 @@ fn running(body: impl Fn() -> Result<()> + Send + Sync + 'static) -> Model {
         }
 
         fn functions(&self) -> Vec<(String, Function, Signature)> {
-            vec![("main".into(), self.0.clone(), Signature::new(vec![], vec![]))]
+            vec![("main".into(), self.0.clone(), Signature::new(self.1.clone(), vec![]))]
         }
     }
 
-    Model::new(&Module::new(Running(Function::new(body))), Device::CPU).unwrap()
+    let inputs = inputs.iter().copied().map(Port::new).collect();
+    Model::new(&Module::new(Running(main, inputs)), Device::CPU).unwrap()
 }
 
 const NOTHING: &[(usize, Tensor)] = &[];
@@ -180,6 +185,42 @@ fn the_limit_covers_the_workers_and_all_running_calls() -> Result<()> {
 }
 
 #[test]
+fn a_workspace_that_was_freed_does_not_count_against_the_limit() -> Result<()> {
+    const SIZE: usize = 1 << 20;
+    let model = running(|| {
+        let data = packrt::__abi::TVMBackendAllocWorkspace(1, 0, SIZE as u64, 2, 32);
+        assert!(!data.is_null());
+        // SAFETY: the workspace is not used again.
+        assert_eq!(unsafe { packrt::__abi::TVMBackendFreeWorkspace(1, 0, data) }, 0);
+        Tensor::zeros::<u8>([SIZE], Device::CPU).map(drop)
+    });
+    model.with_memory_limit(SIZE * 3 / 2).call("main", ())
+}
+
+#[test]
+fn an_output_written_over_an_input_leaves_the_other_results_whole() -> Result<()> {
+    let swap = Function::new(|a: Tensor, b: Tensor| (b, a));
+    let main = model_of(swap, &["a", "b"]).function("main")?;
+    let (a, b) = (floats(&[1.0]), floats(&[2.0]));
+    main.run_into(&[("a", &a), ("b", &b)], &[(0, &a), (1, &b)])?;
+    assert_eq!((a.to_vec::<f32>()?, b.to_vec::<f32>()?), (vec![2.0], vec![1.0]));
+    let outputs = main.run_into(&[("a", &a), ("b", &b)], &[(0, &a)])?;
+    assert_eq!((a.to_vec::<f32>()?, outputs[1].to_vec::<f32>()?), (vec![1.0], vec![2.0]));
+    Ok(())
+}
+
+#[test]
+fn integer_results_never_lie_in_a_tensor_of_another_type() -> Result<()> {
+    // SAFETY: this library is part of the project.
+    let module = unsafe { Module::load("examples/assets/digits.so")? };
+    let main = Model::new(&module, Device::CPU)?.function("main")?;
+    let floats = Tensor::from_slice(&[0.5f64; 2], [2])?;
+    assert_fails(main.run_into(&[(0, &zeros([2, 64]))], &[(1, &floats)]), "InputError", &["int64"]);
+    assert_eq!(floats.to_vec::<f64>()?, [0.5; 2]);
+    Ok(())
+}
+
+#[test]
 fn each_model_has_its_own_threads() -> Result<()> {
     let seen = Arc::new(Mutex::new(BTreeSet::new()));
     let note = seen.clone();
@@ -284,6 +325,10 @@ fn weights_load_from_memory() -> Result<()> {
     let mut files =
         Vec::from_iter(owned.iter().map(|(name, it)| (name.to_str().unwrap(), &it[..])));
     assert_eq!(contents(Weights::from_files(&files)?), contents(Weights::load(&folder)?));
+    assert_eq!(
+        Weights::from_files(&[("./w.params", &bytes[..])])?.len(),
+        Weights::load(&file)?.len()
+    );
     files.retain(|(name, _)| !name.ends_with("_1.bin"));
     assert_fails(Weights::from_files(&files), "KeyError", &["_1.bin"]);
     Ok(())
