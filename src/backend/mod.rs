@@ -18,15 +18,17 @@ pub(crate) mod rocm;
 #[cfg(feature = "vulkan")]
 pub(crate) mod vulkan;
 
-use crate::base::DeviceKind;
+use std::any::Any;
+
+use crate::base::{DeviceKind, Result, error};
 use crate::device::Backend;
 
 pub(crate) const BUILT_IN: &[Backend] = &[
     Backend::new(DeviceKind::CPU, cpu::discover),
     #[cfg(feature = "cuda")]
-    Backend { kind: DeviceKind::CUDA, discover: cuda::discover, cuda_like: cuda::cuda_like },
+    cuda::BACKEND,
     #[cfg(feature = "rocm")]
-    Backend { kind: DeviceKind::ROCM, discover: rocm::discover, cuda_like: rocm::cuda_like },
+    rocm::BACKEND,
     #[cfg(feature = "metal")]
     Backend::new(DeviceKind::METAL, metal::discover),
     #[cfg(feature = "opencl")]
@@ -34,3 +36,11 @@ pub(crate) const BUILT_IN: &[Backend] = &[
     #[cfg(feature = "vulkan")]
     Backend::new(DeviceKind::VULKAN, vulkan::discover),
 ];
+
+/// A back end's own type for an event, a kernel or a stream that it is handed.
+#[inline]
+fn own<T: Any>(object: &dyn Any) -> Result<&T> {
+    object
+        .downcast_ref()
+        .ok_or_else(|| error!(VALUE, "expected an object of this device, got one of another kind"))
+}

@@ -140,9 +140,7 @@ impl DataType {
     /// From the wide integers in which classic TVM passes a type.
     pub(crate) fn from_classic_numbers(code: i64, bits: i64, lanes: i64) -> Result<Self> {
         match (code.try_into(), bits.try_into(), lanes.try_into()) {
-            (Ok(code), Ok(bits), Ok(lanes)) => {
-                Self { code, bits, lanes }.out_of_classic().checked()
-            }
+            (Ok(code), Ok(bits), Ok(lanes)) => Self::from_classic(code, bits, lanes),
             _ => Err(error!(
                 VALUE,
                 "expected a data type, got code {code} with {bits} bits and {lanes} lanes"

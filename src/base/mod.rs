@@ -23,6 +23,7 @@ mod reader;
 mod table;
 mod thread_slot;
 mod warning;
+mod zeroed;
 
 pub use cancel::Cancellation;
 pub use device::{Device, DeviceKind};
@@ -42,3 +43,4 @@ pub(crate) use reader::Reader;
 pub(crate) use table::Table;
 pub(crate) use thread_slot::{THREAD_SLOTS, thread_slot, usual_thread_slot};
 pub(crate) use warning::warn_user;
+pub(crate) use zeroed::zeroed;

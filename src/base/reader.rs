@@ -123,8 +123,7 @@ impl<'a> Reader<'a> {
     pub(crate) fn take<T: bytemuck::Pod>(&mut self, count: usize) -> Result<Vec<T>> {
         let len = count.saturating_mul(size_of::<T>());
         self.require(len as u64)?;
-        let mut items = bytemuck::try_zeroed_vec(count)
-            .map_err(|()| error!(OUT_OF_MEMORY, "cannot allocate {len} bytes on cpu"))?;
+        let mut items = super::zeroed(count)?;
         self.fill(bytemuck::cast_slice_mut(&mut items))?;
         Ok(items)
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::base::{Device, Result, ensure, error};
+use crate::base::{Device, Result, ensure};
 use crate::device::stream::Stream;
 use crate::function::registry::{self, BuiltIns};
 use crate::function::{Function, Rest};
@@ -50,8 +50,8 @@ struct Evaluator {
 }
 
 fn global(name: &str) -> Result<Function> {
-    registry::lookup(name.as_bytes())
-        .ok_or_else(|| error!(KEY, "no global function is called `{name}`"))
+    // SAFETY: only native callers reach the evaluator.
+    unsafe { registry::get_unchecked(name) }
 }
 
 /// Each release of TVM inserted options before the last argument, so their number tells the form.

@@ -122,7 +122,7 @@ impl<'a> Staging<'a> {
         written?;
         if result.view().object().is_some() {
             let storages = self.staged.iter().map(|staged| storage_address(&staged.copy));
-            if let Some(rebased) = self.rebase(&result, &storages.zip(0..).collect(), 0)? {
+            if let Some(rebased) = self.rebase(result.view(), &storages.zip(0..).collect(), 0)? {
                 result = rebased;
             }
         }
@@ -165,24 +165,18 @@ impl<'a> Staging<'a> {
     /// A replacement for a result that views one of the copies, or holds such a view.
     fn rebase(
         &mut self,
-        value: &Value,
+        value: &ValueRef<'_>,
         by_storage: &BTreeMap<usize, usize>,
         depth: usize,
     ) -> Result<Option<Value>> {
-        if let Some(tensor) = value.view().object().and_then(Tensor::downcast) {
+        if let Some(tensor) = value.object().and_then(Tensor::downcast) {
             let Some(&at) = by_storage.get(&storage_address(tensor)) else { return Ok(None) };
             let view = self.staged[at].same_view_of_argument(tensor);
             self.staged[at].is_in_result |= view.is_none();
             return Ok(view.map(Value::from));
         }
         limits::check_depth(depth)?;
-        let (items, mut rebuilt) = (value.view().items().unwrap_or_default(), None);
-        for (index, item) in items.iter().enumerate() {
-            if let Some(replacement) = self.rebase(item, by_storage, depth + 1)? {
-                rebuilt.get_or_insert_with(|| items.to_vec())[index] = replacement;
-            }
-        }
-        rebuilt.map(Value::new).transpose()
+        value.with_items_replaced(|item| self.rebase(item, by_storage, depth + 1))
     }
 }
 

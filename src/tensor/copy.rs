@@ -2,20 +2,10 @@
 
 use super::layout::compact_strides;
 use super::{Tensor, TensorRef, Use, strided};
-use crate::base::{Device, Element, Result, ensure, error};
+use crate::base::{Device, Element, Result, ensure, zeroed};
 use crate::device::pool::Purpose;
 use crate::device::stream::Stream;
 use crate::device::{Address, DeviceState};
-
-pub(super) fn zeroed<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(count).map_err(|()| {
-        error!(
-            OUT_OF_MEMORY,
-            "cannot allocate {} bytes on cpu",
-            count.saturating_mul(size_of::<T>())
-        )
-    })
-}
 
 impl TensorRef<'_> {
     /// The elements in row-major order, from any device and layout. This waits for the current stream.

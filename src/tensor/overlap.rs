@@ -6,9 +6,8 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::TensorRef;
-use super::copy::zeroed;
 use super::layout::Dims;
-use crate::base::{Device, Result};
+use crate::base::{Device, Result, zeroed};
 
 /// Memory in which addresses can be compared: the host's, a device's, or one buffer of a device.
 type Space = (Device, *mut c_void);

@@ -1,7 +1,7 @@
-use std::any::Any;
 use std::time::{Duration, Instant};
 
-use crate::base::{Result, error};
+use crate::backend::own;
+use crate::base::Result;
 use crate::device::{Address, EventApi, StreamApi};
 
 /// Does each operation before returning.
@@ -56,7 +56,6 @@ impl EventApi for HostEvent {
     }
 
     fn elapsed_since(&self, start: &dyn EventApi) -> Result<Duration> {
-        let start = (start as &dyn Any).downcast_ref::<Self>();
-        Ok(self.0 - start.ok_or_else(|| error!(VALUE, "expected an event of the CPU"))?.0)
+        Ok(self.0 - own::<Self>(start)?.0)
     }
 }

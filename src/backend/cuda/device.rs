@@ -5,11 +5,10 @@ use std::sync::Mutex;
 use super::launch::KernelState;
 use super::{compiler, error, sys};
 use crate::backend::cuda_family::{
-    self as family, Attributes, Gpu, Handle, Interface, Library, Vendor, text_in,
+    self as family, Attributes, Captures, Gpu, Handle, Interface, Library, Vendor, text_in,
 };
-use crate::base::Once;
-use crate::base::{Device, Error, Result};
-use crate::device::{DeviceApi, DeviceInfo, DeviceState, Launch, Program};
+use crate::base::{Device, DeviceKind, Error, Once, Result};
+use crate::device::{Backend, DeviceApi, DeviceInfo, DeviceState, Launch, Program};
 
 static INTERFACE: Interface = Interface {
     title: "the CUDA driver",
@@ -45,9 +44,7 @@ pub(super) struct Driver {
     pub(super) cooperative: family::sys::Cooperative,
     pub(super) own: sys::Driver,
     pub(super) extended: Result<sys::Extended>,
-    capture: Option<family::sys::Capture>,
-    capture_info: Option<family::sys::CaptureInfo>,
-    user_objects: Option<family::sys::UserObjects>,
+    captures: Captures,
     pub(super) graphs: Result<sys::Graphs>,
     pub(super) tensor_maps: Result<sys::TensorMaps>,
     /// The newest CUDA release that the driver runs, as major and minor.
@@ -66,7 +63,7 @@ pub(super) struct Cuda {
     context: Once<Handle>,
 }
 
-pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
+fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
     let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
     let library = Library::open(&INTERFACE, vec![name.into()])?;
     let (common, own) = (family::sys::Driver::bind(library)?, sys::Driver::bind(library)?);
@@ -79,9 +76,7 @@ pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
         cooperative,
         own,
         extended: sys::Extended::bind(library),
-        capture: family::sys::Capture::bind(library).ok(),
-        capture_info: family::sys::CaptureInfo::bind(library).ok(),
-        user_objects: family::sys::UserObjects::bind(library).ok(),
+        captures: Captures::bind(library, true),
         graphs: sys::Graphs::bind(library),
         tensor_maps: sys::TensorMaps::bind(library),
         version: (version / 1000, version % 1000 / 10),
@@ -92,11 +87,8 @@ pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
         .collect()
 }
 
-pub(crate) fn cuda_like(
-    api: &dyn DeviceApi,
-) -> Option<&'static dyn crate::device::cuda_like::CudaLike> {
-    Gpu::<Cuda>::cuda_like(api)
-}
+pub(crate) const BACKEND: Backend =
+    Backend { kind: DeviceKind::CUDA, discover, cuda_like: Gpu::<Cuda>::cuda_like };
 
 impl Cuda {
     pub(super) fn of(device: Device) -> Result<&'static Self> {
@@ -143,16 +135,8 @@ impl Vendor for Cuda {
         &self.driver.common
     }
 
-    fn capture_calls(&self) -> Option<&family::sys::Capture> {
-        self.driver.capture.as_ref()
-    }
-
-    fn capture_info_calls(&self) -> Option<&family::sys::CaptureInfo> {
-        self.driver.capture_info.as_ref()
-    }
-
-    fn user_object_calls(&self) -> Option<&family::sys::UserObjects> {
-        self.driver.user_objects.as_ref()
+    fn captures(&self) -> &Captures {
+        &self.driver.captures
     }
 
     fn info(&self) -> &DeviceInfo {

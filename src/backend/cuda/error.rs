@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 
 use super::sys;
-use crate::backend::cuda_family::{Library, text_at};
+use crate::backend::cuda_family::{Library, named_by, text_at};
 
 pub(super) fn driver_status(library: &Library, status: c_int) -> Option<String> {
     // The toolkit's link-time stub fails every call, this one included.
@@ -20,15 +20,11 @@ pub(super) fn driver_status(library: &Library, status: c_int) -> Option<String> 
 }
 
 pub(super) fn compiler_status(library: &Library, status: c_int) -> Option<String> {
-    named_by(library, "nvrtcGetErrorString", status)
+    // SAFETY: that function has such a type.
+    unsafe { named_by(library, "nvrtcGetErrorString", status) }
 }
 
 pub(super) fn blas_status(library: &Library, status: c_int) -> Option<String> {
-    named_by(library, "cublasGetStatusName", status)
-}
-
-fn named_by(library: &Library, function: &'static str, status: c_int) -> Option<String> {
-    type GetName = unsafe extern "C" fn(c_int) -> *const c_char;
-    // SAFETY: that is the type of both functions, and they return static strings.
-    unsafe { text_at(library.find::<GetName>(&[function]).ok()?.1(status)) }
+    // SAFETY: that function has such a type.
+    unsafe { named_by(library, "cublasGetStatusName", status) }
 }

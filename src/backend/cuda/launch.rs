@@ -45,24 +45,11 @@ pub(super) unsafe fn launch(
         return unsafe { launch_special(device, function, state, launch, stream) };
     }
     // A launch is within the device's limits, which are 32-bit numbers.
-    let [[gx, gy, gz], [bx, by, bz]] =
-        [launch.grid, launch.block].map(|axes| axes.map(|n| n as u32));
+    let sizes = [launch.grid, launch.block].map(|axes| axes.map(|n| n as u32));
     // SAFETY: the launch suits `function`, so `addresses` has an entry for each parameter. The
     // driver copies them before it returns.
     Ok(with_addresses(launch.arguments, |addresses| unsafe {
-        device.driver.common.launch(
-            function.0,
-            gx,
-            gy,
-            gz,
-            bx,
-            by,
-            bz,
-            0,
-            stream.0,
-            addresses,
-            null_mut(),
-        )
+        device.driver.common.launch_grid(function.0, sizes, 0, stream.0, [addresses, null_mut()])
     })?)
 }
 

@@ -11,7 +11,7 @@ mod tensor_map;
 mod toolkit;
 
 pub(crate) use blas::multiply;
-pub(crate) use device::{cuda_like, discover};
+pub(crate) use device::BACKEND;
 pub(crate) use graph::Graph;
 pub(crate) use tensor_map::Tiling;
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::program::{Kernel, LoadedProgram};
 use super::stream::Stream;
-use super::{Handle, Vendor, count, sys, text_in};
+use super::{Failure, Handle, Vendor, count, sys, text_in};
+use crate::backend::own;
 use crate::base::{Result, error, forever};
 use crate::device::cuda_like::{CudaLike, PER_THREAD_STREAM};
 use crate::device::{
@@ -32,6 +33,23 @@ impl sys::Driver {
         // SAFETY: the driver checks both numbers, and writes one integer.
         unsafe { self.device_attribute(&mut value, attribute, device) }?;
         Ok(count(value))
+    }
+
+    /// `[parameters, extra]` are the driver's two ways to take a kernel's arguments.
+    ///
+    /// # Safety
+    /// The function and the stream are the current device's, and the rest suits the function.
+    #[inline(always)]
+    pub(in crate::backend) unsafe fn launch_grid(
+        &self,
+        function: *mut c_void,
+        [[gx, gy, gz], [bx, by, bz]]: [[u32; 3]; 2],
+        shared: u32,
+        stream: *mut c_void,
+        [parameters, extra]: [*mut *mut c_void; 2],
+    ) -> Result<(), Failure> {
+        // SAFETY: it has this function's contract.
+        unsafe { self.launch(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra) }
     }
 }
 
@@ -188,23 +206,12 @@ impl<V: Vendor> CudaLike for V {
         arguments: &[*const c_void],
         stream: *mut c_void,
     ) -> Result<()> {
-        let (function, arguments) =
-            (Kernel::<V>::of(kernel)?.function.0, arguments.as_ptr().cast_mut().cast());
+        let (function, sizes) =
+            (own::<Kernel<V>>(kernel)?.function.0, [[gx, gy, gz], [bx, by, bz]]);
+        let arguments = [arguments.as_ptr().cast_mut().cast(), null_mut()];
         // SAFETY: the launch suits `function`, and the driver only reads the list and its values.
         self.launching(|| unsafe {
-            Ok(self.calls().launch(
-                function,
-                gx,
-                gy,
-                gz,
-                bx,
-                by,
-                bz,
-                0,
-                stream,
-                arguments,
-                null_mut(),
-            )?)
+            Ok(self.calls().launch_grid(function, sizes, 0, stream, arguments)?)
         })
     }
 
@@ -214,7 +221,7 @@ impl<V: Vendor> CudaLike for V {
     }
 
     unsafe fn is_capturing(&self, stream: *mut c_void) -> bool {
-        let (Some(calls), mut status) = (self.capture_calls(), sys::NOT_CAPTURING) else {
+        let (Some(calls), mut status) = (&self.captures().status, sys::NOT_CAPTURING) else {
             return false;
         };
         // SAFETY: the stream is live, and the status is written to a local.
@@ -235,7 +242,7 @@ impl<V: Vendor> CudaLike for V {
             drop(unsafe { Arc::from_raw(token.cast::<()>()) });
         }
         // SAFETY: the stream is live.
-        let found = unsafe { capture_of(self, stream) }.zip(self.user_object_calls());
+        let found = unsafe { capture_of(self, stream) }.zip(self.captures().user_objects.as_ref());
         let tied = found.map(|((_, Handle(graph)), calls)| {
             let (own, mut object) = (Arc::into_raw(token.clone()).cast_mut().cast(), null_mut());
             // SAFETY: the graph is live until the capture ends, and takes the object's one
@@ -256,7 +263,7 @@ impl<V: Vendor> CudaLike for V {
 /// # Safety
 /// `stream` is a live stream of `device`.
 unsafe fn capture_of(device: &impl Vendor, stream: *mut c_void) -> Option<(u64, Handle)> {
-    let calls = device.capture_info_calls()?;
+    let calls = device.captures().info.as_ref()?;
     let (mut status, mut id, mut graph) = (sys::NOT_CAPTURING, 0, null_mut());
     // SAFETY: the stream is live, and each result is written to a local or not asked for.
     let ask = |_: &_| unsafe {

@@ -39,6 +39,18 @@ pub(in crate::backend) unsafe fn text_at(text: *const c_char) -> Option<String> 
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 
+/// # Safety
+/// `function` takes a status, and gives null or a static string.
+pub(in crate::backend) unsafe fn named_by(
+    library: &Library,
+    function: &'static str,
+    status: c_int,
+) -> Option<String> {
+    type GetName = unsafe extern "C" fn(c_int) -> *const c_char;
+    // SAFETY: the caller vouches for the type and the string.
+    unsafe { text_at(library.find::<GetName>(&[function]).ok()?.1(status)) }
+}
+
 /// The text that a driver left in a buffer.
 pub(in crate::backend) fn text_in(buffer: &[u8]) -> String {
     let text = buffer.split(|byte| *byte == 0).next().unwrap_or_default();

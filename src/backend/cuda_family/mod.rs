@@ -15,14 +15,32 @@ use std::ffi::{c_int, c_void};
 
 pub(super) use compiler::{Compilation, options_for};
 pub(super) use device::{Attributes, Gpu, identify};
+pub(super) use error::{Failure, named_by, text_in};
 #[cfg(feature = "cuda")]
-pub(super) use error::log_failed_release;
-pub(super) use error::{Failure, text_at, text_in};
+pub(super) use error::{log_failed_release, text_at};
 pub(super) use library::{Interface, Library, functions};
 pub(super) use program::{Handle, with_addresses};
 
 use crate::base::{Result, error};
 use crate::device::{DeviceInfo, Launch, Program, cuda_like};
+
+/// The calls about stream capture, which older drivers lack.
+pub(super) struct Captures {
+    status: Option<sys::Capture>,
+    info: Option<sys::CaptureInfo>,
+    user_objects: Option<sys::UserObjects>,
+}
+
+impl Captures {
+    /// `keeps_objects`: whether a user object lasts while a graph's clones and executables need it.
+    pub(super) fn bind(library: &'static Library, keeps_objects: bool) -> Self {
+        Self {
+            status: sys::Capture::bind(library).ok(),
+            info: sys::CaptureInfo::bind(library).ok(),
+            user_objects: sys::UserObjects::bind(library).ok().filter(|_| keeps_objects),
+        }
+    }
+}
 
 /// One device, and the calls that only its vendor's driver has.
 ///
@@ -38,12 +56,7 @@ pub(super) trait Vendor: Send + Sync + Sized + 'static {
 
     fn calls(&self) -> &sys::Driver;
 
-    fn capture_calls(&self) -> Option<&sys::Capture>;
-
-    fn capture_info_calls(&self) -> Option<&sys::CaptureInfo>;
-
-    /// Only if the driver keeps an object for as long as a graph's clones and executables need it.
-    fn user_object_calls(&self) -> Option<&sys::UserObjects>;
+    fn captures(&self) -> &Captures;
 
     fn info(&self) -> &DeviceInfo;
 
@@ -114,10 +127,9 @@ pub(super) trait Vendor: Send + Sync + Sized + 'static {
         &self,
         body: impl FnOnce(&sys::Driver) -> Result<T, E>,
     ) -> Result<T> {
-        let mut mode = sys::CAPTURE_RELAXED;
+        let (mut mode, calls) = (sys::CAPTURE_RELAXED, self.captures().status.as_ref());
         // SAFETY: the driver swaps the thread's mode with a local that holds a valid one.
-        let mut exchange =
-            || self.capture_calls().map(|calls| unsafe { calls.exchange_mode(&mut mode) });
+        let mut exchange = || calls.map(|calls| unsafe { calls.exchange_mode(&mut mode) });
         self.with(|calls| -> Result<T> {
             exchange().transpose()?;
             let outcome = body(calls).map_err(Into::into);

@@ -1,4 +1,3 @@
-use std::any::Any;
 use std::ffi::{CString, c_void};
 use std::ptr::{self, null_mut};
 
@@ -91,14 +90,6 @@ pub(super) struct Kernel<V: Vendor> {
     pub(super) function: Handle,
     pub(super) state: V::KernelState,
     max_threads: Option<usize>,
-}
-
-impl<V: Vendor> Kernel<V> {
-    #[inline]
-    pub(super) fn of(kernel: &dyn KernelApi) -> Result<&Self> {
-        let own = (kernel as &dyn Any).downcast_ref();
-        own.ok_or_else(|| error!(VALUE, "expected a kernel of this back end"))
-    }
 }
 
 impl<V: Vendor> KernelApi for Kernel<V> {

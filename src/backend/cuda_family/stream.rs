@@ -6,7 +6,8 @@ use std::time::Duration;
 use super::error::log_failed_release;
 use super::program::Kernel;
 use super::{Gpu, Handle, Vendor, sys};
-use crate::base::{Result, error};
+use crate::backend::own;
+use crate::base::Result;
 use crate::device::{Address, DeviceApi, EventApi, KernelApi, Launch, StreamApi};
 
 pub(super) struct Stream<V: Vendor> {
@@ -97,7 +98,7 @@ impl<V: Vendor> StreamApi for Stream<V> {
     }
 
     unsafe fn launch(&self, kernel: &dyn KernelApi, launch: &Launch<'_>) -> Result<()> {
-        let Kernel::<V> { function, state, .. } = Kernel::of(kernel)?;
+        let Kernel::<V> { function, state, .. } = own(kernel)?;
         // SAFETY: the kernel is this device's and the arguments match its signature, so the launch
         // suits `function`. It only runs with the device current.
         self.device
@@ -113,7 +114,7 @@ impl<V: Vendor> StreamApi for Stream<V> {
     }
 
     fn wait(&self, event: &dyn EventApi) -> Result<()> {
-        let event = Event::<V>::handle_of(event)?;
+        let event = own::<Event<V>>(event)?.handle.0;
         // SAFETY: both handles are live. The driver allows the event to be destroyed at any time.
         self.device.with(|calls| unsafe { calls.wait_for_event(self.handle.0, event, 0) })
     }
@@ -131,13 +132,6 @@ impl<V: Vendor> StreamApi for Stream<V> {
 struct Event<V: Vendor> {
     device: &'static V,
     handle: Handle,
-}
-
-impl<V: Vendor> Event<V> {
-    fn handle_of(event: &dyn EventApi) -> Result<*mut c_void> {
-        let own = (event as &dyn Any).downcast_ref::<Self>();
-        Ok(own.ok_or_else(|| error!(VALUE, "expected an event of this back end"))?.handle.0)
-    }
 }
 
 impl<V: Vendor> Drop for Event<V> {
@@ -162,7 +156,7 @@ impl<V: Vendor> EventApi for Event<V> {
     }
 
     fn elapsed_since(&self, start: &dyn EventApi) -> Result<Duration> {
-        let (start, end, mut milliseconds) = (Self::handle_of(start)?, self.handle.0, 0.0);
+        let (start, end, mut milliseconds) = (own::<Self>(start)?.handle.0, self.handle.0, 0.0);
         // SAFETY: both events are live, and the result is written to a local.
         self.device.with(|calls| unsafe { calls.elapsed_time(&mut milliseconds, start, end) })?;
         // The time is negative if `start` fired last.

@@ -2,7 +2,6 @@
 //!
 //! Once the application has the queue, nothing is held back, so it can add its own work at any point.
 
-use std::any::Any;
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
@@ -12,7 +11,8 @@ use super::device::Shared;
 use super::driver::{Command, Driver};
 use super::memory::{self, BLIT_ALIGNMENT, Staging};
 use super::program::Kernel;
-use crate::base::{Error, Result, error, locked};
+use crate::backend::own;
+use crate::base::{Error, Result, locked};
 use crate::device::{Address, EventApi, KernelApi, Launch, StreamApi};
 
 /// Enough to spread the cost of a commit, and few enough to start the GPU early.
@@ -210,9 +210,7 @@ impl<D: Driver> StreamApi for Stream<D> {
     }
 
     unsafe fn launch(&self, kernel: &dyn KernelApi, launch: &Launch<'_>) -> Result<()> {
-        let kernel: &Kernel<D> = (kernel as &dyn Any)
-            .downcast_ref()
-            .ok_or_else(|| error!(VALUE, "expected a Metal kernel"))?;
+        let kernel: &Kernel<D> = own(kernel)?;
         // SAFETY: the command binds the launch's own buffers, which the kernel stays within.
         kernel.dispatch(launch, |command| unsafe { self.run(command, |_| ()) })
     }
@@ -223,7 +221,7 @@ impl<D: Driver> StreamApi for Stream<D> {
     }
 
     fn wait(&self, event: &dyn EventApi) -> Result<()> {
-        let gate = &Event::<D>::of(event)?.signal;
+        let gate = &own::<Event<D>>(event)?.signal;
         // SAFETY: the command uses no buffer.
         unsafe { self.run(Command::Wait(&**gate), |draft| draft.gates.push(gate.clone())) }
     }
@@ -245,12 +243,6 @@ struct Event<D: Driver> {
     signal: Arc<D::Event>,
 }
 
-impl<D: Driver> Event<D> {
-    fn of(event: &dyn EventApi) -> Result<&Self> {
-        (event as &dyn Any).downcast_ref().ok_or_else(|| error!(VALUE, "expected a Metal event"))
-    }
-}
-
 impl<D: Driver> EventApi for Event<D> {
     fn is_complete(&self) -> Result<bool> {
         if D::has_ended(&self.mark.submission) {
@@ -265,7 +257,8 @@ impl<D: Driver> EventApi for Event<D> {
     }
 
     fn elapsed_since(&self, start: &dyn EventApi) -> Result<Duration> {
-        let seconds = D::wait(&self.mark.submission)? - D::wait(&Self::of(start)?.mark.submission)?;
+        let seconds =
+            D::wait(&self.mark.submission)? - D::wait(&own::<Self>(start)?.mark.submission)?;
         Ok(Duration::try_from_secs_f64(seconds).unwrap_or_default())
     }
 }

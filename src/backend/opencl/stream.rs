@@ -1,6 +1,5 @@
 //! Command queues and events.
 
-use std::any::Any;
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 use std::sync::Mutex;
@@ -11,7 +10,8 @@ use super::driver::{self as cl, CL_NON_BLOCKING, Handle, Owned, query};
 use super::error::check;
 use super::memory::{Place, Sharing};
 use super::program::Kernel;
-use crate::base::{Once, Result, ensure, error, fail, locked};
+use crate::backend::own;
+use crate::base::{Once, Result, ensure, fail, locked};
 use crate::device::{Address, EventApi, KernelApi, Launch, StreamApi};
 
 pub(super) struct CommandQueue {
@@ -155,8 +155,7 @@ impl CommandQueue {
     /// # Safety
     /// Both ranges are this device's, in bounds, and valid until the queue has passed the copy.
     unsafe fn relay(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
-        let mut relay = bytemuck::try_zeroed_vec::<u8>(bytes)
-            .map_err(|()| error!(OUT_OF_MEMORY, "cannot allocate {bytes} bytes on cpu"))?;
+        let mut relay = crate::base::zeroed::<u8>(bytes)?;
         let host = relay.as_mut_ptr();
         // SAFETY: `from` and `to` are valid for a copy of `bytes`. `relay` is that long, and is
         // kept until the queue has passed both halves.
@@ -300,10 +299,6 @@ impl StreamApi for CommandQueue {
     fn native_handle(&self) -> *mut c_void {
         self.object.raw()
     }
-}
-
-fn own<T: Any>(object: &dyn Any) -> Result<&T> {
-    object.downcast_ref().ok_or_else(|| error!(VALUE, "expected an object of an OpenCL device"))
 }
 
 struct Marker(Owned);

@@ -4,11 +4,11 @@ use std::ptr::null_mut;
 
 use super::{compiler, error, sys};
 use crate::backend::cuda_family::{
-    self as family, Attributes, Gpu, Handle, Interface, Library, Vendor, text_in,
+    self as family, Attributes, Captures, Gpu, Handle, Interface, Library, Vendor, text_in,
 };
 use crate::backend::installations;
-use crate::base::{Context, Result};
-use crate::device::{DeviceApi, DeviceInfo, Launch, Program};
+use crate::base::{Context, DeviceKind, Result};
+use crate::device::{Backend, DeviceApi, DeviceInfo, Launch, Program};
 
 static INTERFACE: Interface = Interface {
     title: "the HIP runtime",
@@ -42,9 +42,7 @@ const ATTRIBUTES: Attributes = Attributes {
 pub(super) struct Driver {
     pub(super) common: family::sys::Driver,
     pub(super) cooperative: Result<family::sys::Cooperative>,
-    capture: Option<family::sys::Capture>,
-    capture_info: Option<family::sys::CaptureInfo>,
-    user_objects: Option<family::sys::UserObjects>,
+    captures: Captures,
     own: sys::Driver,
     library: &'static Library,
     version: Version,
@@ -64,11 +62,8 @@ struct Hip {
     target: String,
 }
 
-pub(crate) fn cuda_like(
-    api: &dyn DeviceApi,
-) -> Option<&'static dyn crate::device::cuda_like::CudaLike> {
-    Gpu::<Hip>::cuda_like(api)
-}
+pub(crate) const BACKEND: Backend =
+    Backend { kind: DeviceKind::ROCM, discover, cuda_like: Gpu::<Hip>::cuda_like };
 
 /// The runtime that the process has loaded, or that PyTorch will load. A second one beside it would
 /// know nothing of the first's streams and memory.
@@ -80,7 +75,7 @@ fn applications_runtime() -> Option<PathBuf> {
     })
 }
 
-pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
+fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
     let names = match cfg!(windows) {
         true => ["amdhip64_7.dll", "amdhip64_6.dll", "amdhip64.dll"],
         false => ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"],
@@ -99,21 +94,10 @@ pub(crate) fn discover() -> Result<Vec<Box<dyn DeviceApi>>> {
     let version =
         Version { major: runtime_version / 10_000_000, minor: runtime_version / 100_000 % 100 };
     let cooperative = family::sys::Cooperative::bind(library);
-    let capture = family::sys::Capture::bind(library).ok();
-    let capture_info = family::sys::CaptureInfo::bind(library).ok();
     // Earlier releases drop an object while an executable, or a launch of one, still needs it.
-    let keeps_objects = (version.major, version.minor) >= (6, 4);
-    let user_objects = family::sys::UserObjects::bind(library).ok().filter(|_| keeps_objects);
-    let driver = &*Box::leak(Box::new(Driver {
-        common,
-        cooperative,
-        capture,
-        capture_info,
-        user_objects,
-        own,
-        library,
-        version,
-    }));
+    let captures = Captures::bind(library, (version.major, version.minor) >= (6, 4));
+    let driver =
+        &*Box::leak(Box::new(Driver { common, cooperative, captures, own, library, version }));
     let complete = |(device, mut info): (c_int, DeviceInfo)| {
         let target = target_of(library, device)?;
         info.platform = "HIP".into();
@@ -149,16 +133,8 @@ impl Vendor for Hip {
         &self.driver.common
     }
 
-    fn capture_calls(&self) -> Option<&family::sys::Capture> {
-        self.driver.capture.as_ref()
-    }
-
-    fn capture_info_calls(&self) -> Option<&family::sys::CaptureInfo> {
-        self.driver.capture_info.as_ref()
-    }
-
-    fn user_object_calls(&self) -> Option<&family::sys::UserObjects> {
-        self.driver.user_objects.as_ref()
+    fn captures(&self) -> &Captures {
+        &self.driver.captures
     }
 
     fn info(&self) -> &DeviceInfo {

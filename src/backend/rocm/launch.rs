@@ -25,7 +25,7 @@ pub(super) unsafe fn launch(
         UNSUPPORTED,
         "ROCm has no cluster launch, but it asks for {cluster:?}"
     );
-    let ([gx, gy, gz], [bx, by, bz]) = (extents(grid)?, extents(block)?);
+    let sizes @ [[gx, gy, gz], [bx, by, bz]] = [extents(grid)?, extents(block)?];
     // The hardware counts threads on each axis, not blocks, and HIP 5 lets the product wrap round.
     ensure!(
         [(gx, bx), (gy, by), (gz, bz)]
@@ -54,23 +54,10 @@ pub(super) unsafe fn launch(
         (&raw mut len).cast(),
         without_provenance_mut(sys::HIP_LAUNCH_PARAM_END),
     ];
+    let arguments = [null_mut(), extra.as_mut_ptr()];
     // SAFETY: `parameters` packs `function`'s arguments in `len` bytes. `extra` points to those two
     // locals and has its end mark, and the driver copies them before it returns.
-    Ok(unsafe {
-        driver.common.launch(
-            function,
-            gx,
-            gy,
-            gz,
-            bx,
-            by,
-            bz,
-            shared,
-            stream,
-            null_mut(),
-            extra.as_mut_ptr(),
-        )
-    }?)
+    Ok(unsafe { driver.common.launch_grid(function, sizes, shared, stream, arguments) }?)
 }
 
 /// A launch's arguments laid out like the fields of a C struct, and where the last one ends.

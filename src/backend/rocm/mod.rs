@@ -8,7 +8,7 @@ mod sys;
 
 use std::path::PathBuf;
 
-pub(crate) use device::{cuda_like, discover};
+pub(crate) use device::BACKEND;
 
 use super::cuda_family::functions;
 

@@ -1,6 +1,5 @@
 //! Streams: when batches begin, are submitted and are recycled.
 
-use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -12,7 +11,8 @@ use super::device::Context;
 use super::event::{Fence, Timestamp};
 use super::memory::{Buffer, Place};
 use super::program::Kernel;
-use crate::base::{Error, ErrorKind, Result, error, fail, locked};
+use crate::backend::own;
+use crate::base::{Error, ErrorKind, Result, fail, locked};
 use crate::device::{Address, EventApi, KernelApi, Launch, StreamApi};
 
 /// Batches that are kept for reuse.
@@ -290,10 +290,6 @@ impl StreamApi for Timeline {
         let submitted = locked(&self.0.state).submitted;
         self.0.wait(submitted)
     }
-}
-
-pub(super) fn own<T: Any>(object: &dyn Any) -> Result<&T> {
-    object.downcast_ref().ok_or_else(|| error!(VALUE, "expected an object of a Vulkan device"))
 }
 
 /// The end of a batch that has been submitted.

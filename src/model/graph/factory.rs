@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Graph, GraphModel, session};
 use crate::base::{DataType, Device, Reader, Result, ensure, error};
-use crate::function::{CallArgs, Function};
+use crate::function::{Function, Rest};
 use crate::module::{Executor, Module, ModuleKind};
 use crate::object::Value;
 use crate::weights::{Weights, record};
@@ -67,11 +67,9 @@ impl ModuleKind for Factory {
         Ok(Some(match name {
             _ if name == self.name => {
                 let (factory, this) = own();
-                Function::packed(move |values| {
-                    let args = CallArgs { name: &factory.name, values };
-                    let devices =
-                        (0..args.len()).map(|at| args.get(at)).collect::<Result<Vec<_>>>()?;
-                    session::create(factory.instantiate(&this, &devices)?).map(Value::from)
+                Function::new(move |devices: Rest<'_>| {
+                    let devices = devices.each().collect::<Result<Vec<_>>>()?;
+                    session::create(factory.instantiate(&this, &devices)?)
                 })
             }
             "get_graph_json" => {

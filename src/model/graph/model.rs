@@ -31,7 +31,22 @@ impl GraphModel {
         let plan = Arc::new(Plan::new(graph, library, devices)?);
         // TVM 0.8 keeps linked weights in the library, and finds them by storage id.
         let lookup = library.find("_lookup_linked_param", true)?.filter(crate::loader::is_compiled);
-        Self::with_linked_weights(plan, lookup.map(|lookup| move |id: usize| lookup.call((id,))))
+        let linked = |(_, index): &(String, usize)| {
+            let (Some(lookup), entry) = (&lookup, &plan.graph.entries[*index]) else {
+                return Ok(None);
+            };
+            let data: *mut std::ffi::c_void = lookup.call((entry.storage_id,))?;
+            if data.is_null() {
+                return Ok(None);
+            }
+            // SAFETY: the library keeps this entry's bytes there, and stays mapped. They are only copied.
+            let constant = unsafe {
+                Tensor::from_raw_parts(data, 0, &entry.shape, None, entry.dtype, Device::CPU, ())
+            }?;
+            constant.as_ref().duplicate(plan.devices[*index], Purpose::Lasting).map(Some)
+        };
+        let weights = plan.graph.inputs.iter().map(linked).collect::<Result<_>>()?;
+        Ok(Self { plan, weights, unused: Vec::new() })
     }
 
     /// As [`link`](Self::link), with a client's own function that finds linked weights.
@@ -59,28 +74,6 @@ impl GraphModel {
             plan,
             unused: Vec::new(),
         })
-    }
-
-    fn with_linked_weights(
-        plan: Arc<Plan>,
-        lookup: Option<impl Fn(usize) -> Result<*mut std::ffi::c_void>>,
-    ) -> Result<Self> {
-        let linked = |(_, index): &(String, usize)| {
-            let (Some(lookup), entry) = (&lookup, &plan.graph.entries[*index]) else {
-                return Ok(None);
-            };
-            let data = lookup(entry.storage_id)?;
-            if data.is_null() {
-                return Ok(None);
-            }
-            // SAFETY: the library keeps this entry's bytes there, and stays mapped. They are only copied.
-            let constant = unsafe {
-                Tensor::from_raw_parts(data, 0, &entry.shape, None, entry.dtype, Device::CPU, ())
-            }?;
-            constant.as_ref().duplicate(plan.devices[*index], Purpose::Lasting).map(Some)
-        };
-        let weights = plan.graph.inputs.iter().map(linked).collect::<Result<_>>()?;
-        Ok(Self { plan, weights, unused: Vec::new() })
     }
 
     pub(in crate::model) fn bind(&self, weights: &Weights) -> Result<Self> {

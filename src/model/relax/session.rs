@@ -100,20 +100,12 @@ impl Session {
 
     /// Takes a function's name, and then a name and a value for each of its inputs.
     fn set_named_inputs(&self, args: CallArgs<'_>) -> Result<Value> {
-        let (function, mut ordered) = (args.get::<&str>(0)?, args.values[..1].to_vec());
-        let (_, signature) = self.entry(function)?;
-        let names: Vec<_> = signature.inputs.iter().map(|port| port.name.as_str()).collect();
-        let given =
-            (1..args.len()).step_by(2).map(|at| args.get(at)).collect::<Result<Vec<&str>>>()?;
-        let value_of =
-            |name: &&str| args.values.get(2 + 2 * given.iter().position(|other| other == name)?);
-        ordered.extend(names.iter().filter_map(value_of));
-        ensure!(
-            ordered.len() == 1 + names.len() && given.len() == names.len(),
-            INPUT,
-            "{function}: expected the inputs {names:?}, each with a value, got {given:?}"
-        );
-        self.set_input(CallArgs { values: &ordered, ..args })
+        let function = args.get(0)?;
+        let pair = |at| Ok((args.get::<&str>(at)?, *args.at(at + 1)?));
+        let given = (1..args.len()).step_by(2).map(pair).collect::<Result<Vec<_>>>()?;
+        let ordered = self.entry(function)?.1.in_order(&given).context(|| function)?;
+        let values = Vec::from_iter(args.values[..1].iter().chain(ordered).copied());
+        self.set_input(CallArgs { values: &values, ..args })
     }
 
     fn named_output(&self, args: CallArgs<'_>) -> Result<Value> {
