@@ -130,8 +130,14 @@ def test_cudas_kernels_agree_with_the_source(tmp_path, on_double, precision):
 @pytest.mark.parametrize(
     ("block", "precision", "capability"),
     [
-        *((block, "f32", 80) for block in CUDA.blocks),
-        *((block, "f16", 90) for block in CUDA.warp_blocks),
+        *(
+            pytest.param(block, precision, capability, marks=[pytest.mark.deep] * (number > 0))
+            for blocks, precision, capability in (
+                (CUDA.blocks, "f32", 80),
+                (CUDA.warp_blocks, "f16", 90),
+            )
+            for number, block in enumerate(blocks)
+        ),
         (CUDA.warp_blocks[3], "bf16", 80),
         (CUDA.warp_blocks[1], "f16", 75),  # which has less shared memory than it asks for
         (CUDA.warp_blocks[-1], "bf16", 70),  # which has none of the instructions

@@ -38,7 +38,7 @@ def translate(
     `size` is the threads in a block, and the blocks that should fit a multiprocessor together.
     """
     writer = _writer(device.language)
-    walk = Walk(writer, axes, is_wide)
+    walk = Walk(writer, axes, is_wide, device.has_vectors)
     walk.statement(body)
     tags = [*axes, *[_OVERLAPPING] * device.overlaps, *[_SHARED_BYTES] * (walk.shared_bytes > 0)]
     code = writer.finish(name, *size)

@@ -27,7 +27,7 @@ _ON_FLOATS = {"rem": "fmod", "min": "fmin", "max": "fmax", "nearbyint": "rint"}
 
 
 class C:
-    moves_vectors = rounds_to_half = True
+    rounds_to_half = True
 
     def __init__(self, dialect: Dialect) -> None:
         self._dialect, self._serials, self._depth = dialect, itertools.count(), 1

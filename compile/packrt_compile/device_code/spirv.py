@@ -57,7 +57,6 @@ _KEEP_SPECIAL_FLOATS = 4461  # without which x - x is zero even for a NaN
 class Spirv:
     """Integer types have no sign here. Each operation says how it takes them."""
 
-    moves_vectors = False
     rounds_to_half = False  # some GPUs' instruction rounds towards zero
 
     def __init__(self) -> None:

@@ -30,11 +30,14 @@ class Walk:
     it is made of sizes, counters and small constants alone.
     """
 
-    def __init__(self, writer: Writer, axes: dict[str, Any], is_wide: bool) -> None:
+    def __init__(
+        self, writer: Writer, axes: dict[str, Any], is_wide: bool, has_vectors: bool
+    ) -> None:
         self.tensors: list[Any] = []
         self.numbers: list[tuple[Any, str]] = []
         self.shared_bytes = 0  # that the launch must ask for
         self._writer, self._index = writer, "int64" if is_wide else "int32"
+        self._has_vectors = has_vectors
         self._memories: dict[Any, Memory] = {}
         self._bits: dict[Any, Value] = {}  # of variables that were rounded to 16 bits
         self._values = {
@@ -82,7 +85,7 @@ class Walk:
         elif name.value == "move":
             to, source, words = given
             places = self._place_of(to, is_written=True), self._place_of(source)
-            move = self._writer.move if self._writer.moves_vectors else self._move_in_parts
+            move = self._writer.move if self._has_vectors else self._move_in_parts
             move(*places, int(words))
         else:
             arguments = [

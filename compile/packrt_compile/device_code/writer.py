@@ -42,9 +42,7 @@ Place: TypeAlias = tuple[Memory, Value]
 class Writer(Protocol):
     """One kernel. Its tensors and its numbers are each passed in the order of their declaration."""
 
-    # If not, `Walk` spells these out.
-    moves_vectors: bool
-    rounds_to_half: bool
+    rounds_to_half: bool  # If not, `Walk` spells that out.
 
     def declare(self, memory: Memory) -> None: ...
 

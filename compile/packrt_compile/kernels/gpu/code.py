@@ -21,6 +21,12 @@ _SIDE_BY_SIDE = 8  # tensors, after which another launch begins
 _FOLDED = 16  # values that one thread combines
 
 
+def from_storage(stored: Expr, dtype: str) -> Expr:
+    """A tensor of bfloat16 is stored as its bits."""
+    is_bits = dtype == "bfloat16" and str(stored.ty.dtype) == "uint16"
+    return tirx.reinterpret(dtype, stored) if is_bits else stored
+
+
 class GpuCode(Code):
     """Each parallel loop is a launch. What stands outside one runs on the host."""
 
@@ -41,9 +47,7 @@ class GpuCode(Code):
     def read(self, node: Node, at: Index) -> Expr:
         if isinstance(node, nodes.Counter):
             self.widen()
-        stored = super().read(node, at)
-        is_bits = node.dtype == "bfloat16" and str(stored.ty.dtype) == "uint16"
-        return tirx.reinterpret(node.dtype, stored) if is_bits else stored
+        return from_storage(super().read(node, at), node.dtype)
 
     def write(self, node: Node, at: Index, value: Expr) -> None:
         super().write(
@@ -101,21 +105,22 @@ class GpuCode(Code):
     def apart(self) -> Iterator[None]:
         yield
 
-    def shared(self, length: int, dtype: str, scope: str = "shared") -> Expr:
-        """A buffer for all the threads of a block."""
-        buffer = tirx.decl_buffer((index(length),), dtype, "common", scope=scope)
+    def _allocate(self, length: Index, dtype: str, name: str, scope: str) -> Expr:
+        buffer = tirx.decl_buffer((index(length),), dtype, name, scope=scope)
         self.add(tirx.AllocBuffer(buffer, {}))
         return buffer
+
+    def shared(self, length: int, dtype: str) -> Expr:
+        """A buffer for all the threads of a block."""
+        return self._allocate(length, dtype, "common", "shared")
 
     def shared_by_launch(self, words: int) -> Expr:
         """CUDA's kind that may pass 48 KiB. A kernel that has one has no other."""
-        return self.shared(words, "uint32", "shared.dyn")
+        return self._allocate(words, "uint32", "common", "shared.dyn")
 
     def workspace(self, length: Index, dtype: str) -> Expr:
         """The device's memory, for the launches of one call."""
-        buffer = tirx.decl_buffer((index(length),), dtype, "workspace", scope="global")
-        self.add(tirx.AllocBuffer(buffer, {}))
-        return buffer
+        return self._allocate(length, dtype, "workspace", "global")
 
     def act(self, action: str, *arguments: Expr) -> None:
         """Calls a function of `device_code/*.cuh`. An element stands for its address."""

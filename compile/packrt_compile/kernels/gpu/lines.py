@@ -15,7 +15,7 @@ from ...ir.packing import PANEL, Packing
 from ...ir.view import View, lies_in_groups, merged_axes
 from ..code import Expr, Index, constant, convert, index, least, load
 from ..words import top_part
-from .code import GpuCode
+from .code import GpuCode, from_storage
 
 WORDS = VECTOR_BYTES // 4
 _SHORTEST_RUN = 8
@@ -81,9 +81,7 @@ def read(code: GpuCode, line: Line, first: Index, count: int, length: Index) -> 
 
 def one(line: Line, at: Index) -> Expr:
     """An element that is not encoded, as float32."""
-    stored = line.element(at)
-    is_bits = line.dtype == "bfloat16" and str(stored.ty.dtype) == "uint16"
-    return convert(tirx.reinterpret(line.dtype, stored) if is_bits else stored, "float32")
+    return convert(from_storage(line.element(at), line.dtype), "float32")
 
 
 def from_word(word: Expr, dtype: str) -> list[Expr]:
