@@ -186,7 +186,7 @@ def main() -> None:
         "|---|--:|--:|--:|",
         *(kernels(model, shapes[0], peak) for model, shapes in models.FLOATS),
         "",
-        f"The peak is {peak / 1e9:.0f} x 10⁹ a second. Compiling MiniLM for the whole fleet takes "
+        f"The peak is {peak / 1e9:.0f} x 10⁹ a second. Compiling MiniLM for every CPU takes "
         f"{COMPILE_SECONDS[library_of(models.MINILM)]:.0f} s with the check; the target is 30.",
     ]
     results = {"tables": tables, "texts": {"kernels": "\n".join(lines)}}
