@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 import time
 import warnings
@@ -110,6 +111,8 @@ def _constant(text: str) -> tuple[str, object]:
     name, _, value = (part.strip() for part in text.partition("="))
     if value.lower().endswith(".npy"):
         return _example(f"{name}={value}")
+    # JSON lacks the forms .5 and 2., which people also type.
+    value = re.sub(r"(?<!\d)\.", "0.", re.sub(r"(?<=\d)\.(?!\d)", ".0", value))
     try:
         return name, np.array(json.loads(value if value[:1] == "[" else f"[{value.lower()}]"))
     except ValueError as error:

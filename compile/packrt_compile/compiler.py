@@ -14,6 +14,7 @@ from . import sentences, sources
 from .check import graphs as checking
 from .emit import linking, weights
 from .errors import CompileError
+from .files import first_bytes
 from .hub import Repository
 from .importer import Model, import_models
 from .ir.encodings import ENCODINGS
@@ -107,7 +108,7 @@ def compile(
             weights=path / weights.INDEX,
             largest_difference=difference,
         )
-    _expect_room_for_library(path, model)
+    _expect_room_for_library(output, model)
     # packrt loads a file of any name, and one name for all systems ends in .so.
     if _ENDINGS.get(path.suffix.lower(), LINUX) not in (LINUX, machine.system):
         warn(f"{path.name} will be a library for {machine.system.name}; --target chooses another")
@@ -115,7 +116,8 @@ def compile(
     functions = sources.load(model, repository, example_inputs, dynamic_shapes)
     names = sorted({port.name for source in functions.values() for port in source.inputs()})
     is_given = isinstance(example_inputs, Mapping) and isinstance(model, str | os.PathLike)
-    examples = {name: np.array(x) for name, x in (example_inputs if is_given else {}).items()}
+    arrays = {name: np.asarray(x) for name, x in (example_inputs if is_given else {}).items()}
+    examples = {name: x.astype(x.dtype.newbyteorder("="), "C") for name, x in arrays.items()}
     for kind_given, given in (("examples", examples), ("constants", constants or {})):
         if unknown := sorted(set(given) - set(names)):
             raise CompileError(f"expected {kind_given} for {names}, got one for {unknown[0]!r}")
@@ -191,9 +193,10 @@ def _write_library(
     return Report(library=library, weights=beside if apart else None, largest_difference=difference)
 
 
-def _expect_room_for_library(path: Path, model: Any) -> None:
-    if path.is_dir() or not path.parent.is_dir():
-        raise CompileError(f"expected the output {path} to be a file in a folder that exists")
+def _expect_room_for_library(output: str | os.PathLike[str], model: Any) -> None:
+    path = Path(output)
+    if path.is_dir() or not path.parent.is_dir() or os.fspath(output).endswith(("/", os.sep)):
+        raise CompileError(f"expected the output {output} to be a file in a folder that exists")
     if (ending := path.suffix.lower()) in (".onnx", ".pt2", ".safetensors"):
         raise CompileError(f"the output is a library, so its name cannot end in {ending}")
     if not path.is_file():
@@ -213,7 +216,7 @@ def _gguf_file(model: Any, repository: Repository | None) -> Path | None:
     if repository:
         return repository.only_gguf()
     is_file = isinstance(model, str | os.PathLike) and Path(model).is_file()
-    return Path(model) if is_file and sources.first_bytes(Path(model)).startswith(b"GGUF") else None
+    return Path(model) if is_file and first_bytes(Path(model)).startswith(b"GGUF") else None
 
 
 def _language_source(model: Any, repository: Repository | None) -> Repository | Path:

@@ -2,6 +2,10 @@
 
 import json
 import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +14,18 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from .errors import CompileError
+from .files import first_bytes
+
+# What Transformers reads for a model's configuration and its tokenizer.
+_TEXTS = (
+    "config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "chat_template.j*",
+)
+_OTHER_SETTINGS = ("merges.txt", "*.model", "additional_chat_templates/*")
 
 
 @dataclass(frozen=True)
@@ -68,8 +84,28 @@ class Repository:
     def fetch_weights(self) -> None:
         """Transformers would take any failure to get them for their absence."""
         for name in ("model.safetensors", "pytorch_model.bin"):
-            if self.find(name) or self.find(f"{name}.index.json"):
+            if self.find(name):
                 return
+            if index := self.read_json(f"{name}.index.json"):
+                for shard in set(index.get("weight_map", {}).values()) if self.folder else ():
+                    self.find(shard)
+                return
+
+    @contextmanager
+    def settings(self) -> Iterator[str]:
+        """A name for Transformers, which takes only UTF-8 without the mark that editors may add."""
+        if not (folder := self.folder):
+            yield self.name
+            return
+        with tempfile.TemporaryDirectory() as copy:
+            for pattern in (*_OTHER_SETTINGS, *_TEXTS):
+                for path in filter(Path.is_file, folder.glob(pattern)):
+                    (target := copy / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+                    if pattern in _TEXTS:
+                        target.write_bytes(_text_of(path).encode())
+                    else:
+                        shutil.copyfile(path, target)
+            yield copy
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         if (path := self.find(file)) is None:
@@ -128,7 +164,10 @@ class Repository:
 
     def _fetch(self, file: str) -> Path | None:
         if self.folder:
-            return self.folder / file if (self.folder / file).is_file() else None
+            if not (path := self.folder / file).is_file():
+                return None
+            first_bytes(path)
+            return path
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
         except errors.RemoteEntryNotFoundError:
@@ -151,6 +190,14 @@ class Repository:
             raise CompileError(
                 f"the Hugging Face hub refuses {self.name}: {_brief(error)}"
             ) from error
+
+
+def _text_of(path: Path) -> str:
+    content = path.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise CompileError(f"expected text in UTF-8 in {path}: {error}") from error
 
 
 def _brief(error: BaseException) -> str:

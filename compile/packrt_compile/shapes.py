@@ -22,12 +22,19 @@ class Axis:
     low: int = 1
     high: int | None = None
 
+    def __str__(self) -> str:
+        is_free = (self.low, self.high) == (1, None)
+        return self.name if is_free else f"{self.name}={self.low}:{self.high or ''}"
+
 
 @dataclass(frozen=True)
 class Port:
     name: str
     dtype: str
     axes: tuple[int | Axis, ...]
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.axes))}]"
 
 
 def parse(text: str) -> tuple[str, Bounds | list[int | str]]:

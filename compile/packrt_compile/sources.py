@@ -13,6 +13,7 @@ import onnx
 
 from .conditions import Condition
 from .errors import CompileError
+from .files import first_bytes
 from .hub import Repository
 from .importer import reading, tidying
 from .importer.call import dtype_name
@@ -137,29 +138,27 @@ def _fetch_beside(repository: Repository, file: str, name: Path) -> None:
     repository.find((Path(file).parent / name).as_posix())
 
 
-def first_bytes(path: Path) -> bytes:
-    """Refuses the files that are often taken for a model."""
-    with path.open("rb") as file:
-        start = file.read(64)
-    if start.startswith(b"version https://git-lfs"):
-        raise CompileError(f"{path} is a Git LFS pointer; run `git lfs pull` to get the model")
-    return start
-
-
 def _from_file(path: Path, fetch: Callable[[Path], object] = lambda _: None) -> Source:
     if (start := first_bytes(path)).startswith(b"PK"):
         return needing_torch().from_archive(path)
     if start.startswith(b"GGUF"):
         raise CompileError(f"{path} is a GGUF file, which compiles to a folder; name one with -o")
     if (found := reading.read(path, fetch)) is None:
+        # An ONNX file starts with the field that has its version.
+        what = "one that is cut short or damaged" if start[:1] == b"\x08" else f"{start[:8]!r}..."
         raise CompileError(
-            f"expected an ONNX model or a torch.export archive in {path}, got {start[:8]!r}..."
+            f"expected an ONNX model or a torch.export archive in {path}, got {what}"
         )
     return Source(*found, "ONNX Runtime")
 
 
 def _onnx_in_folder(folder: Path) -> Path | None:
-    files = [p for p in (*folder.glob("*"), *folder.glob("onnx/*")) if p.suffix.lower() == ".onnx"]
+    # macOS keeps a hidden file beside each one on some disks.
+    files = [
+        p
+        for p in (*folder.glob("[!.]*"), *folder.glob("onnx/[!.]*"))
+        if p.suffix.lower() == ".onnx"
+    ]
     usual = [p for p in files if p.relative_to(folder).as_posix().lower() in _USUAL_ONNX_FILES]
     if usual or len(files) == 1:
         return (usual or files)[0]

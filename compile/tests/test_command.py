@@ -110,6 +110,7 @@ def test_shapes(source, command, shape, refused):
         (["--revision", "v1"], "needs the name of a model on the hub"),
         (["--tolerance", "-1"], "tolerance of zero or more"),
         (["-o", "nowhere/m.so"], "folder that exists"),
+        (["-o", "new/"], "folder that exists"),
     ],
 )
 def test_wrong_options(source, command, options, words):
@@ -138,11 +139,30 @@ def test_tvms_runtime_checks_if_packrt_is_absent(source, monkeypatch):
         )
 
 
+def test_examples_and_constants_as_people_give_them(tmp_path, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = parse(tmp_path, "(float[batch, 20] x, float s) => (float y) { y = Mul(x, s) }")
+    np.save("big.npy", np.asfortranarray(X.astype(">f4")))
+    (tmp_path / "._other.onnx").write_bytes(b"what macOS keeps beside a file")
+    model = model.rename("other.onnx")
+    said = command(".", "-o", "model.so", "--example", "x=big.npy", "--constant", "s=-.5")
+    assert "largest difference" in said and "not compared" not in said
+    np.testing.assert_array_equal(np.from_dlpack(load()["main"](X)), X * -0.5)
+    np.save("wide.npy", X.astype("f8"))
+    said = command(model, "--example", "x=wide.npy", status=1)
+    assert "expected x: float32[batch, 20], got float64[2, 20]" in said
+
+    command(model, "-o", "model.so")
+    run = [os.environ["PACKRT_TEST_COMMAND"], "run", "model.so", "big.npy", "2", "--out", "."]
+    subprocess.run(run, check=True)
+    np.testing.assert_array_equal(np.load("0.npy"), X * 2)
+
+
 def test_files_that_are_no_model(source, command, tmp_path):
     for content, words in [
         (b"", "expected an ONNX"),
         (b"version https://git-lfs", "LFS pointer"),
-        (source.read_bytes()[:999], "expected an ONNX"),
+        (source.read_bytes()[:999], "cut short or damaged"),
     ]:
         source.write_bytes(content)
         assert words in command(source, status=1)

@@ -38,6 +38,25 @@ def test_a_hugging_face_folder(tmp_path, command):
     assert model.run(input_ids=ids[:, :1], attention_mask=np.ones((1, 1), "i8"))
 
 
+@pytest.mark.parametrize(("encoding", "name"), [("utf-8-sig", "m.so"), ("utf-16", "out")])
+def test_settings_as_windows_saves_them(tmp_path, command, encoding, name):
+    source = save(make("gpt2", n_layer=1), tmp_path)
+    template = (source / "chat_template.jinja").read_text()
+    for path in (*source.glob("*.json"), source / "chat_template.jinja"):
+        path.write_text(path.read_text(), encoding=encoding)
+    kind = "folder" if name == "out" else "library"
+    assert "largest difference" in command(source, "-o", tmp_path / name, "--kind", kind)
+    if kind == "folder":
+        assert (tmp_path / "out/chat_template.jinja").read_text() == template
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_a_clone_without_git_lfs(tmp_path, command, name):
+    source = save(make("gpt2", n_layer=1), tmp_path)
+    (source / name).write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert f"{name} is a Git LFS pointer" in command(source, "-o", tmp_path / "out", status=1)
+
+
 def test_an_image_model_takes_its_processors_size(tmp_path, command):
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
     transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)

@@ -40,7 +40,9 @@ class Cases:
         self._ports, self._source, self._given = ports, source, given
         fixed = self._sizes_of(given)
         if fixed is None:
-            raise CompileError(f"the examples do not fit the inputs {ports}")
+            wanted = ", ".join(str(port) for port in ports if port.name in given)
+            got = ", ".join(f"{x.dtype.name}{[*x.shape]}" for x in given.values())
+            raise CompileError(f"the examples do not fit the inputs: expected {wanted}, got {got}")
         self._fixed, self._random = fixed, np.random.default_rng(0)
         self.taken: list[Case] = []
         self._highest: dict[str, int] = {}  # of the inputs that are indices into a table

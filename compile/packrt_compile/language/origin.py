@@ -44,8 +44,8 @@ def read(source: Repository | Path) -> Origin:
 def _read_whole(source: Repository) -> Origin:
     written = source.config()
     expect_family(written.get("model_type"))
-    with failing_as(f"loading {source.name} with Transformers"):
-        whole = transformers.AutoConfig.from_pretrained(source.name, **source.options)
+    with failing_as(f"loading {source.name} with Transformers"), source.settings() as settings:
+        whole = transformers.AutoConfig.from_pretrained(settings, **source.options)
         if getattr(whole, "quantization_config", None):
             raise CompileError(
                 f"expected {source.name} to be in floating point, got a quantization_config"
@@ -65,9 +65,9 @@ def _tokenizer(source: Repository, config: Any) -> Any:
         return None
     for name in _TOKENIZER_SETTINGS:  # Transformers would pass over one that fails to arrive
         source.find(name)
-    with failing_as(f"loading {source.name} with Transformers"):
+    with failing_as(f"loading {source.name} with Transformers"), source.settings() as settings:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source.name, config=config, **source.options
+            settings, config=config, **source.options
         )
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ValueError(f"its {type(tokenizer).__name__} cannot be saved as a tokenizer.json")

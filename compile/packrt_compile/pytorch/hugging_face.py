@@ -74,7 +74,8 @@ def from_transformers(repository: Repository, is_body: bool = False) -> dict[str
     notes: list[str] = []
     transformers.logging.disable_progress_bar()
     with failing_as(f"loading {repository.name} with Transformers"):
-        config = transformers.AutoConfig.from_pretrained(repository.name, **repository.options)
+        with repository.settings() as settings:
+            config = transformers.AutoConfig.from_pretrained(settings, **repository.options)
         repository.fetch_weights()
         model, missing = _load(repository, config, notes)
         model.config.use_cache, main = False, model.main_input_name
@@ -118,7 +119,13 @@ def _load(repository: Repository, config: Any, notes: list[str]) -> tuple[Any, l
     # PyTorch cannot export its fused attention with a bias that is learnt, as T5's is.
     own = {"attn_implementation": "eager"} if config.is_encoder_decoder else {}
     model, found = getattr(transformers, name, transformers.AutoModel).from_pretrained(
-        repository.name, dtype=torch.float32, output_loading_info=True, **repository.options | own
+        repository.name,
+        # With these two, it reads no settings from the files.
+        config=config,
+        generation_config=transformers.GenerationConfig(),
+        dtype=torch.float32,
+        output_loading_info=True,
+        **repository.options | own,
     )
     missing, weights = sorted(found["missing_keys"]), model.state_dict(keep_vars=True)
     for key in (key for key in missing if weights[key].is_floating_point()):
