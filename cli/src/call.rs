@@ -55,6 +55,8 @@ pub struct Call {
     pub arguments: Vec<Value>,
     /// The `out:` arguments.
     pub outputs: Vec<Tensor>,
+    /// The `.npy` files that were read.
+    pub files: Vec<PathBuf>,
     pub device: Device,
     pub input_ports: Vec<Port>,
     pub output_ports: Vec<Port>,
@@ -174,6 +176,7 @@ impl Options {
             function,
             arguments: Vec::new(),
             outputs: Vec::new(),
+            files: Vec::new(),
             device,
             input_ports: inputs,
             output_ports: outputs,
@@ -190,8 +193,14 @@ impl Options {
         let mut add = |text: &OsString| {
             let next = call.arguments.len();
             let values = match (Argument::parse(text)?, &weights) {
-                (Argument::Scalar(value), _) => vec![value],
+                (Argument::Scalar(value), _) => match call.input_ports.get(next) {
+                    Some(Port { axes: Some(axes), dtype: Some(dtype), .. }) if axes.is_empty() => {
+                        vec![place(crate::inputs::without_axes(&value, *dtype)?, next)?]
+                    }
+                    _ => vec![value],
+                },
                 (Argument::Input(path, dtype), _) => {
+                    call.files.push(path.clone());
                     vec![place(npy::read(&mut BufReader::new(File::open(path)?), dtype)?, next)?]
                 }
                 (Argument::Archive(path, name), _) => {

@@ -1,6 +1,7 @@
 //! `packrt generate`.
 
-use std::io::{self, BufRead, IsTerminal, Write};
+use std::fs::File;
+use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -21,7 +22,7 @@ pub struct Options {
     /// A language model's folder, from packrt-compile or MLC-LLM
     #[arg(value_name = "DIR")]
     folder: PathBuf,
-    /// What to reply to. Without it, each line of the input is a turn of a conversation
+    /// What to reply to, or - for all of the input. Without it, each line of the input is a turn of a conversation
     #[arg(value_name = "PROMPT", allow_negative_numbers = true)]
     prompt: Option<String>,
     /// The most tokens in a reply
@@ -85,7 +86,7 @@ pub struct Options {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
     /// The conversation's system message
-    #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
     system: Option<String>,
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
@@ -107,13 +108,21 @@ fn bias(text: &str) -> Result<(u32, f32), &'static str> {
     text.split_once('=').and_then(parse).ok_or("expected a token's id, `=` and a number")
 }
 
+fn text_in(source: io::Result<impl Read>) -> Result<String> {
+    let mut bytes = Vec::new();
+    source?.read_to_end(&mut bytes)?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into()),
+        _ => invalid("expected text in UTF-8, got other bytes"),
+    }
+}
+
 fn read(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path)
-        .map_err(|cause| Error::from(cause).context(path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').into())
+    text_in(File::open(path)).map_err(|cause| cause.context(path.display()))
 }
 
 fn json_or_file(given: &str) -> Result<String> {
+    let given = given.trim_start_matches('\u{feff}');
     if given.trim_start().starts_with(['{', '[']) { Ok(given.into()) } else { read(given.as_ref()) }
 }
 
@@ -184,6 +193,10 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         Ok(finish)
     };
     if let Some(prompt) = &options.prompt {
+        let prompt = match &**prompt {
+            "-" => &text_in(Ok(io::stdin())).map_err(|cause| cause.context("reading the input"))?,
+            _ => prompt,
+        };
         return answer(prompt)?.map(drop).ok_or_else(stopped);
     }
 

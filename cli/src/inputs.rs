@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 
-use packrt::{DataType, Device, Port, Result, Tensor};
+use packrt::{DataType, Device, Port, Result, Tensor, Value};
 
 use crate::invalid;
 
@@ -49,6 +49,18 @@ pub fn in_order(arguments: &[OsString], ports: &[Port]) -> Result<Vec<OsString>>
     };
     let ordered: Vec<_> = places.into_iter().zip(&names).map(fill).collect::<Result<_>>()?;
     Ok(ordered.into_iter().chain(unnamed).collect())
+}
+
+/// A number as a model's input that has no axes.
+pub fn without_axes(number: &Value, dtype: DataType) -> Result<Tensor> {
+    match dtype {
+        DataType::F32 => Tensor::from_slice(&[number.get::<f32>()?], []),
+        DataType::F64 => Tensor::from_slice(&[number.get::<f64>()?], []),
+        DataType::I32 => Tensor::from_slice(&[number.get::<i32>()?], []),
+        DataType::I64 => Tensor::from_slice(&[number.get::<i64>()?], []),
+        DataType::BOOL => Tensor::from_slice(&[number.get::<bool>()?], []),
+        _ => invalid(format!("expected a .npy file of {dtype}, got a number")),
+    }
 }
 
 /// Reads `AXIS=SIZE`.

@@ -24,7 +24,7 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let (mut tensors, mut others) = (call.outputs, Vec::new());
     collect_leaves(&result, &mut tensors, &mut others)?;
     if let Some(folder) = &options.out {
-        out_folder::replace_results(folder, &tensors)?;
+        out_folder::replace_results(folder, &tensors, &call.files)?;
     }
     for (index, tensor) in tensors.iter().enumerate() {
         let port =

@@ -155,8 +155,17 @@ fn out_holds_the_results_of_one_run() {
     assert!(String::from_utf8_lossy(&failed.stderr).contains("0.npy"), "{failed:?}");
     assert!(failed.status.code() == Some(1) && listing() == before);
 
+    let add = format!("run modern/kernels.so --function add_f32 --out {out}");
+    let input = folder.path().join("1.npy");
+    let from_itself = format!("{add} {0} {0} out:float32:6", input.display());
+    expect(&from_itself, 1, &["all 4 numbered files", "1.npy"]);
+    assert!(listing() == before);
+
     expect(&format!("run modern/kernels.so --function is_even 2 --out {out}"), 0, &[]);
     assert!(listing().keys().eq(["0.npy", "notes.txt"]));
+
+    std::fs::write(&input, "version https://git-lfs.github.com/spec/v1\n".repeat(3)).unwrap();
+    expect(&from_itself, 1, &["git lfs pull"]);
 }
 
 #[test]

@@ -69,6 +69,20 @@ fn a_conversation_remembers_its_turns() {
 }
 
 #[test]
+fn text_may_come_from_the_input_or_from_a_file_in_utf_16() {
+    let prompt = |args: &[&str], input| {
+        replies(&[&["--max-tokens=0"], args].concat(), input).remove(0)["prompt_tokens"].take()
+    };
+    let expected = prompt(&["--system", "- brief", "one\ntwo"], "");
+    assert_eq!(prompt(&["--system", "- brief", "-"], "\u{feff}one\ntwo"), expected);
+
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    let messages = "\u{feff}[{\"role\": \"system\", \"content\": \"- brief\"}]\r\n";
+    file.write_all(&Vec::from_iter(messages.encode_utf16().flat_map(u16::to_le_bytes))).unwrap();
+    assert_eq!(prompt(&["--messages", file.path().to_str().unwrap(), "one\ntwo"], ""), expected);
+}
+
+#[test]
 fn failures_name_their_cause() {
     for (args, phrase) in [
         (&["absent", "Hi"][..], "absent"),

@@ -13,6 +13,7 @@
 
 use std::io::{Read, Write};
 
+use crate::base::mistaken::Mistaken;
 use crate::base::{DataType, Device, Error, Result, ensure, error, fail, limits, pages};
 use crate::device::pool::Purpose;
 use crate::tensor::{Tensor, layout};
@@ -98,10 +99,17 @@ fn read_header(source: &mut dyn Read) -> Result<Header> {
         );
         Ok(bytes)
     };
-    let width = match take(8)?.strip_prefix(MAGIC) {
+    let start = take(8)?;
+    let width = match start.strip_prefix(MAGIC) {
         Some([1, _]) => 2,
         Some([2 | 3, _]) => 4,
-        _ => fail!(VALUE, "expected a .npy file of version 1 to 3, got another start"),
+        _ => {
+            let found = match Mistaken::recognise(&[start, take(64).unwrap_or_default()].concat()) {
+                Some(pointer @ Mistaken::GitLfsPointer) => pointer.as_weights(),
+                _ => "another start",
+            };
+            fail!(VALUE, "expected a .npy file of version 1 to 3, got {found}")
+        }
     };
     let (len, limit) = (
         take(width)?.iter().rev().fold(0, |len, byte| len << 8 | usize::from(*byte)),

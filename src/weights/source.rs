@@ -57,7 +57,7 @@ impl Contents<'_> {
     }
 }
 
-fn first_bytes(file: &mut dyn Source) -> Result<Vec<u8>> {
+pub(super) fn first_bytes(file: &mut dyn Source) -> Result<Vec<u8>> {
     let mut start = Vec::new();
     file.take(START_BYTES).read_to_end(&mut start)?;
     file.rewind()?;

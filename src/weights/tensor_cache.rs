@@ -9,8 +9,9 @@ use serde::Deserialize;
 
 use super::checksum::{Checked, Checksum};
 use super::record;
-use super::source::Contents;
+use super::source::{Contents, first_bytes};
 use crate::base::json::Name;
+use crate::base::mistaken::Mistaken;
 use crate::base::{Context, DataType, Device, Reader, Result, Source, ensure, fail};
 use crate::device::pool::Purpose;
 use crate::tensor::{Tensor, layout};
@@ -87,7 +88,11 @@ impl Shard {
             UNSUPPORTED,
             "expected the format raw-shard, got {format:?}"
         );
-        ensure!(len == expected as u64, VALUE, "expected {expected} bytes, found {len}");
+        if len != expected as u64 {
+            let found = Mistaken::recognise(&first_bytes(file)?);
+            let what = found.map(|it| format!(": {}", it.as_weights())).unwrap_or_default();
+            fail!(VALUE, "expected {expected} bytes, found {len}{what}");
+        }
         let checksum = self.xxh3.as_deref().map(Checksum::Xxh3);
         let mut file = Checked::new(file, checksum.or(self.md5sum.as_deref().map(Checksum::Md5)));
         let (mut records, mut named) = (Vec::from_iter(&self.records), Vec::new());

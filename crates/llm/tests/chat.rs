@@ -54,6 +54,11 @@ fn a_reply_keeps_to_its_constraint() -> Result<()> {
         let digits = text.trim_start_matches("日本").trim_start_matches("été");
         assert!(digits.len() == 2 && digits != text && digits.parse::<u8>().is_ok(), "{text}");
     }
+    let named = json!({"name": "answer", "strict": true, "schema": {"enum": ["ab"]}});
+    for wrapped in [json!({"type": "json_schema", "json_schema": named}), named] {
+        assert_eq!(reply(&model, json!({"json_schema": wrapped}))?, "\"ab\"");
+    }
+    assert_eq!(reply(&model, json!({"grammar": "\u{feff}start: \"ab\""}))?, "ab");
     let mut sampling = Sampling::default();
     sampling.constraint = Some(Constraint::Grammar(r#"start: "(" ("yes" | "no") ")""#.into()));
     let mut generation = model.generate(TEXT, &sampling)?;

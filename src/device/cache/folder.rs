@@ -52,7 +52,7 @@ impl Folder {
             Some(path) => Some(path).filter(|path| !path.is_empty())?.into(),
             None => user_cache()?.join("packrt").join("programs"),
         };
-        let mebibytes = env::var("PACKRT_CACHE_MIB").ok().and_then(|text| text.parse().ok());
+        let mebibytes = env::var("PACKRT_CACHE_MIB").ok().and_then(|text| text.trim().parse().ok());
         Some(Self::new(path, mebibytes.unwrap_or(DEFAULT_MIB).saturating_mul(1 << 20)))
     }
 

@@ -57,7 +57,9 @@ impl Guide {
         let grammar = match constraint {
             Constraint::JsonSchema(text) => TopLevelGrammar::from_json_schema(on_one_line(text)?),
             Constraint::Regex(text) => TopLevelGrammar::from_regex(text),
-            Constraint::Grammar(text) => TopLevelGrammar::from_lark(text.clone()),
+            Constraint::Grammar(text) => {
+                TopLevelGrammar::from_lark(text.trim_start_matches('\u{feff}').into())
+            }
         };
         Ok(Self(Matcher::new(Ok(vocabulary.0.create_parser(grammar).map_err(refusal)?))))
     }
@@ -85,9 +87,25 @@ impl Guide {
     }
 }
 
+/// The schema inside OpenAI's `response_format`. As a schema itself, that would allow anything.
+fn unwrapped(mut given: Value) -> Value {
+    const AROUND: [&str; 4] = ["name", "description", "strict", "schema"];
+    if given["type"] == "json_schema" && given["json_schema"].is_object() {
+        given = given["json_schema"].take();
+    }
+    let is_around =
+        |(key, value): (&String, &Value)| AROUND.contains(&&**key) || *value == "json_schema";
+    match given["schema"].is_object()
+        && given.as_object().is_some_and(|all| all.iter().all(is_around))
+    {
+        true => given["schema"].take(),
+        false => given,
+    }
+}
+
 /// Or else a weak model may write spaces until its context is full.
 fn on_one_line(schema: &str) -> Result<Value> {
-    let mut schema = match json(schema).map_err(|cause| refusal(cause.message()))? {
+    let mut schema = match unwrapped(json(schema).map_err(|cause| refusal(cause.message()))?) {
         Value::Bool(true) => json!({}),
         schema => schema,
     };

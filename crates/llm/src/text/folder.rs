@@ -113,24 +113,24 @@ impl<'a> Folder<'a> {
         parse: impl FnOnce(&str) -> Result<T>,
     ) -> Result<Option<T>> {
         let Some(path) = self.find(name)? else { return Ok(None) };
-        let text = match self
+        let bytes = match self
             .in_memory
             .into_iter()
             .flatten()
             .find(|(name, _)| path.as_os_str() == *name)
         {
-            Some((_, bytes)) => str::from_utf8(bytes).map(Cow::from).map_err(std::io::Error::other),
-            None => fs::read_to_string(path).map(Cow::from),
+            Some((_, bytes)) => Cow::from(*bytes),
+            None => fs::read(path).map_err(|cause| at(path, cause))?.into(),
         };
-        let text = text.map_err(|cause| at(path, cause))?;
+        let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!is_damaged, VALUE, "expected text in UTF-8 in {}", path.display());
         ensure!(
             !text.starts_with("version https://git-lfs"),
             VALUE,
             "{} is a Git LFS pointer; run `git lfs pull` to get the file",
             path.display()
         );
-        let parsed = parse(text.trim_start_matches('\u{feff}'));
-        parsed.map(Some).map_err(|cause| cause.context(path.display()))
+        parse(&text).map(Some).map_err(|cause| cause.context(path.display()))
     }
 
     pub(super) fn require<T>(
@@ -170,7 +170,8 @@ fn at(path: &Path, cause: std::io::Error) -> Error {
 }
 
 pub(super) fn json<T: DeserializeOwned>(text: &str) -> Result<T> {
-    serde_json::from_str(text).map_err(|cause| error!(VALUE, "{cause}"))
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|cause| error!(VALUE, "{cause}"))
 }
 
 #[derive(Deserialize)]
