@@ -17,15 +17,9 @@ from .errors import CompileError
 from .files import first_bytes
 
 # What Transformers reads for a model's configuration and its tokenizer.
-_TEXTS = (
-    "config.json",
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "chat_template.j*",
-)
-_OTHER_SETTINGS = ("merges.txt", "*.model", "additional_chat_templates/*")
+_TEXTS = ["config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+_TEXTS += ["added_tokens.json", "vocab.json", "chat_template.jinja", "chat_template.json"]
+_VOCABULARIES = ("merges.txt", "tokenizer.model")
 
 
 @dataclass(frozen=True)
@@ -94,17 +88,15 @@ class Repository:
     @contextmanager
     def settings(self) -> Iterator[str]:
         """A name for Transformers, which takes only UTF-8 without the mark that editors may add."""
-        if not (folder := self.folder):
+        texts = [path for name in _TEXTS if (path := Path(self.name, name)).is_file()]
+        if all(_encoding_of(path) == "utf-8" for path in texts):
             yield self.name
             return
         with tempfile.TemporaryDirectory() as copy:
-            for pattern in (*_OTHER_SETTINGS, *_TEXTS):
-                for path in filter(Path.is_file, folder.glob(pattern)):
-                    (target := copy / path.relative_to(folder)).parent.mkdir(exist_ok=True)
-                    if pattern in _TEXTS:
-                        target.write_bytes(_text_of(path).encode())
-                    else:
-                        shutil.copyfile(path, target)
+            for path in texts:
+                Path(copy, path.name).write_bytes(path.read_text(_encoding_of(path)).encode())
+            for path in filter(None, map(self.find, _VOCABULARIES)):
+                shutil.copy(path, copy)
             yield copy
 
     def read_json(self, file: str) -> dict[str, Any] | None:
@@ -192,12 +184,9 @@ class Repository:
             ) from error
 
 
-def _text_of(path: Path) -> str:
-    content = path.read_bytes()
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        raise CompileError(f"expected text in UTF-8 in {path}: {error}") from error
+def _encoding_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4))
 
 
 def _brief(error: BaseException) -> str:

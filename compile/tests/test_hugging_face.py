@@ -50,6 +50,15 @@ def test_settings_as_windows_saves_them(tmp_path, command, encoding, name):
         assert (tmp_path / "out/chat_template.jinja").read_text() == template
 
 
+def test_a_class_that_takes_a_part_of_its_configuration(tmp_path, command):
+    sizes = {k: v for k, v in SIZES.items() if "vocab" not in k} | {"image_size": 32}
+    config = transformers.CLIPConfig(vision_config=sizes, architectures=["CLIPVisionModel"])
+    transformers.CLIPVisionModel(config.vision_config).save_pretrained(tmp_path)
+    config.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"size": {"shortest_edge": 32}}')
+    assert "largest difference" in command(tmp_path, "-o", tmp_path / "m.so")
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
 def test_a_clone_without_git_lfs(tmp_path, command, name):
     source = save(make("gpt2", n_layer=1), tmp_path)

@@ -76,8 +76,8 @@ def from_transformers(repository: Repository, is_body: bool = False) -> dict[str
     with failing_as(f"loading {repository.name} with Transformers"):
         with repository.settings() as settings:
             config = transformers.AutoConfig.from_pretrained(settings, **repository.options)
-        repository.fetch_weights()
-        model, missing = _load(repository, config, notes)
+            repository.fetch_weights()
+            model, missing = _load(repository, settings, config, notes)
         model.config.use_cache, main = False, model.main_input_name
         lack = (
             f"{repository.name} lacks {len(missing)} of its model's weights, such as {missing[:3]}"
@@ -113,15 +113,17 @@ def from_transformers(repository: Repository, is_body: bool = False) -> dict[str
     return {"main": source}
 
 
-def _load(repository: Repository, config: Any, notes: list[str]) -> tuple[Any, list[str]]:
+def _load(
+    repository: Repository, settings: str, config: Any, notes: list[str]
+) -> tuple[Any, list[str]]:
     """The model, and the weights that its files lack. Those are NaN, so that any use shows."""
     name = (config.architectures or [""])[0]
     # PyTorch cannot export its fused attention with a bias that is learnt, as T5's is.
     own = {"attn_implementation": "eager"} if config.is_encoder_decoder else {}
     model, found = getattr(transformers, name, transformers.AutoModel).from_pretrained(
         repository.name,
-        # With these two, it reads no settings from the files.
-        config=config,
+        # A named class may want only a part of the configuration, which it picks for itself.
+        config=settings if hasattr(transformers, name) else config,
         generation_config=transformers.GenerationConfig(),
         dtype=torch.float32,
         output_loading_info=True,
@@ -138,7 +140,7 @@ def _load(repository: Repository, config: Any, notes: list[str]) -> tuple[Any, l
             f"its files have no weights for the head of a {name}; only the body is compiled"
         )
         config.architectures = None
-        return _load(repository, config, notes)
+        return _load(repository, settings, config, notes)
     return model, missing
 
 
