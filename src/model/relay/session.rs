@@ -172,7 +172,7 @@ impl Session {
         let targets = turn.take_target_once(&Place::Targets(index)).context(|| name)?;
         turn.answer_givers(&Place::Result);
         drop(turn);
-        let result = function.call_packed(Value::views(&args))?;
+        let mut result = function.call_packed(Value::views(&args))?;
         if let Some(targets) = targets {
             let targets: Vec<Tensor> = targets.get()?;
             let (results, given) = (parts(&result), targets.len());
@@ -186,6 +186,10 @@ impl Session {
             for (at, target) in targets.iter().enumerate() {
                 outputs::deliver(&mut results, at, target)?;
             }
+            result = match result.view().record() {
+                Some((tag, _)) => Value::adt(tag, results.into_iter().map(Value::new))?,
+                None => results.remove(0).into(),
+            };
         }
         self.turns.lock().put(Place::Result, result.clone());
         Ok(result)

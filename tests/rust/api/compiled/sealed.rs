@@ -131,6 +131,7 @@ fn in_other_models_an_instrument_cannot_call_or_skip_what_only_native_code_may()
 }
 
 #[test]
+#[cfg_attr(sanitized, ignore = "it races with the call on purpose")]
 fn an_index_in_a_slice_of_foreign_memory_cannot_change_either() {
     #[repr(align(64))]
     struct Rows([AtomicI64; 16]);

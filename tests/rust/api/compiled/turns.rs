@@ -270,3 +270,18 @@ fn what_a_thread_has_set_goes_when_it_ends() {
         assert_eq!(Arc::strong_count(&token), 2, "the newest stays for whichever thread runs it");
     }
 }
+
+#[test]
+fn a_relay_vm_keeps_its_output_tensors_until_a_call_has_its_inputs() -> Result<()> {
+    let vm = machine("classic/relay_vm.so", "init");
+    let [set, place, run, get] =
+        methods(&vm, ["set_input", "set_outputs", "invoke_stateful", "get_output"]);
+    let target = floats(&[0.0; 2]);
+    place.run(("main", &target))?;
+    assert!(run.run(("main",)).is_err());
+    set.run(("main", floats(&[1.0, 2.0])))?;
+    run.run(("main",))?;
+    assert_eq!(target.to_vec::<f32>()?, [2.0, 4.0]);
+    assert_eq!(get.call::<Tensor>((0,))?.to_vec::<f32>()?, [2.0, 4.0]);
+    Ok(())
+}
