@@ -15,7 +15,25 @@ use super::{DeviceState, EventApi, StreamApi};
 use crate::base::{Context, Device, Result, ensure};
 
 thread_local! {
-    static CURRENT: RefCell<Vec<Stream>> = const { RefCell::new(Vec::new()) };
+    static CURRENT: Current = const { Current(RefCell::new(Vec::new())) };
+}
+
+/// A thread's choice of stream for each device.
+struct Current(RefCell<Vec<Stream>>);
+
+/// Windows starts no thread while another's destructors run, and a stream may be waiting for one to
+/// start. So the wait for our own streams is left to a new thread.
+#[cfg(windows)]
+impl Drop for Current {
+    fn drop(&mut self) {
+        let own = self.0.get_mut().extract_if(.., |stream| stream.0.0.tenure == Tenure::Own);
+        // No thread starts once the process is ending, and then nothing needs to be waited for.
+        let own = std::mem::ManuallyDrop::new(Vec::from_iter(own));
+        if !own.is_empty() {
+            let _ =
+                std::thread::Builder::new().spawn(|| drop(std::mem::ManuallyDrop::into_inner(own)));
+        }
+    }
 }
 
 /// A queue of device work that runs in order. Clones name the same queue.
@@ -112,7 +130,7 @@ impl Stream {
     /// The shared stream is borrowed, which saves a launch two locked instructions.
     #[inline]
     pub(crate) fn current_on(device_state: &'static DeviceState) -> Result<Cow<'static, Self>> {
-        let chosen = CURRENT.try_with(|streams| {
+        let chosen = CURRENT.try_with(|Current(streams)| {
             streams.borrow().iter().find(|stream| stream.device() == device_state.device).cloned()
         });
         match chosen {
@@ -128,7 +146,8 @@ impl Stream {
         body: impl Fn(&Self) -> Result<T>,
     ) -> Result<T> {
         let is_ours = |stream: &&Self| std::ptr::eq(stream.queue().device_state, device_state);
-        match CURRENT.try_with(|streams| streams.borrow().iter().find(is_ours).map(&body)) {
+        match CURRENT.try_with(|Current(streams)| streams.borrow().iter().find(is_ours).map(&body))
+        {
             Ok(Some(outcome)) => outcome,
             _ => body(device_state.default_stream()?),
         }
@@ -157,7 +176,7 @@ impl Stream {
     #[inline]
     pub(crate) fn replace_current(device_state: &DeviceState, new: Option<Self>) -> Option<Self> {
         // A thread that is exiting keeps the shared stream.
-        let exchange = |streams: &RefCell<Vec<Self>>| {
+        let exchange = |Current(streams): &Current| {
             let mut streams = streams.borrow_mut();
             let place = streams.iter().position(|stream| stream.device() == device_state.device);
             let previous = place.map(|place| streams.swap_remove(place));

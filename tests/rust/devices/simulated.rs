@@ -119,6 +119,16 @@ fn a_busy_block_is_reused_only_in_stream_order() {
 }
 
 #[test]
+fn a_thread_may_end_before_its_streams_worker_has_started() {
+    let device = register(Simulator::new(0));
+    for _ in 0..50 {
+        let choose = move || drop(Stream::new(device).unwrap().make_current().unwrap());
+        std::thread::spawn(choose).join().unwrap();
+    }
+    device.synchronize().unwrap();
+}
+
+#[test]
 fn a_stream_waits_for_an_event_without_the_host() {
     let gate = Gate::default();
     let device = register(gate.simulator());

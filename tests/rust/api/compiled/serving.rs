@@ -211,9 +211,8 @@ fn an_output_written_over_an_input_leaves_the_other_results_whole() -> Result<()
 
 #[test]
 fn integer_results_never_lie_in_a_tensor_of_another_type() -> Result<()> {
-    // SAFETY: this library is part of the project.
-    let module = unsafe { Module::load("examples/assets/digits.so")? };
-    let main = Model::new(&module, Device::CPU)?.function("main")?;
+    let ending = std::env::consts::DLL_SUFFIX;
+    let main = model(&format!("../../examples/assets/digits{ending}")).function("main")?;
     let floats = Tensor::from_slice(&[0.5f64; 2], [2])?;
     assert_fails(main.run_into(&[(0, &zeros([2, 64]))], &[(1, &floats)]), "InputError", &["int64"]);
     assert_eq!(floats.to_vec::<f64>()?, [0.5; 2]);
