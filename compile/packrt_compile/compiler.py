@@ -14,7 +14,7 @@ from . import sentences, sources
 from .check import graphs as checking
 from .emit import linking, weights
 from .errors import CompileError
-from .files import first_bytes
+from .files import first_bytes, refuse_lfs_pointer
 from .hub import Repository
 from .importer import Model, import_models
 from .ir.encodings import ENCODINGS
@@ -215,8 +215,10 @@ def _expect_room_for_library(output: str | os.PathLike[str], model: Any) -> None
 def _gguf_file(model: Any, repository: Repository | None) -> Path | None:
     if repository:
         return repository.only_gguf()
-    is_file = isinstance(model, str | os.PathLike) and Path(model).is_file()
-    return Path(model) if is_file and first_bytes(Path(model)).startswith(b"GGUF") else None
+    if not isinstance(model, str | os.PathLike) or not (path := Path(model)).is_file():
+        return None
+    refuse_lfs_pointer(path)
+    return path if first_bytes(path).startswith(b"GGUF") else None
 
 
 def _language_source(model: Any, repository: Repository | None) -> Repository | Path:

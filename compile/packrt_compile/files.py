@@ -6,9 +6,11 @@ from .errors import CompileError
 
 
 def first_bytes(path: Path) -> bytes:
-    """Refuses the file that a clone without Git LFS leaves in place of a large one."""
     with path.open("rb") as file:
-        start = file.read(64)
-    if start.startswith(b"version https://git-lfs"):
+        return file.read(64)
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """A clone without Git LFS leaves one in place of each large file."""
+    if first_bytes(path).startswith(b"version https://git-lfs"):
         raise CompileError(f"{path} is a Git LFS pointer; run `git lfs pull` to get the file")
-    return start

@@ -14,11 +14,12 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from .errors import CompileError
-from .files import first_bytes
+from .files import first_bytes, refuse_lfs_pointer
 
 # What Transformers reads for a model's configuration and its tokenizer.
-_TEXTS = ["config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-_TEXTS += ["added_tokens.json", "vocab.json", "chat_template.jinja", "chat_template.json"]
+TOKENIZER_SETTINGS = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+TOKENIZER_SETTINGS += ["added_tokens.json", "chat_template.jinja"]
+_TEXTS = (*TOKENIZER_SETTINGS, "config.json", "vocab.json", "chat_template.json")
 _VOCABULARIES = ("merges.txt", "tokenizer.model")
 
 
@@ -158,7 +159,7 @@ class Repository:
         if self.folder:
             if not (path := self.folder / file).is_file():
                 return None
-            first_bytes(path)
+            refuse_lfs_pointer(path)
             return path
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
@@ -185,8 +186,7 @@ class Repository:
 
 
 def _encoding_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return json.detect_encoding(file.read(4))
+    return json.detect_encoding(first_bytes(path))
 
 
 def _brief(error: BaseException) -> str:

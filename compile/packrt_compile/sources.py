@@ -13,7 +13,7 @@ import onnx
 
 from .conditions import Condition
 from .errors import CompileError
-from .files import first_bytes
+from .files import first_bytes, refuse_lfs_pointer
 from .hub import Repository
 from .importer import reading, tidying
 from .importer.call import dtype_name
@@ -139,6 +139,7 @@ def _fetch_beside(repository: Repository, file: str, name: Path) -> None:
 
 
 def _from_file(path: Path, fetch: Callable[[Path], object] = lambda _: None) -> Source:
+    refuse_lfs_pointer(path)
     if (start := first_bytes(path)).startswith(b"PK"):
         return needing_torch().from_archive(path)
     if start.startswith(b"GGUF"):

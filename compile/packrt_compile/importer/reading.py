@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from ..errors import CompileError
-from ..files import first_bytes
+from ..files import refuse_lfs_pointer
 from ..ir.program import LARGEST_SMALL_CONSTANT
 
 _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
@@ -136,7 +136,7 @@ def _read_external(tensor: onnx.TensorProto, model: Path, fetch: Callable[[Path]
         path.stat().st_size - int(offset),
     )
     if there < size:
-        first_bytes(path)
+        refuse_lfs_pointer(path)
         raise CompileError(
             f"{location} is cut short: expected {size} bytes for `{tensor.name}`, "
             f"got {max(there, 0)}"

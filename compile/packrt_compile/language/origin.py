@@ -8,13 +8,12 @@ from typing import Any
 import transformers
 
 from ..errors import CompileError
-from ..hub import Repository
+from ..hub import TOKENIZER_SETTINGS, Repository
 from ..pytorch import failing_as
-from . import adapter, checkpoint, replacing
+from . import adapter, checkpoint
 from .families import expect_family
 from .stored import Stored
 
-_TOKENIZER_SETTINGS = (*replacing.TEXT_FILES, "special_tokens_map.json", "added_tokens.json")
 # Where a model that also sees images keeps its text part.
 _TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
 
@@ -63,7 +62,7 @@ def _tokenizer(source: Repository, config: Any) -> Any:
     # Without any such file, Transformers makes up an empty tokenizer.
     if not any(map(source.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
         return None
-    for name in _TOKENIZER_SETTINGS:  # Transformers would pass over one that fails to arrive
+    for name in TOKENIZER_SETTINGS:  # Transformers would pass over one that fails to arrive
         source.find(name)
     with failing_as(f"loading {source.name} with Transformers"), source.settings() as settings:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
