@@ -52,11 +52,11 @@ pub(crate) trait CudaLike: Send + Sync {
     unsafe fn capture_id(&self, stream: *mut c_void) -> Option<u64>;
 
     /// Drops `token` once the graph that the stream is captured into, its clones and their
-    /// executables are all gone. If the driver cannot tell when that is, it is never dropped.
+    /// executables are all gone. It fails if the driver cannot tell when that is.
     ///
     /// # Safety
     /// `stream` is a live stream of the device.
-    unsafe fn tie_to_graph(&self, stream: *mut c_void, token: Arc<()>);
+    unsafe fn tie_to_graph(&self, stream: *mut c_void, token: Arc<()>) -> Result<()>;
 }
 
 /// What is known of the thread's device without asking the driver.

@@ -171,15 +171,15 @@ impl Queue {
     }
 
     /// What stays alive for as long as the graph that is being captured. Only for a holder.
-    pub(super) fn watch_graph(&self) -> Weak<()> {
+    pub(super) fn watch_graph(&self) -> Result<Weak<()>> {
         let token = Arc::new(());
         let watch = Arc::downgrade(&token);
         match self.device_state.cuda_like.filter(|_| self.tenure != Tenure::Recording) {
             // SAFETY: the handle is that of `api`, which is valid while the queue has a holder.
-            Some(driver) => unsafe { driver.tie_to_graph(self.api.native_handle(), token) },
+            Some(driver) => unsafe { driver.tie_to_graph(self.api.native_handle(), token) }?,
             None => _ = self.hold(token),
         }
-        watch
+        Ok(watch)
     }
 
     /// Whether the stream may have been given work for another stream's capture after `since`.

@@ -21,5 +21,5 @@ for release in 13 11; do
     build_library "$folder/libnvrtc.so.${release/11/11.2}" "$doubles/driver/spy.c" "${headers[@]}" \
         -Wl,--no-as-needed "$nvrtc"
     LD_LIBRARY_PATH=$folder:$(dirname "$nvrtc") DOUBLE_LIBRARY=$folder/libcuda.so.1 \
-        run_on_double cuda $release graphs::
+        run_on_double cuda $release captures:: graphs::
 done

@@ -28,6 +28,7 @@ build_library "$SCRATCH/hip-7/libhiprtc.so.7" "$doubles/driver/spy.c" "${headers
     -Wl,--no-as-needed "$hip5"
 
 # HIP 7 is found by its usual names. Those of HIP 5 are taken by the real one, so it is named.
-LD_LIBRARY_PATH=$SCRATCH/hip-7:$LD_LIBRARY_PATH DOUBLE_LIBRARY=$SCRATCH/hip-7/libamdhip64.so.7 run_on_double rocm 7
+LD_LIBRARY_PATH=$SCRATCH/hip-7:$LD_LIBRARY_PATH DOUBLE_LIBRARY=$SCRATCH/hip-7/libamdhip64.so.7 \
+    run_on_double rocm 7 captures::
 PACKRT_HIP_LIBRARY=$SCRATCH/hip-5/double.so DOUBLE_LIBRARY=$SCRATCH/hip-5/double.so \
     PACKRT_HIPRTC_LIBRARY=$SCRATCH/hip-7/libhiprtc.so.7 run_on_double rocm 5

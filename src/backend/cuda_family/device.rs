@@ -7,7 +7,7 @@ use super::program::{Kernel, LoadedProgram};
 use super::stream::Stream;
 use super::{Failure, Handle, Vendor, count, sys, text_in};
 use crate::backend::own;
-use crate::base::{Result, error, forever};
+use crate::base::{Result, error};
 use crate::device::cuda_like::{CudaLike, PER_THREAD_STREAM};
 use crate::device::{
     DeviceApi, DeviceClass, DeviceInfo, KernelApi, MemoryKind, Program, ProgramApi, StreamApi,
@@ -236,25 +236,30 @@ impl<V: Vendor> CudaLike for V {
         unsafe { capture_of(self, stream) }.map(|(id, _)| id)
     }
 
-    unsafe fn tie_to_graph(&self, stream: *mut c_void, token: Arc<()>) {
+    unsafe fn tie_to_graph(&self, stream: *mut c_void, token: Arc<()>) -> Result<()> {
         unsafe extern "C" fn destroy(token: *mut c_void) {
             // SAFETY: the driver calls this once, with the pointer that `into_raw` gave below.
             drop(unsafe { Arc::from_raw(token.cast::<()>()) });
         }
+        let Some(calls) = &self.captures().user_objects else {
+            let DeviceInfo { platform, platform_version, .. } = Vendor::info(self);
+            return Err(error!(
+                UNSUPPORTED,
+                "allocating while a graph is captured: expected CUDA 11.3, ROCm 6.4 or later, \
+                 which give the memory back when the graph is gone, got {platform} {platform_version}"
+            ));
+        };
         // SAFETY: the stream is live.
-        let found = unsafe { capture_of(self, stream) }.zip(self.captures().user_objects.as_ref());
-        let tied = found.map(|((_, Handle(graph)), calls)| {
-            let (own, mut object) = (Arc::into_raw(token.clone()).cast_mut().cast(), null_mut());
-            // SAFETY: the graph is live until the capture ends, and takes the object's one
-            // reference. `destroy` makes no call of the driver.
-            self.with(|_| unsafe {
-                calls.create(&mut object, own, destroy, 1, sys::OBJECT_UNSYNCHRONIZED)?;
-                calls.give_to_graph(graph, object, 1, sys::MOVE_OBJECT)
-            })
-        });
-        if !matches!(tied, Some(Ok(()))) {
-            forever(Box::new(token));
-        }
+        let (_, Handle(graph)) = unsafe { capture_of(self, stream) }.ok_or_else(|| {
+            error!(RUNTIME, "allocating while a graph is captured: the capture has been spoilt")
+        })?;
+        let (own, mut object) = (Arc::into_raw(token).cast_mut().cast(), null_mut());
+        // SAFETY: the graph is live until the capture ends, and takes the object's one reference.
+        // `destroy` makes no call of the driver.
+        self.with(|_| unsafe {
+            calls.create(&mut object, own, destroy, 1, sys::OBJECT_UNSYNCHRONIZED)?;
+            calls.give_to_graph(graph, object, 1, sys::MOVE_OBJECT)
+        })
     }
 }
 

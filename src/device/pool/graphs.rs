@@ -22,7 +22,7 @@ pub(super) struct Graphs {
 /// What one stream has allocated for one graph.
 struct Capture {
     stream: Weak<Clock>,
-    /// The driver's number for it, if that tells one capture of the stream from the next.
+    /// The driver's number for it, unless the stream is the runtime's own, which records once.
     id: Option<u64>,
     /// It is dead once the graph, and everything made from that, has gone.
     graph: Weak<()>,
@@ -75,7 +75,7 @@ impl Arena {
         let id = queue.capture_id();
         // The host writes pinned memory at once, and so out of the graph's order.
         let is_in_order = self.pool.kind == MemoryKind::Device
-            && (is_private || (id.is_some() && purpose == Purpose::InStreamOrder));
+            && (is_private || purpose == Purpose::InStreamOrder);
         let mut graphs = locked(&self.pool.graphs);
         let capture = graphs.capture(stream, id);
         let is_new = capture.is_none();
@@ -84,13 +84,14 @@ impl Arena {
         let shared = match reused {
             Some(shared) => shared,
             None => {
+                let graph = is_new.then(|| queue.watch_graph()).transpose()?;
                 let raw = self.search_or_allocate(bytes, Purpose::General, None)?;
                 let block = Block { raw, arena: self, charged: 0 };
                 let shared = Arc::new(Shared { block, is_reusable: false.into() });
-                let new = is_new.then(|| Capture {
+                let new = graph.map(|graph| Capture {
                     stream: Arc::downgrade(stream.clock()),
                     id,
-                    graph: queue.watch_graph(),
+                    graph,
                     blocks: Vec::new(),
                 });
                 let mut graphs = locked(&self.pool.graphs);

@@ -5,6 +5,7 @@
 #[path = "../../../../rust/support/mod.rs"]
 mod support;
 
+mod captures;
 mod common;
 mod cuda;
 mod double;

@@ -1,5 +1,6 @@
 //! What only ROCm does.
 
+use crate::sharing::{library, on_gpu, on_stream};
 use crate::support::{assert_fails, isolated, isolated_with};
 use crate::*;
 
@@ -43,5 +44,31 @@ fn the_runtime_that_the_application_loaded_is_the_one_used() {
         assert_eq!(double::live()[0], 0);
         let _tensor = integers(1, gpu(0));
         assert_eq!(double::live()[0], 1);
+    });
+}
+
+#[test]
+fn a_release_that_would_never_give_a_captures_memory_back_is_lent_none() {
+    isolated(|| {
+        let (module, stream) = (library("two_stage"), double::create_stream(0));
+        let (x, out) = (on_gpu(&[0.0; 2]), on_gpu(&[9.0; 2]));
+        let call = || module.function("two_stage").unwrap().run((&x, &out));
+        double::select_device(0);
+        drop(double::capture(stream, || {
+            let tensor = on_stream(stream, || Tensor::empty([4], DataType::I32, gpu(0)));
+            let outcome = on_stream(stream, call);
+            if release() < 7 {
+                assert_fails(tensor, "NotImplementedError", &["ROCm 6.4", "got HIP 5."]);
+                assert_fails(outcome, "NotImplementedError", &["ROCm 6.4", "got HIP 5."]);
+            } else {
+                tensor.and(outcome).unwrap();
+            }
+        }));
+        call().unwrap();
+        assert_eq!(out.to_vec::<f32>().unwrap(), [2.0; 2]);
+        drop((x, out));
+        gpu(0).synchronize().unwrap();
+        gpu(0).trim_memory().unwrap();
+        assert_eq!(double::live()[0], 0);
     });
 }
